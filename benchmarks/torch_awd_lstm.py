@@ -1,0 +1,75 @@
+"""The peer: the same AWD-LSTM and training step in plain PyTorch, in float32."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pdlm.config import Config
+
+State = list[tuple[Tensor, Tensor]]
+
+
+def locked_dropout(x: Tensor, rate: float) -> Tensor:
+    return x * functional.dropout(x.new_ones(1, *x.shape[1:]), rate)
+
+
+class Model(nn.Module):
+    def __init__(self, config: Config, vocabulary: int) -> None:
+        super().__init__()
+        self.config = model = config.model
+        self.table = nn.Parameter(torch.empty(vocabulary, model.features).uniform_(-0.1, 0.1))
+        self.bias = nn.Parameter(torch.zeros(vocabulary))
+        self.widths = [model.features, *[model.hidden] * (model.layers - 1), model.features]
+        self.layers = nn.ModuleList(nn.LSTM(a, b) for a, b in itertools.pairwise(self.widths))
+
+    def forward(self, words: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+        """The dropped last layer, the two penalties, and the new state."""
+        config = self.config
+        rows = functional.dropout(torch.ones(len(self.table), 1), config.row_dropout)
+        x = functional.embedding(words, self.table) * rows[words]
+        x = x + config.embedding_noise * torch.randn_like(x)
+        new_state = []
+        for index, layer in enumerate(self.layers):
+            x = locked_dropout(x, config.hidden_dropout if index else config.input_dropout)
+            dropped = {"weight_hh_l0": functional.dropout(layer.get_parameter("weight_hh_l0"), config.weight_dropout)}
+            x, (h, c) = torch.func.functional_call(layer, dropped, (x, state[index]))
+            new_state.append((h.detach(), c.detach()))
+        hidden = locked_dropout(x, config.output_dropout)
+        penalty = config.activation_penalty * hidden.square().mean()
+        return hidden, penalty + config.temporal_penalty * x.diff(dim=0).square().mean(), new_state
+
+
+class Peer:
+    """Trains with SGD. It keeps no average, which spares it a pass that pdlm makes."""
+
+    def __init__(self, config: Config, counts: np.ndarray) -> None:
+        self.config, self.model = config, Model(config, len(counts))
+        self.q = torch.tensor(counts / counts.sum(), dtype=torch.float32)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), weight_decay=config.optimizer.weight_decay)
+        zeros = [torch.zeros(1, config.batch_size, width) for width in self.model.widths[1:]]
+        self.state = [(z, z) for z in zeros]
+
+    def step(self, window: np.ndarray) -> float:
+        """One update on `[batch, 1 + time]` words, with no padding."""
+        words, optimizer = torch.from_numpy(window.T.astype(np.int64)), self.config.optimizer
+        hidden, penalty, self.state = self.model(words[:-1], self.state)
+        loss = self._loss(hidden.flatten(0, 1), words[1:].flatten())
+        self.optimizer.zero_grad()
+        (loss + penalty).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), optimizer.clip_norm or np.inf)
+        self.optimizer.param_groups[0]["lr"] = optimizer.learning_rate * len(hidden) / self.config.window
+        self.optimizer.step()
+        return loss.item()
+
+    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        table, bias = self.model.table, self.model.bias
+        if self.config.loss.estimator == "exact":
+            return functional.cross_entropy(functional.linear(hidden, table, bias), targets)
+        samples = torch.multinomial(self.q, self.config.loss.samples, replacement=True)
+        corrected = bias - self.q.log()
+        target = (hidden * functional.embedding(targets, table)).sum(-1) + corrected[targets]
+        noise = functional.linear(hidden, functional.embedding(samples, table), corrected[samples])
+        return functional.cross_entropy(torch.cat([target[:, None], noise], 1), torch.zeros_like(targets))

@@ -1,0 +1,1 @@
+"""The presets. They are installed as `pdlm._presets`."""

@@ -1,0 +1,1 @@
+"""The `pdlm` command: flags in, text out."""

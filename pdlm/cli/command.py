@@ -1,0 +1,116 @@
+"""A command's absl flags: defining them, parsing them, and the help that lists them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from absl import flags
+
+from pdlm.errors import UserError, did_you_mean
+from pdlm.fields import Rule, find, settings
+
+if TYPE_CHECKING:
+    from pdlm.config import Config
+
+_DEFINE: dict[type, Any] = {
+    str: flags.DEFINE_string,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    bool: flags.DEFINE_boolean,
+}
+
+
+class Flag(NamedTuple):
+    name: str
+    kind: type
+    default: Any
+    doc: str
+    placeholder: str = ""
+    required: bool = False
+
+
+CONFIG = Flag("config", str, "quick", "tiny, quick, ptb, wt2, a .py file or a run's config.json", "NAME")
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """A command. Its flags are its own, so no library's flags show in its help."""
+
+    name: str
+    summary: str
+    action: Callable[[flags.FlagValues], None]
+    flags: Sequence[Flag]
+
+    def run(self, arguments: Sequence[str]) -> None:
+        if {"--help", "-h", "--helpfull"} & set(arguments):
+            print(self._help(full="--helpfull" in arguments))
+        else:
+            self.action(self._parse(arguments))
+
+    def _parse(self, arguments: Sequence[str]) -> flags.FlagValues:
+        values = flags.FlagValues()
+        for flag in self.flags:
+            _DEFINE[flag.kind](flag.name, flag.default, flag.doc, flag_values=values)
+        if CONFIG in self.flags:
+            for one in settings(_default_config()):
+                define = _DEFINE[bool if one.kinds == (bool,) else str]
+                define(f"config.{one.name}", None, one.field.metadata["doc"], flag_values=values)
+            # A switch that also takes "none" is text to absl, but may stand alone like the others.
+            switches = [f"--config.{one.name}" for one in settings(_default_config()) if bool in one.kinds]
+            arguments = [f"{argument}=true" if argument in switches else argument for argument in arguments]
+
+        usage = f"`pdlm {self.name} --help` lists the flags."
+        try:
+            _, *extra = values([self.name, *arguments])
+        except flags.UnrecognizedFlagError as error:
+            if CONFIG in self.flags and error.flagname.startswith("config."):
+                find(_default_config(), error.flagname.removeprefix("config."))
+            hint = did_you_mean(f"--{error.flagname}", [f"--{name}" for name in values], usage)
+            if meant := [name for name in values if name.endswith(f".{error.flagname}")]:
+                hint = f"Did you mean --{meant[0]}?"
+            raise UserError(f"pdlm {self.name} has no flag --{error.flagname}. {hint}") from None
+        except flags.Error as error:
+            raise UserError(f"{str(error).rstrip('.')}. {usage}") from None
+        if extra:
+            raise UserError(f"pdlm {self.name} takes only flags, written --NAME=VALUE, not {extra[0]!r}. {usage}")
+        for flag in self.flags:
+            if flag.required and values[flag.name].value is None:
+                raise UserError(f"pdlm {self.name} needs --{flag.name}={flag.placeholder}: {flag.doc}.")
+        return values
+
+    def _help(self, full: bool) -> str:
+        required = "".join(f" --{flag.name}={flag.placeholder}" for flag in self.flags if flag.required)
+        lines = [f"Usage: pdlm {self.name}{required} [FLAGS]", "", self.summary, ""]
+        for flag in self.flags:
+            name = f"--{flag.name}" + f"={flag.placeholder}" * bool(flag.placeholder)
+            shown = flag.kind is not bool and flag.default not in (None, "")
+            lines.append(f"  {name:<24}{flag.doc}" + f" (default {flag.default})" * shown)
+            if flag is CONFIG:
+                lines.append(f"  {'--config.FIELD=VALUE':<24}change a field, as in --config.loss.power=1.1")
+        if CONFIG in self.flags:
+            lines += ["", *(_field_help() if full else ["--helpfull lists every field."])]
+        return "\n".join(lines)
+
+
+def config_from(values: flags.FlagValues) -> "Config":
+    """The config that `--config` and its `--config.FIELD` flags describe."""
+    from pdlm.presets import load_config
+
+    given = [name for name in values if name.startswith("config.") and values[name].present]
+    return load_config(values.config, {name.removeprefix("config."): values[name].value for name in given})
+
+
+def _default_config() -> "Config":
+    from pdlm.presets import load_config  # It brings JAX, which `--help` need not wait for.
+
+    return load_config(CONFIG.default)
+
+
+def _field_help() -> list[str]:
+    lines = [f"Fields, with their values in {CONFIG.default}:"]
+    for one in settings(_default_config()):
+        doc, rule = one.field.metadata["doc"], one.field.metadata["rule"]
+        choices = "" if rule is None or isinstance(rule, Rule) else f": {', '.join(rule)}"
+        value = str(one.value).lower()
+        lines.append(f"  {f'{one.name}={value}':<38}{doc}{choices}")
+    return lines

@@ -1,0 +1,49 @@
+"""Choosing a command, and turning its errors into one message and an exit status."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pdlm import __version__
+from pdlm.allocator import keep_freed_memory
+from pdlm.cli.commands import COMMANDS
+from pdlm.errors import UserError, did_you_mean
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs the command that `arguments`, by default the program's, name."""
+    keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        sys.exit(128 + getattr(stop, "signal_number", signal.SIGINT))
+    except BrokenPipeError:
+        # The reader, such as `head`, has left; Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    sys.exit(0)
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("--help", "-h", "help"):
+        print("pdlm: power divergences for language modelling.\n\nUsage: pdlm COMMAND [FLAGS]\n")
+        for command in COMMANDS.values():
+            print(f"  {command.name:<10}{command.summary}")
+        print("\n`pdlm COMMAND --help` lists a command's flags.")
+    elif name == "--version":
+        print(f"pdlm {__version__}")
+    elif name in COMMANDS:
+        COMMANDS[name].run(arguments[1:])
+    else:
+        raise UserError(f"There is no command {name!r}. {did_you_mean(name, COMMANDS)}")

@@ -1,0 +1,75 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pdlm.data.text import EOS
+
+Result = Mapping[str, Any]
+
+
+def results(by_split: Mapping[str, Result]) -> str:
+    """Each split's three perplexities, then its cross-entropy by bucket."""
+    names = ("perplexity", "calibrated_perplexity", "counterpart_perplexity")
+    overall = [
+        [split, f"{result['tokens']:,}", *(_number(result[name], 2) for name in names)]
+        for split, result in by_split.items()
+    ]
+    parts = [_table("Perplexity", ["split", "tokens", "raw", "calibrated", "counterpart"], overall)]
+    for split, result in by_split.items():
+        rows = [_bucket(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
+        if result["unknown"]["tokens"]:
+            rows.append(_bucket("unknown", result["unknown"] | {"counts": None}))
+        header = ["bucket", "training count", "types", "tokens", "raw", "calibrated"]
+        parts.append(_table(f"Cross-entropy in nats by word frequency, {split}", header, rows))
+    return "\n\n".join(parts)
+
+
+def corpus(summary: Result) -> str:
+    """The size of each split, and its share of unknown words."""
+    rows = [
+        [split, f"{tokens:,}", f"{summary['unknown'][split] / tokens:.2%}"] for split, tokens in summary["tokens"].items()
+    ]
+    title = f"{summary['vocabulary']:,} words, encoded in {summary['folder']}"
+    return _table(title, ["split", "tokens", "unknown"], rows)
+
+
+def score(row: Result) -> str:
+    """A line's log-probability and token count; below it, if asked for, each token's."""
+    lines = [f"{row['log_prob']:.6f}\t{row['tokens']}"]
+    if "words" in row:
+        for word, value, unknown in zip(row["words"], row["log_probs"], row["unknown"], strict=True):
+            lines.append(f"\t{value:.6f}\t{word}" + "\tunknown" * unknown)
+    return "\n".join(lines)
+
+
+def generated(prompt: str, words: Sequence[str]) -> str:
+    """The prompt and its continuation, with a line break for each `<eos>`."""
+    lines = [[prompt.strip()] if prompt.strip() else []]
+    for word in words:
+        if word == EOS:
+            lines.append([])
+        else:
+            lines[-1].append(word)
+    return "\n".join(" ".join(line) for line in lines)
+
+
+def _bucket(name: str, bucket: Result) -> list[str]:
+    counts = "{:,}-{:,}".format(*bucket["counts"]) if bucket["counts"] else "-"
+    entropies = [bucket["cross_entropy"], bucket["calibrated_cross_entropy"]]
+    shown = [_number(value, 3) if bucket["tokens"] else "empty" for value in entropies]
+    return [name, counts, f"{bucket['types']:,}", f"{bucket['tokens']:,}", *shown]
+
+
+def _number(value: float | None, digits: int) -> str:
+    if value is None:  # JSON's stand-in for infinity
+        return "inf"
+    return f"{value:.{digits}f}" if value < 1e9 else f"{value:.2e}"
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for first, *rest in [header, *rows]
+    ]
+    return "\n".join([title, *lines])

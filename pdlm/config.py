@@ -1,0 +1,156 @@
+"""The fields of a run, and their checks.
+
+A stored run that lacks a field gets the default written here, so a default never
+changes. Tuned values belong in the presets.
+"""
+
+import codecs
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdlm.errors import UserError
+from pdlm.fields import NOT_NEGATIVE, POSITIVE, RATE, Rule, Section, find, setting, settings
+from pdlm.losses import DIVERGENCES, ESTIMATORS
+
+_SHARE = Rule(lambda x: 0 < x < 0.5, "above 0 and below 0.5")
+BUCKETS = Rule(
+    lambda x: 0 < x <= 1000 if isinstance(x, int) else 0 < len(set(x)) == len(x) and min(x) > 0,
+    "a number from 1 to 1000, or distinct training counts above 0 such as 1000,100,10",
+)
+SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+
+
+@dataclass(kw_only=True)
+class DataConfig(Section):
+    """Where the text is, and how it becomes tokens."""
+
+    source: str = setting("ptb", "ptb, wikitext2, tfds:NAME, a folder of splits, or one file")
+    encoding: str = setting("utf-8", "the encoding of files that are not plainly Unicode")
+    text_field: str = setting("text", "the field that holds the text in JSON Lines or TFDS")
+    lowercase: bool = setting(False, "lower-case the text")
+    split_punctuation: bool = setting(False, "make each punctuation mark a token")
+    keep_blank_lines: bool | None = setting(None, "a blank line is one <eos>; none: for WikiText only")
+    min_count: int = setting(1, "rarer training words become <unk>", POSITIVE)
+    max_vocabulary: int | None = setting(
+        None, "keep this many words, <unk> and <eos> included", Rule(lambda x: x > 2, "3 or more")
+    )
+    word_dropout: bool = setting(False, "train on <unk> in a word's place with probability 1/(1 + count)")
+    valid_share: float = setting(0.05, "share of a single file held out for validation", _SHARE)
+    test_share: float = setting(0.05, "share of a single file held out for testing", _SHARE)
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Section):
+    """The AWD-LSTM. Its last layer is as wide as the tied table."""
+
+    features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
+    hidden: int = setting(256, "width of the other layers", POSITIVE)
+    layers: int = setting(1, "number of LSTM layers", POSITIVE)
+    unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
+    row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
+    embedding_noise: float = setting(0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE)
+    input_dropout: float = setting(0.0, "locked dropout on embeddings", RATE)
+    hidden_dropout: float = setting(0.0, "locked dropout between layers", RATE)
+    output_dropout: float = setting(0.0, "locked dropout on the last layer", RATE)
+    weight_dropout: float = setting(0.0, "DropConnect on the recurrent matrices", RATE)
+    activation_penalty: float = setting(0.0, "weight of the dropped output's mean square", NOT_NEGATIVE)
+    temporal_penalty: float = setting(0.0, "weight of the output's mean square change", NOT_NEGATIVE)
+
+
+@dataclass(kw_only=True)
+class LossConfig(Section):
+    """The objective: a divergence, an estimator and a noise distribution."""
+
+    divergence: str = setting("kl", "the family", DIVERGENCES)
+    power: float = setting(1.0, "the family's power; kl has none", POSITIVE)
+    estimator: str = setting("exact", "how the loss is computed", ESTIMATORS)
+    samples: int = setting(1024, "k, the number of noise samples", POSITIVE)
+    noise: str = setting("unigram", "what samples are drawn from", ("unigram", "uniform", "log_uniform", "bigram"))
+    distortion: float = setting(1.0, "the power that unigram counts are raised to", NOT_NEGATIVE)
+    per_token: bool = setting(False, "draw samples for each token, not once a batch; bigram always does")
+    mask_hits: bool = setting(False, "drop samples equal to the target; importance always does")
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig(Section):
+    """How gradients become updates."""
+
+    name: str = setting("adamw", "the optimiser; asgd is triggered averaged SGD", ("adamw", "asgd", "sgd"))
+    learning_rate: float = setting(0.003, "the peak rate", POSITIVE)
+    schedule: str = setting("constant", "the rate's fall to 1% of its peak", ("constant", "linear", "cosine"))
+    warmup_steps: int = setting(0, "steps over which the rate rises to its peak", NOT_NEGATIVE)
+    horizon: int | None = setting(None, "epochs that the schedule spans; none: `epochs` at first launch", POSITIVE)
+    clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
+    weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
+    patience: int = setting(5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE)
+    restart_average: bool = setting(False, "asgd: restart once, at a second trigger or half-way")
+    updates: str = setting("dense", "update whole tables, or only the rows read", ("dense", "rows"))
+
+
+@dataclass(kw_only=True)
+class EvalConfig(Section):
+    """How held-out text is read."""
+
+    buckets: int | tuple[int, ...] = setting(5, "a number of buckets, or the training counts at their edges", BUCKETS)
+    streams: int = setting(16, "contiguous parts that are read side by side", POSITIVE)
+
+
+@dataclass(kw_only=True)
+class Config(Section):
+    """Everything that decides a run. `pdlm.load_config` gives a tuned one to start from."""
+
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    monitor: str = setting("calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated"))
+    epochs: int = setting(1, "passes over the training text", POSITIVE)
+    max_steps: int | None = setting(None, "stop after this many steps", POSITIVE)
+    batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE)
+    window: int = setting(35, "tokens of a sequence in a step", POSITIVE)
+    random_windows: bool = setting(False, "draw each window's length, and scale the rate with it")
+    seed: int = setting(0, "decides the initial weights, windows, masks and samples", SEED)
+    dtype: str = setting("float32", "precision of matrix products", ("float32", "bfloat16", "auto"))
+    checkpoint_minutes: float = setting(15.0, "time between checkpoints within an epoch", POSITIVE)
+
+
+def checked(config: Config) -> Config:
+    """A copy with every value of its field's type, or a `UserError` that names the field."""
+    config = copy.deepcopy(config)
+    for one in settings(config):
+        one.assign(one.value)
+    check_encoding(config.data.encoding, "data.encoding")
+    if config.optimizer.updates == "rows" and config.optimizer.name == "asgd":
+        raise UserError(
+            "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
+            "every row. Use optimizer.name=sgd or adamw, or optimizer.updates=dense."
+        )
+    return config
+
+
+def check_encoding(encoding: str, name: str) -> None:
+    """Refuses what is no text encoding; `name` is the field or flag that gave it."""
+    try:
+        "a".encode(encoding)
+        codecs.getincrementaldecoder(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"{name}={encoding!r} is no text encoding. Use a name such as utf-8, cp1252 or latin-1."
+        ) from None
+
+
+def from_dict(stored: Mapping[str, Any]) -> Config:
+    """The config that `dataclasses.asdict` gave; other top-level keys are ignored."""
+    config = Config()
+    for top in dataclasses.fields(config):
+        value = stored.get(top.name)
+        if isinstance(value, Mapping):
+            for name, inner in value.items():
+                find(config, f"{top.name}.{name}").assign(inner)
+        elif top.name in stored:
+            find(config, top.name).assign(value)
+    return config

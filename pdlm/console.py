@@ -1,0 +1,25 @@
+"""Progress and notes. They go to standard error, which leaves standard output to results."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    """Prints a line without breaking a progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress_bar(description: str, total: int | None, **options: Any) -> tqdm:
+    """A bar that vanishes when done, and redraws rarely in a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 20.0
+    return tqdm(
+        desc=description,
+        total=total,
+        leave=False,
+        dynamic_ncols=True,
+        mininterval=interval,
+        maxinterval=2 * interval + 10,
+        **options,
+    )

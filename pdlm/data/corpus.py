@@ -1,0 +1,164 @@
+"""A corpus as memory-mapped word ids, encoded once and cached by content and options."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from pdlm import files
+from pdlm.config import DataConfig
+from pdlm.console import progress_bar
+from pdlm.data import sources
+from pdlm.data.sources import SPLITS, Part
+from pdlm.data.text import EOS, UNK
+from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
+from pdlm.errors import UserError, os_errors
+
+# Part of the cache's key: raise it when the same text would be encoded differently.
+_ENCODER_VERSION = 1
+_CHUNK = 2**22
+_ID = np.dtype("<i4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Three splits. In `valid` and `test`, ids past the vocabulary's are unknown words."""
+
+    vocabulary: Vocabulary
+    splits: dict[str, Ids]
+    unknown: dict[str, int]  # tokens read as <unk> because the vocabulary lacks them
+    checksum: str  # of the ids and the vocabulary, so the way that files were saved is no part of it
+    folder: Path
+
+    def summary(self) -> dict[str, Any]:
+        tokens = {split: len(ids) for split, ids in self.splits.items()}
+        return {"checksum": self.checksum, "vocabulary": len(self.vocabulary), "tokens": tokens, "unknown": self.unknown}
+
+    def describe(self) -> str:
+        sizes = [
+            f"{split} {len(ids):,} ({self.unknown[split] / len(ids):.2%} unknown)" for split, ids in self.splits.items()
+        ]
+        return f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}"
+
+
+def load_corpus(data: DataConfig) -> Corpus:
+    """The corpus that `data` describes, fetched and encoded if need be."""
+    data = sources.resolve(data)
+    parts = sources.parts(data)
+    with os_errors(f"read data.source={data.source}", "Check its permissions."):
+        folder = files.cache_folder() / "encoded" / _key(parts, data)
+    if corpus := _open(folder):
+        return corpus
+    with os_errors(f"write to the cache {folder.parent}", files.CACHE_FIX):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not _open(folder):  # Another process may have held the lock for this very job.
+                files.remove(folder)
+                files.remove_partials(folder.parent, folder.name)
+                with files.atomically(folder) as scratch:
+                    scratch.mkdir()
+                    _encode(parts, data, scratch)
+    corpus = _open(folder)
+    assert corpus is not None
+    return corpus
+
+
+def _key(parts: dict[str, Part], data: DataConfig) -> str:
+    options = dataclasses.asdict(data)
+    del options["source"], options["word_dropout"]
+    contents = {split: [part.kind, *map(files.sha256, part.files)] for split, part in parts.items()}
+    return hashlib.sha256(json.dumps([_ENCODER_VERSION, options, contents], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _checksum(folder: Path) -> str:
+    names = ["vocabulary.json", *(f"{split}.ids" for split in SPLITS)]
+    return hashlib.sha256("".join(files.sha256(folder / name) for name in names).encode()).hexdigest()
+
+
+def _open(folder: Path) -> Corpus | None:
+    """The cached corpus, or `None` if it is missing or damaged."""
+    try:
+        stored = json.loads((folder / "corpus.json").read_bytes())
+        if stored["checksum"] != _checksum(folder):
+            return None
+        vocabulary = Vocabulary.from_json((folder / "vocabulary.json").read_bytes())
+        splits: dict[str, Ids] = {split: np.memmap(folder / f"{split}.ids", _ID, "r") for split in SPLITS}
+        return Corpus(vocabulary, splits, stored["unknown"], stored["checksum"], folder)
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
+    """One pass over the text numbers words as they come; one over those ids renumbers them."""
+    draft, seen = folder / "draft", WordIds([EOS, UNK])
+    spans = _write_draft(parts, seen, draft)
+    _hold_out(spans, data, draft, parts["train"].name)
+
+    words = seen.words
+    del seen
+    counts = np.zeros(len(words), np.int64)
+    for chunk in _chunks(draft, spans["train"]):
+        counts += np.bincount(chunk, minlength=len(words))
+    vocabulary = Vocabulary.select(words, counts, data.min_count, data.max_vocabulary)
+    if len(vocabulary) == 2:
+        raise UserError(
+            f"No word of {parts['train'].name} is left with data.min_count={data.min_count}. Lower it, or add text."
+        )
+    final = WordIds(vocabulary.words).encode(words)
+
+    unknown = dict.fromkeys(SPLITS, 0)
+    for split in SPLITS:
+        with (folder / f"{split}.ids").open("wb") as file:
+            for chunk in _chunks(draft, spans[split]):
+                ids = final[chunk]
+                unknown[split] += int((ids >= len(vocabulary)).sum())
+                file.write((vocabulary.known(ids) if split == "train" else ids).astype(_ID).tobytes())
+    draft.unlink()
+    (folder / "vocabulary.json").write_bytes(vocabulary.to_json())
+    (folder / "corpus.json").write_bytes(json.dumps({"checksum": _checksum(folder), "unknown": unknown}).encode())
+
+
+def _write_draft(parts: dict[str, Part], seen: WordIds, draft: Path) -> dict[str, range]:
+    spans, stop = {}, 0
+    with draft.open("wb") as file, progress_bar("encoding", None, unit=" tokens", unit_scale=True, delay=1) as bar:
+        for split in filter(parts.__contains__, SPLITS):
+            start, has_words = stop, False
+            for tokens in parts[split].read():
+                ids = seen.encode(tokens)
+                file.write(ids.astype(_ID).tobytes())
+                stop += len(ids)
+                has_words = has_words or bool((ids != seen[EOS]).any())
+                bar.update(len(ids))
+            if not has_words:
+                raise UserError(f"{parts[split].name} is empty. Give data.source some text for every split.")
+            spans[split] = range(start, stop)
+    return spans
+
+
+def _hold_out(spans: dict[str, range], data: DataConfig, draft: Path, name: str) -> None:
+    """Cuts each missing split from the end of `train`, at a line end if one is near."""
+    total = len(spans["train"])
+    for split, share in (("test", data.test_share), ("valid", data.valid_share)):
+        if split in spans:
+            continue
+        size, stop = int(total * share), spans["train"].stop
+        if size < 2:
+            raise UserError(
+                f"{name} is too short to split: data.{split}_share={share} of its {total} tokens is "
+                "less than 2. Add text, raise the share, or give a folder of splits."
+            )
+        cut = stop - size
+        near = range(cut - 1, cut + min(size // 2, _CHUNK - 1) - 1)
+        ends = np.flatnonzero(next(_chunks(draft, near)) == 0)  # <eos> was numbered first.
+        cut += int(ends[0]) if len(ends) else 0
+        spans["train"], spans[split] = range(cut), range(cut, stop)
+
+
+def _chunks(path: Path, span: range) -> Iterator[Ids]:
+    for start in span[::_CHUNK]:
+        yield np.fromfile(path, _ID, min(_CHUNK, span.stop - start), offset=start * _ID.itemsize)

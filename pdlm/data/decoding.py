@@ -1,0 +1,132 @@
+"""From the bytes of a file, however it was saved, to blocks of text."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from pdlm.errors import UserError
+
+_BLOCK_BYTES = 2**20
+
+_COMPRESSIONS: list[tuple[re.Pattern[bytes], Any]] = [
+    (re.compile(rb"\x1f\x8b"), gzip.open),
+    (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), bz2.open),
+    (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
+]
+# UTF-32's marks come first, because one of them starts with UTF-16's.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+]
+_NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x28\xb5\x2f\xfd|PAR1\x15|\x93NUMPY|\x80[\x02-\x05]")
+
+
+def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) -> Iterator[str]:
+    """The text of a plain or compressed stream, with `\\n` for every kind of line end.
+
+    Args:
+        stream: Read once from its start; it need not be seekable.
+        name: What messages call it.
+        encoding: Used unless the bytes are plainly Unicode.
+        encoding_option: The field or flag that sets `encoding`, for messages.
+    """
+    blocks = _blocks(stream, name)
+    block = next(blocks, b"")
+    encoding = _sniff(block, encoding)
+    if _NOT_TEXT.match(block) or (b"\0" in block and not _is_wide(encoding)):
+        raise _binary(name)
+
+    decoder = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+    while True:
+        final = not block
+        try:
+            text = newlines.decode(decoder.decode(block, final), final)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding, "replace")
+            line += newlines.decode(before, True).count("\n")
+            raise UserError(
+                f"{name}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding}. "
+                f"Set {encoding_option} to the file's encoding (cp1252 and latin-1 are common), or save it as UTF-8."
+            ) from None
+        except UnicodeError as error:
+            raise UserError(f"{name} is not {encoding} ({error}). Set {encoding_option} to its encoding.") from None
+        if "\0" in text:
+            raise _binary(name)
+        line += text.count("\n")
+        # Joined files have marks in the middle too; DOS ends a file with Ctrl-Z.
+        yield text.replace("\ufeff", "").replace("\x1a", "")
+        if final:
+            return
+        block = next(blocks, b"")
+
+
+def _binary(name: str) -> UserError:
+    return UserError(
+        f"{name} is a binary file, not text. Give plain text or JSON Lines, which may be "
+        "compressed with gzip, bzip2 or xz; unpack other archives first."
+    )
+
+
+class _Rewound(io.RawIOBase):
+    """A stream with the bytes that were read to identify it put back."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
+    try:
+        head = stream.read(16)
+        stream = io.BufferedReader(_Rewound(head, stream))
+        for magic, opener in _COMPRESSIONS:
+            if magic.match(head):
+                stream = opener(stream)
+        while block := stream.read(_BLOCK_BYTES):
+            yield block
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from error
+
+
+def _is_wide(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+
+
+def _sniff(head: bytes, fallback: str) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if b"\0" in head:
+        # Without a mark, UTF-16 shows in the zero byte that each space or line end has on one side.
+        gaps = {}
+        for encoding in ("utf-16-le", "utf-16-be"):
+            with contextlib.suppress(UnicodeDecodeError):
+                text = codecs.getincrementaldecoder(encoding)().decode(head)
+                if not re.search("[\0-\x08]", text):
+                    gaps[encoding] = text.count(" ") + text.count("\n") + sum(map(str.isascii, text[:200]))
+        return max(gaps, key=gaps.__getitem__) if any(gaps.values()) else fallback
+    if _is_wide(fallback) or not head.isascii():
+        # Text in another encoding is all but never valid UTF-8 by chance.
+        with contextlib.suppress(UnicodeDecodeError):
+            if not codecs.getincrementaldecoder("utf-8")().decode(head).isascii() or head.isascii():
+                return "utf-8"
+    return fallback

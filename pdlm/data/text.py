@@ -1,0 +1,157 @@
+"""The one way that text becomes tokens, for training and for all later text."""
+
+import functools
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from pdlm.config import DataConfig
+from pdlm.data.decoding import decode
+from pdlm.errors import UserError, did_you_mean, os_errors
+
+EOS, UNK = "<eos>", "<unk>"
+# Ends an input line. It is read as EOS, but no word can be mistaken for it.
+LINE_END = "\n"
+
+MAX_TOKEN_CHARACTERS = 10_000
+MAX_JSON_LINE_CHARACTERS = 16_000_000
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+Tokens = Iterator[list[str]]
+
+
+def plain_name(path: Path) -> str:
+    """A file's name in lower case, less the suffix of its compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).lower()
+
+
+def is_json_lines(path: Path) -> bool:
+    return plain_name(path).endswith(JSON_SUFFIXES)
+
+
+def read_file(path: Path, data: DataConfig, encoding_option: str = "data.encoding") -> Tokens:
+    """A file's tokens, a bounded number at a time, with `LINE_END` after each line."""
+    with os_errors(f"read {path}", "Check the path and its permissions."):
+        stream = path.open("rb")
+    with stream:
+        if is_json_lines(path):
+            blocks = decode(stream, str(path), data.encoding, encoding_option)
+            yield from read_records(_json_texts(blocks, str(path), data), str(path), data)
+        else:
+            yield from read_stream(stream, str(path), data, encoding_option)
+
+
+def read_stream(stream: IO[bytes], name: str, data: DataConfig, encoding_option: str) -> Tokens:
+    """The tokens of plain text. A line may be of any length."""
+    return _tokenize(decode(stream, name, data.encoding, encoding_option), name, data)
+
+
+def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
+    """The tokens of each text. A line end within one is an `EOS`; `LINE_END` closes it."""
+    for number, text in enumerate(texts, 1):
+        text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+        if re.search("[\ud800-\udfff]", text):
+            raise UserError(f"{name}, record {number}: the text holds half a Unicode character. Mend or remove it.")
+        chunks = _tokenize([text or "\n"], f"{name}, record {number}", data)
+        if tokens := [EOS if token == LINE_END else token for chunk in chunks for token in chunk]:
+            yield [*tokens[:-1], LINE_END]
+
+
+def lines_of(tokens: Tokens) -> Tokens:
+    """The same tokens, one input line at a time, each with its `LINE_END`."""
+    line: list[str] = []
+    for chunk in tokens:
+        for token in chunk:
+            line.append(token)
+            if token == LINE_END:
+                yield line
+                line = []
+
+
+def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> Tokens:
+    number, held = 1, ""  # `held` is a word that the next block may continue.
+    has_words = False  # of the current line
+    for block in _with_final_newline(blocks):
+        text = held + block
+        held = "" if not text or text[-1].isspace() else text.rsplit(None, 1)[-1]
+        *lines, rest = _normalize(text[: len(text) - len(held)], data).split("\n")
+        tokens: list[str] = []
+        for line in lines:
+            words = line.split()
+            tokens += words
+            if words or has_words or data.keep_blank_lines:
+                tokens.append(LINE_END)
+            has_words = False
+        words = rest.split()
+        tokens += words
+        has_words |= bool(words)
+
+        if max(map(len, [held, *tokens])) > MAX_TOKEN_CHARACTERS:
+            for offset, line in enumerate([*lines, f"{rest} {held}"]):
+                if max(map(len, line.split()), default=0) > MAX_TOKEN_CHARACTERS:
+                    raise UserError(
+                        f"{name}, line {number + offset}: a token is longer than {MAX_TOKEN_CHARACTERS:,} "
+                        "characters. Separate words with spaces, or remove the line."
+                    )
+        number += len(lines)
+        yield tokens
+
+
+def _with_final_newline(blocks: Iterable[str]) -> Iterator[str]:
+    last = "\n"
+    for block in blocks:
+        last = block[-1:] or last
+        yield block
+    if last != "\n":
+        yield "\n"
+
+
+def _normalize(text: str, data: DataConfig) -> str:
+    text = unicodedata.normalize("NFC", text.lower() if data.lowercase else text)
+    return _punctuation().sub(r" \g<0> ", text) if data.split_punctuation else text
+
+
+@functools.cache
+def _punctuation() -> re.Pattern[str]:
+    """Unicode's punctuation, which `<` and `>` are not: `<unk>` stays whole."""
+    marks = [c for c in map(chr, range(0x20000)) if unicodedata.category(c).startswith("P")]
+    return re.compile(f"[{re.escape(''.join(marks))}]")
+
+
+def _json_texts(blocks: Iterable[str], name: str, data: DataConfig) -> Iterator[str]:
+    number, held = 0, ""
+    for block in _with_final_newline(blocks):
+        *lines, held = (held + block).split("\n")
+        for line in lines:
+            number += 1
+            _check_json_length(line, name, number)
+            if line.strip():
+                yield _json_text(line, f"{name}, line {number}", data.text_field)
+        _check_json_length(held, name, number + 1)
+
+
+def _check_json_length(line: str, name: str, number: int) -> None:
+    if len(line) > MAX_JSON_LINE_CHARACTERS:
+        raise UserError(
+            f"{name}, line {number}: a JSON line is longer than {MAX_JSON_LINE_CHARACTERS:,} "
+            "characters. Write one object a line, and split longer documents."
+        )
+
+
+def _json_text(line: str, place: str, field: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise UserError(f"{place}: this is no JSON object. JSON Lines has one whole object on each line.")
+    if field not in record:
+        hint = did_you_mean(field, record) if record else "The object is empty."
+        raise UserError(f"{place}: there is no field {field!r}, which data.text_field names. {hint}")
+    if not isinstance(record[field], str):
+        raise UserError(f"{place}: the field {field!r} holds no text. Mend the line, or set data.text_field.")
+    return record[field]

@@ -1,0 +1,90 @@
+"""Words and their ids, from the training text alone."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdlm.data.text import EOS, LINE_END, UNK
+
+Ids = NDArray[np.int32]
+
+
+class WordIds(dict[str, int]):
+    """Ids by word. A new word gets the next id, so ids past a vocabulary's are unknown words."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        super().__init__(zip(words, range(len(words)), strict=True))
+        self[LINE_END] = self[EOS]
+
+    def __missing__(self, word: str) -> int:
+        self[word] = number = len(self) - 1
+        return number
+
+    @property
+    def words(self) -> list[str]:
+        return [word for word in self if word != LINE_END]
+
+    def encode(self, tokens: Sequence[str]) -> Ids:
+        return np.fromiter(map(self.__getitem__, tokens), np.int32, len(tokens))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Words by falling training count, ties in code-point order; `<eos>` and `<unk>` among them."""
+
+    words: tuple[str, ...]
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def select(cls, words: Sequence[str], counts: NDArray[np.int64], min_count: int, most: int | None) -> "Vocabulary":
+        """Keeps the frequent words; `<unk>` takes the counts of the rest."""
+        counted = dict(zip(words, counts.tolist(), strict=True))
+
+        def rank(word: str) -> tuple[int, str]:
+            return -counted[word], word
+
+        kept = sorted((w for w in words if counted[w] >= min_count and w not in (EOS, UNK)), key=rank)
+        kept = [*kept[: None if most is None else most - 2], EOS]
+        counted[UNK] = int(counts.sum()) - sum(counted[word] for word in kept)
+        kept = sorted([*kept, UNK], key=rank)
+        return cls(tuple(kept), np.array([counted[word] for word in kept], np.int64))
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @functools.cached_property
+    def eos(self) -> int:
+        return self.words.index(EOS)
+
+    @functools.cached_property
+    def unk(self) -> int:
+        return self.words.index(UNK)
+
+    def known(self, ids: Ids) -> Ids:
+        """`ids` with `<unk>` for each word that the vocabulary lacks."""
+        return np.where(ids < len(self), ids, np.int32(self.unk))
+
+    def dropout_rates(self) -> NDArray[np.float64]:
+        """How often word dropout reads each word as `<unk>`: 1/(1 + count)."""
+        rates = 1 / (1 + self.counts)
+        rates[[self.eos, self.unk]] = 0
+        return rates
+
+    def expected_counts(self, word_dropout: bool) -> NDArray[np.float64]:
+        """The counts that an epoch's targets have on average."""
+        dropped = self.counts * self.dropout_rates() * word_dropout
+        counts = self.counts - dropped
+        counts[self.unk] += dropped.sum()
+        return counts
+
+    def to_json(self) -> bytes:
+        return json.dumps({"words": self.words, "counts": self.counts.tolist()}, ensure_ascii=False).encode()
+
+    @classmethod
+    def from_json(cls, content: bytes) -> "Vocabulary":
+        stored = json.loads(content)
+        return cls(tuple(stored["words"]), np.array(stored["counts"], np.int64))

@@ -1,0 +1,29 @@
+"""Mistakes that the user can mend, and how they are worded."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
+
+class UserError(Exception):
+    """Bad input or a bad environment. The message names the cause and the fix."""
+
+
+def did_you_mean(name: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest choice; failing that `otherwise`, or all choices."""
+    choices = list(choices)
+    # A dotted name may be right but for its section.
+    nearest = [choice for choice in choices if choice.split(".")[-1] == name.split(".")[-1]]
+    nearest = difflib.get_close_matches(name.lower(), nearest or choices, n=1) or nearest
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return otherwise or f"Use one of: {', '.join(choices)}."
+
+
+@contextlib.contextmanager
+def os_errors(action: str, fix: str) -> Iterator[None]:
+    """Turns a failure of the file system into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot {action}: {error.strerror or error}. {fix}") from error

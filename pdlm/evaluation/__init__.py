@@ -1,0 +1,1 @@
+"""Reading a model: perplexity, frequency buckets, scoring and generation."""

@@ -1,0 +1,61 @@
+"""Drawing text from a model."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdlm.evaluation.readout import Readout, Weights
+from pdlm.models.awd_lstm import Carry
+
+
+def truncated(logits: np.ndarray, temperature: float, top_k: int | None, top_p: float) -> np.ndarray:
+    """The probabilities to draw from: temperature first, then top-k, then top-p."""
+    logits = logits.astype(float)
+    if temperature == 0:
+        top_k, temperature = 1, 1.0
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits.max()) / temperature)
+    if top_k is not None or top_p < 1:
+        order = np.argsort(-logits, kind="stable")
+        running = np.cumsum(weights[order[:top_k]])
+        weights[order[np.searchsorted(running, top_p * running[-1]) + 1 :]] = 0
+    return weights / weights.sum()
+
+
+class Generator:
+    """Reads one word at a time, and draws the next on the host."""
+
+    def __init__(self, readout: Readout) -> None:
+        self._readout = readout
+        self._advance = jax.jit(functools.partial(_advance, readout))
+
+    def __call__(
+        self,
+        weights: Weights,
+        prompt: np.ndarray,
+        *,
+        calibrated: bool,
+        seed: int,
+        temperature: float,
+        top_k: int | None,
+        top_p: float,
+    ) -> Iterator[int]:
+        """The ids that follow `<eos>` and `prompt`, without end."""
+        carry, rng = self._readout.model.fresh_carry(1), np.random.default_rng(seed)
+        *context, word = self._readout.vocabulary.eos, *prompt.tolist()
+        for earlier in context:
+            _, carry = self._advance(weights, earlier, carry)
+        while True:
+            logits, carry = self._advance(weights, word, carry)
+            probabilities = truncated(np.asarray(logits[calibrated]), temperature, top_k, top_p)
+            word = int(rng.choice(len(probabilities), p=probabilities))
+            yield word
+
+
+def _advance(readout: Readout, weights: Weights, word: Array, carry: Carry) -> tuple[tuple[Array, Array], Carry]:
+    hidden, carry = readout.hidden(weights, jnp.full((1, 1), word), jnp.ones(1, int), carry)
+    return readout.logits(weights, hidden[0, 0], word), carry

@@ -1,0 +1,36 @@
+"""The perplexities and buckets of a text."""
+
+from typing import Any
+
+import numpy as np
+
+from pdlm import losses, parallel
+from pdlm.console import progress_bar
+from pdlm.data.batching import split_streams
+from pdlm.data.vocabulary import Ids
+from pdlm.evaluation.buckets import bucket_metrics
+from pdlm.evaluation.readout import Readout, Weights
+
+
+def measure(readout: Readout, weights: Weights, ids: Ids, name: str, temperature: float = 1.0) -> dict[str, Any]:
+    """One result of `results.json`. Every token counts once, on any number of devices."""
+    config, vocabulary = readout.config, readout.vocabulary
+    streams = split_streams(ids, config.eval.streams, vocabulary.eos)
+    quiet = not parallel.is_primary()
+    with progress_bar(name, len(ids), unit=" tokens", unit_scale=True, delay=1, disable=quiet) as bar:
+        scored = readout(weights, streams, temperature, bar.update)
+    raw, calibrated, exact = (np.concatenate(column) for column in zip(*scored, strict=True))
+
+    counterpart = losses.counterpart_perplexity(
+        exact.mean(dtype=float), divergence=config.loss.divergence, power=config.loss.power
+    )
+    with np.errstate(over="ignore"):
+        return {
+            "perplexity": float(np.exp(-raw.mean(dtype=float))),
+            "calibrated_perplexity": float(np.exp(-calibrated.mean(dtype=float))),
+            "counterpart_perplexity": float(counterpart),
+            "tokens": len(ids),
+            **bucket_metrics(
+                raw, ids, vocabulary.counts, buckets=config.eval.buckets, calibrated_log_probs=calibrated
+            ),
+        }

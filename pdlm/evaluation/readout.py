@@ -1,0 +1,98 @@
+"""The one per-token readout, which perplexity, buckets and scoring all use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdlm import losses, parallel
+from pdlm.config import Config
+from pdlm.data.batching import Stream, Window, cut_window
+from pdlm.data.vocabulary import Vocabulary
+from pdlm.models.awd_lstm import AWDLSTM, Carry
+from pdlm.noise import Noise
+from pdlm.objective import Objective, scores
+
+_WINDOW = 32
+_BLOCK_SCORES = 2**22
+
+
+class Weights(NamedTuple):
+    """Everything learned or drawn up that reading a model takes."""
+
+    params: dict[str, Any]
+    noise: Noise
+    power: Array
+
+
+class TokenScores(NamedTuple):
+    """One value for each token of a stream."""
+
+    log_prob: np.ndarray
+    calibrated_log_prob: np.ndarray
+    exact_loss: np.ndarray
+
+
+class Readout:
+    """Scores streams of words by the full softmax, sharded over the devices."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
+        self.config, self.vocabulary = config, vocabulary
+        self.model = AWDLSTM(config.model, config.dtype)
+        self.objective = Objective.from_config(config.loss, config.dtype)
+        self._sharded = parallel.Sharded(self._read_window)
+
+    def __call__(
+        self,
+        weights: Weights,
+        streams: Sequence[Stream],
+        temperature: float = 1.0,
+        on_tokens: Callable[[int], object] = lambda tokens: None,
+    ) -> list[TokenScores]:
+        """Reads up to `eval.streams` streams side by side, each from a fresh state."""
+        devices = parallel.device_count()
+        rows = -(-self.config.eval.streams // devices) * devices
+        padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
+        longest = max(len(stream.ids) for stream in streams)
+        weights, carry = parallel.replicate((weights, self.model.fresh_carry(rows)))
+
+        values = np.empty((rows, longest + _WINDOW, len(TokenScores._fields)), np.float32)
+        for start in range(0, longest, _WINDOW):
+            words, lengths = cut_window(padded, start, _WINDOW, _WINDOW)
+            window = Window(self.vocabulary.known(words), lengths)
+            carry, values[:, start : start + _WINDOW] = self._sharded((weights, carry, np.float32(temperature)), window)
+            on_tokens(int(lengths.sum()))
+        return [TokenScores(*values[row, : len(stream.ids)].T) for row, stream in enumerate(streams)]
+
+    def hidden(self, weights: Weights, words: Array, lengths: Array, carry: Carry) -> tuple[Array, Carry]:
+        """The hidden vector after each of `words`, `[streams, time]`, and the new carry."""
+        vectors = weights.params["tables"]["words"][words]
+        reading: Any = self.model.apply({"params": weights.params["model"]}, vectors, words, lengths, carry)
+        return reading.hidden, reading.carry
+
+    def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
+        """The raw and the calibrated scores of every word."""
+        tables = weights.params["tables"]
+        raw = scores(hidden.astype(self.config.dtype), tables["words"]) + tables["bias"]
+        return raw, self.objective.calibrate(raw, weights.noise, previous, weights.power)
+
+    def _read_window(self, shared: tuple[Weights, Carry, Array], window: Any) -> tuple[Carry, Array]:
+        weights, carry, temperature = shared
+        previous, targets = window.words[:, :-1], window.words[:, 1:]
+        hidden, carry = self.hidden(weights, previous, window.lengths, parallel.own_part(carry))
+
+        def read_block(block: tuple[Array, Array, Array]) -> Array:
+            hidden, previous, targets = block
+            raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
+            log_probs = [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
+            return jnp.stack([*log_probs, self.objective.exact_loss(raw, targets, weights.power)], -1)
+
+        # The largest block within the bound that divides the window's tokens.
+        most = max(_BLOCK_SCORES // len(self.vocabulary), 32)
+        size = max(n for n in range(1, min(most, targets.size) + 1) if targets.size % n == 0)
+        blocks = [x.reshape(-1, size, *x.shape[2:]) for x in (hidden, previous, targets)]
+        values = jax.lax.map(read_block, tuple(blocks))
+        return parallel.gather((carry, values.reshape(*targets.shape, -1)))

@@ -1,0 +1,129 @@
+"""Losses over the full vocabulary."""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pdlm.losses._families import softmax_shaped
+from pdlm.losses._math import floored, widen
+
+
+def exact_loss(
+    logits: ArrayLike, labels: ArrayLike, divergence: str, power: ArrayLike, where: ArrayLike | None
+) -> Array:
+    """The per-token loss of the family named."""
+    logits, labels = widen(logits), jnp.asarray(labels)
+    chex.assert_type(labels, int)
+    chex.assert_shape(labels, logits.shape[:-1])
+    if where is not None:
+        # Masked first, so that a masked NaN reaches no gradient.
+        where = jnp.broadcast_to(jnp.asarray(where, bool), labels.shape)
+        logits, labels = jnp.where(where[..., None], logits, 0), jnp.where(where, labels, 0)
+
+    labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    target = (jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top)[..., 0]
+    target = jnp.where((labels >= 0) & (labels < logits.shape[-1]), target, jnp.nan)
+    scores = floored(logits - top)
+    loss = softmax_shaped(divergence, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
+    return loss if where is None else jnp.where(where, loss, 0)
+
+
+def kl_loss(logits: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None) -> Array:
+    """Cross-entropy, -log p(y): maximum likelihood, and every family's limit at power 1.
+
+    It is proper: the best model is the data distribution, and needs no calibration.
+
+    >>> print(f"{kl_loss(jnp.array([2.0, 1.0, 0.0]), 0):.4f}")
+    0.4076
+
+    Args:
+        logits: Scores, `[..., vocabulary]`. A score of -inf rules its word out.
+        labels: Integer targets, `[...]`. One outside the vocabulary gives NaN.
+        where: Which tokens count, `[...]`. The others have loss 0 and gradient 0,
+            whatever their scores and labels hold.
+
+    Returns:
+        The loss of each token, `[...]`.
+    """
+    return exact_loss(logits, labels, "kl", 1.0, where)
+
+
+def alpha_loss(
+    logits: ArrayLike, labels: ArrayLike, *, power: ArrayLike, where: ArrayLike | None = None
+) -> Array:
+    """Alpha-divergence, (p(y)^(1-t) - 1) / (t (t-1)).
+
+    It weighs each token's gradient by p(y)^(1-t). Above 1 it stresses the tokens that
+    the model finds unlikely, often rare words; below 1, those it already predicts.
+
+    It needs calibration: the best model is proportional to p^(1/t), so read the
+    trained model through `calibrate_logits`.
+
+    >>> print(f"{alpha_loss(jnp.array([2.0, 1.0, 0.0]), 0, power=2.0):.4f}")
+    0.2516
+
+    Args:
+        logits: Scores, `[..., vocabulary]`.
+        labels: Integer targets, `[...]`.
+        power: t > 0, a scalar that may be traced.
+        where: Which tokens count, as in `kl_loss`.
+
+    Returns:
+        The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.1.
+    """
+    return exact_loss(logits, labels, "alpha", power, where)
+
+
+def beta_loss(
+    logits: ArrayLike, labels: ArrayLike, *, power: ArrayLike, where: ArrayLike | None = None
+) -> Array:
+    """Beta-divergence, (1 - p(y)^(t-1)) / (t-1) + (Σ p^t - 1) / t.
+
+    Above 1 it is bounded, and so resists outliers and corrupted targets; at 2 it is
+    half the Brier score. Below 1 it stresses unlikely tokens.
+
+    It is proper: the best model is the data distribution, and needs no calibration.
+
+    >>> print(f"{beta_loss(jnp.array([2.0, 1.0, 0.0]), 0, power=2.0):.4f}")
+    0.0900
+
+    Args:
+        logits: Scores, `[..., vocabulary]`.
+        labels: Integer targets, `[...]`.
+        power: t > 0, a scalar that may be traced.
+        where: Which tokens count, as in `kl_loss`.
+
+    Returns:
+        The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.2.
+    """
+    return exact_loss(logits, labels, "beta", power, where)
+
+
+def gamma_loss(
+    logits: ArrayLike, labels: ArrayLike, *, power: ArrayLike, where: ArrayLike | None = None
+) -> Array:
+    """Gamma-divergence, log(Σ p^t) / t - log p(y).
+
+    This is cross-entropy at a temperature: `kl_loss(t * logits, labels) / t`. Above 1
+    the trained model is flatter, and so kinder to rare words, just as a kl model read
+    at temperature t is.
+
+    It needs calibration: the best model is proportional to p^(1/t), so read the
+    trained model through `calibrate_logits`.
+
+    >>> print(f"{gamma_loss(jnp.array([2.0, 1.0, 0.0]), 0, power=1.5):.4f}")
+    0.1609
+
+    Args:
+        logits: Scores, `[..., vocabulary]`.
+        labels: Integer targets, `[...]`.
+        power: t > 0, a scalar that may be traced.
+        where: Which tokens count, as in `kl_loss`.
+
+    Returns:
+        The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.3.
+    """
+    return exact_loss(logits, labels, "gamma", power, where)

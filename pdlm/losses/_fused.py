@@ -1,0 +1,132 @@
+"""The output layer and its exact loss in one pass over blocks of tokens."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from pdlm.losses._exact import exact_loss
+from pdlm.losses._families import checked_power, family_named
+from pdlm.losses._math import widen
+
+# A block holds about this many scores, but enough tokens to keep its products efficient.
+_BLOCK_SCORES = 2**22
+_FEWEST_BLOCK_TOKENS, _MOST_BLOCK_TOKENS = 128, 512
+
+
+def fused_loss(
+    hidden: ArrayLike,
+    table: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    divergence: str = "kl",
+    power: ArrayLike = 1.0,
+) -> Array:
+    """The weighted mean of the exact loss of `hidden @ table.T + bias`.
+
+    Scores exist for at most 512 tokens at a time, under `jax.grad` too: a block's
+    gradient is formed while its scores are at hand, so nothing is recomputed. Products
+    run in the precision of `hidden`; sums and gradients accumulate in at least float32.
+
+    >>> hidden, table = jnp.ones((2, 5, 3)), jnp.zeros((4, 3))
+    >>> print(f"{fused_loss(hidden, table, jnp.zeros((2, 5), int)):.4f}")  # log 4
+    1.3863
+
+    Args:
+        hidden: Hidden vectors, `[..., features]`.
+        table: Output embeddings, `[vocabulary, features]`.
+        labels: Integer targets, `[...]`.
+        bias: Added to the scores, `[vocabulary]`.
+        weights: Token weights, `[...]`. A weight of 0 masks its token, whatever its
+            vector and label hold; if all are 0 the result is 0.
+        divergence: "kl", "alpha", "beta" or "gamma".
+        power: t > 0, a scalar that may be traced. kl ignores it.
+
+    Returns:
+        A scalar.
+    """
+    hidden, table, labels = jnp.asarray(hidden), widen(table), jnp.asarray(labels)
+    chex.assert_type(hidden, float)
+    chex.assert_shape(table, (None, hidden.shape[-1]))
+    chex.assert_shape(labels, hidden.shape[:-1])
+    family_named(divergence)
+    dtype = jnp.result_type(hidden, table)
+    t = checked_power(power, dtype)
+    bias = jnp.zeros(len(table), dtype) if bias is None else jnp.asarray(bias, dtype)
+    chex.assert_shape(bias, (len(table),))
+    weights = jnp.broadcast_to(jnp.asarray(1 if weights is None else weights, dtype), labels.shape)
+
+    total = weights.sum()
+    shares = weights / jnp.where(total == 0, 1, total)
+    hidden = jnp.where(weights[..., None] != 0, hidden, 0)
+
+    most = min(max(_BLOCK_SCORES // len(table), _FEWEST_BLOCK_TOKENS), _MOST_BLOCK_TOKENS)
+    blocks = max(-(-labels.size // most), 1)
+    size = max(-(-labels.size // blocks), 1)
+
+    def split(x: Array) -> Array:
+        x = x.reshape(labels.size, *x.shape[labels.ndim :])
+        x = jnp.pad(x, [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(blocks, size, *x.shape[1:])
+
+    return _total(divergence, table.astype(dtype), bias, t, split(hidden), split(shares), split(labels))
+
+
+def _block_loss(
+    divergence: str, scores: Array, bias: Array, power: Array, shares: Array, labels: Array
+) -> Array:
+    # Masked tokens have zero vectors by now; the likeliest word gives them a finite loss.
+    labels = jnp.where(shares != 0, labels, jnp.argmax(bias))
+    loss = exact_loss(scores + bias, labels, divergence, power, None)
+    return jnp.sum(jnp.where(shares != 0, shares * loss, 0))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _total(
+    divergence: str, table: Array, bias: Array, power: Array, hidden: Array, shares: Array, labels: Array
+) -> Array:
+    columns = table.T.astype(hidden.dtype)
+
+    def block(inputs: tuple[Array, Array, Array]) -> Array:
+        vectors, shares, labels = inputs
+        scores = jnp.matmul(vectors, columns, preferred_element_type=table.dtype)
+        return _block_loss(divergence, scores, bias, power, shares, labels)
+
+    return jax.lax.map(block, (hidden, shares, labels)).sum()
+
+
+def _total_jvp(divergence: str, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    table, bias, power, hidden, shares, labels = primals
+    rows = table.astype(hidden.dtype)
+    columns = rows.T
+    product = functools.partial(jnp.matmul, preferred_element_type=table.dtype)
+
+    def block(sums: tuple[Array, ...], inputs: tuple[Array, Array, Array]) -> Any:
+        vectors, shares, labels = inputs
+        # Varying like the block, or `shard_map` would sum their gradients over devices twice.
+        local = [x + jnp.zeros_like(shares, shape=()) for x in (bias, power)]
+        loss, (d_scores, d_bias, d_power, d_shares) = jax.value_and_grad(_block_loss, (1, 2, 3, 4))(
+            divergence, product(vectors, columns), local[0], local[1], shares, labels
+        )
+        d_scores = d_scores.astype(hidden.dtype)
+        added = (product(vectors.T, d_scores), d_bias, d_power)
+        return jax.tree.map(jnp.add, sums, added), (loss, product(d_scores, rows), d_shares)
+
+    zeros = tuple(jnp.zeros_like(shares, shape=x.shape) for x in (columns, bias, power))
+    (d_columns, d_bias, d_power), (losses, d_hidden, d_shares) = jax.lax.scan(
+        block, zeros, (hidden, shares, labels)
+    )
+    pairs = zip((d_columns.T, d_bias, d_power, d_hidden, d_shares), tangents[:5], strict=True)
+    slopes = [jnp.sum(grad * dx) for grad, dx in pairs if not isinstance(dx, SymbolicZero)]
+    return losses.sum(), sum(slopes, jnp.zeros_like(losses, shape=()))
+
+
+_total.defjvp(_total_jvp, symbolic_zeros=True)

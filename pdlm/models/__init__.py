@@ -1,0 +1,1 @@
+"""Flax modules. They return hidden states, and hold neither tables nor loss code."""

@@ -1,0 +1,82 @@
+"""The weight-dropped LSTM of Merity et al. 2018."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdlm.config import ModelConfig
+from pdlm.models.dropout import drop_locked, drop_rows
+from pdlm.models.lstm import LSTM, LSTMState
+from pdlm.parallel import Keys
+
+Carry = tuple[LSTMState, ...]
+
+
+class Reading(NamedTuple):
+    """What the model makes of a window."""
+
+    hidden: Array  # [batch, time, features]
+    penalty: Array  # summed over tokens, so that it averages as the loss does
+    carry: Carry
+
+
+class AWDLSTM(nn.Module):
+    """A stack of LSTMs whose last is as wide as the word table, so that it can be tied."""
+
+    config: ModelConfig
+    dtype: str = "float32"
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.config.hidden] * (self.config.layers - 1) + [self.config.features]
+
+    @nn.nowrap
+    def fresh_carry(self, batch: int) -> Carry:
+        """The state before any word, on the host."""
+        zeros = [np.zeros((batch, width), np.float32) for width in self.widths]
+        return tuple(LSTMState(z, z.copy()) for z in zeros)  # type: ignore[arg-type]
+
+    @nn.compact
+    def __call__(
+        self, vectors: Array, words: Array, lengths: Array, carry: Carry, keys: Keys | None = None
+    ) -> Reading:
+        """Reads `words` `[batch, time]`, embedded as `vectors`. `keys` turn the regularisers on."""
+        config = self.config
+        x = (vectors if keys is None else self._corrupt(vectors, words, keys.fold(0))).swapaxes(0, 1)
+        rates = [config.input_dropout] + [config.hidden_dropout] * (config.layers - 1)
+        states = []
+        for layer, (width, rate, state) in enumerate(zip(self.widths, rates, carry, strict=True)):
+            weight_key = None
+            if keys is not None:
+                weight_key, sequence_keys = keys.fold(2 + layer)
+                x = drop_locked(sequence_keys, x, rate)
+            lstm = LSTM(width, config.weight_dropout, self.dtype, name=f"layer_{layer}")
+            x, state = lstm(x, state, lengths, key=weight_key)
+            states.append(state)
+        if keys is None:
+            return Reading(x.swapaxes(0, 1), jnp.zeros(()), tuple(states))
+        dropped = drop_locked(keys.fold(1).sequences, x, config.output_dropout)
+        return Reading(dropped.swapaxes(0, 1), self._penalty(x, dropped, lengths), tuple(states))
+
+    def _corrupt(self, vectors: Array, words: Array, keys: Keys) -> Array:
+        vectors = drop_rows(keys.shared, vectors, words, self.config.row_dropout)
+        if self.config.embedding_noise == 0:
+            return vectors
+        noise = jax.vmap(lambda key: jax.random.normal(key, vectors.shape[1:]))(keys.sequences)
+        return vectors + self.config.embedding_noise * noise
+
+    def _penalty(self, outputs: Array, dropped: Array, lengths: Array) -> Array:
+        penalty = jnp.zeros(())
+        if self.config.activation_penalty:
+            penalty += self.config.activation_penalty * jnp.mean(dropped**2, -1).sum()
+        if self.config.temporal_penalty:
+            changes = jnp.mean(jnp.diff(outputs, axis=0) ** 2, -1)
+            real = jnp.arange(1, len(outputs))[:, None] < lengths
+            # A sequence has one change fewer than it has tokens.
+            per_token = lengths / jnp.maximum(lengths - 1, 1)
+            penalty += self.config.temporal_penalty * jnp.sum(jnp.where(real, changes, 0) * per_token)
+        return penalty

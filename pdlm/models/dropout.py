@@ -1,0 +1,32 @@
+"""The AWD-LSTM's three kinds of dropout. Each rescales what it keeps."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def drop(key: Array, x: Array, rate: float) -> Array:
+    """Drops single entries, with as few random bits as the rate needs: one at 0.5."""
+    if rate == 0:
+        return x
+    bits = next((n for n in (1, 2, 4, 8) if (rate * 2**n).is_integer()), 16)
+    per_word = 32 // bits
+    words = jax.random.bits(key, (-(-len(x) // per_word), 1, *x.shape[1:]), jnp.uint32)
+    shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32).reshape(per_word, *[1] * (x.ndim - 1))
+    kept = ((words >> shifts) & (2**bits - 1)) >= round(rate * 2**bits)
+    return jnp.where(kept.reshape(-1, *x.shape[1:])[: len(x)], x / (1 - rate), 0)
+
+
+def drop_locked(keys: Array, x: Array, rate: float) -> Array:
+    """Drops features of `[time, batch, features]`, with one mask a sequence for all times."""
+    if rate == 0:
+        return x
+    return x * jax.vmap(lambda key: drop(key, jnp.ones(x.shape[-1], x.dtype), rate))(keys)
+
+
+def drop_rows(key: Array, vectors: Array, words: Array, rate: float) -> Array:
+    """Drops whole words: every occurrence of an id shares one draw."""
+    if rate == 0:
+        return vectors
+    draws = jax.vmap(lambda word: jax.random.uniform(jax.random.fold_in(key, word)))(words.ravel())
+    return jnp.where(draws.reshape(*words.shape, 1) >= rate, vectors / (1 - rate), 0)

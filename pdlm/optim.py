@@ -1,0 +1,121 @@
+"""Non-monotonically triggered averaged SGD (Merity et al. 2018), for Optax.
+
+Train as with any transformation. After each validation, tell it the loss; to
+evaluate, take the average:
+
+>>> optimizer = optax.chain(optax.clip_by_global_norm(0.25), nt_asgd(30.0))
+>>> params = {"w": jnp.ones(3)}
+>>> state = optimizer.init(params)
+>>> updates, state = optimizer.update({"w": jnp.ones(3)}, state, params)
+>>> params = optax.apply_updates(params, updates)
+>>> state = observe(state, validation_loss=4.2)
+>>> bool(is_averaging(state)), averaged_params(state)["w"].shape
+(False, (3,))
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+__all__ = ["averaged_params", "is_averaging", "nt_asgd", "observe"]
+
+
+class _State(NamedTuple):
+    step: Array
+    average: optax.Params  # the latest parameters until the trigger
+    averaged: Array  # iterates in the average
+    triggers: Array  # times that the average has started
+    restarts: Array  # times that it may start again
+    recent: Array  # the last `patience` validation losses, oldest first
+    best_before: Array  # the best of those before them
+
+
+def nt_asgd(
+    learning_rate: optax.ScalarOrSchedule, *, patience: int = 5, restarts: int = 0
+) -> optax.GradientTransformation:
+    """SGD that starts to average its iterates once validation stops improving.
+
+    It must come last in a chain, since it averages the parameters that its updates give.
+
+    Args:
+        learning_rate: A rate, or a schedule of the step.
+        patience: Averaging starts when a validation loss exceeds the best of all
+            earlier ones but the last `patience`.
+        restarts: How many later triggers may discard the average and start it again.
+    """
+    if patience < 0 or restarts < 0:
+        raise ValueError(f"patience and restarts must be 0 or more, not {patience} and {restarts}")
+
+    def init(params: optax.Params) -> _State:
+        return _State(
+            step=jnp.zeros((), jnp.int32),
+            # In half precision, a long average would stop moving.
+            average=jax.tree.map(lambda p: jnp.array(p, jnp.promote_types(jnp.result_type(p), "f")), params),
+            averaged=jnp.zeros((), jnp.int32),
+            triggers=jnp.zeros((), jnp.int32),
+            restarts=jnp.asarray(restarts, jnp.int32),
+            recent=jnp.full(patience, jnp.inf, jnp.float32),
+            best_before=jnp.asarray(jnp.inf, jnp.float32),
+        )
+
+    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[Any, _State]:
+        if params is None:
+            raise ValueError("nt_asgd averages the parameters: pass `params` to update")
+        rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
+        updates = jax.tree.map(lambda g: (-rate * g).astype(g.dtype), updates)
+        averaged = state.averaged + (state.triggers > 0)
+
+        def include(mean: Array, new: Array) -> Array:
+            return jnp.where(averaged > 1, mean + (new - mean) / jnp.maximum(averaged, 1), new)
+
+        average = jax.tree.map(include, state.average, optax.apply_updates(params, updates))
+        return updates, state._replace(step=optax.safe_increment(state.step), average=average, averaged=averaged)
+
+    return optax.GradientTransformation(init, update)
+
+
+def observe(state: optax.OptState, validation_loss: ArrayLike, *, restart: ArrayLike = False) -> optax.OptState:
+    """Records a validation loss, which may trigger averaging from the next step on.
+
+    Args:
+        state: The state of `nt_asgd`, or of a chain that holds it.
+        validation_loss: The loss of `averaged_params`.
+        restart: Use up a restart now, whatever the loss, if averaging has begun.
+    """
+    own = _find(state)
+    loss = jnp.asarray(validation_loss, jnp.float32)
+    wanted = (loss > own.best_before) | jnp.logical_and(restart, own.triggers > 0)
+    triggered = wanted & (own.triggers <= own.restarts)
+    history = jnp.append(own.recent, loss)
+    new = own._replace(
+        averaged=jnp.where(triggered, 0, own.averaged),
+        triggers=own.triggers + triggered,
+        recent=history[1:],
+        best_before=jnp.fmin(own.best_before, history[0]),
+    )
+    return jax.tree.map(lambda x: new if _is_own(x) else x, state, is_leaf=_is_own)
+
+
+def averaged_params(state: optax.OptState) -> optax.Params:
+    """The parameters to evaluate: the average, or before the trigger the latest ones."""
+    return _find(state).average
+
+
+def is_averaging(state: optax.OptState) -> Array:
+    """Whether averaging has been triggered."""
+    return _find(state).triggers > 0
+
+
+def _is_own(node: Any) -> bool:
+    return isinstance(node, _State)
+
+
+def _find(state: optax.OptState) -> _State:
+    found = [node for node in jax.tree.leaves(state, is_leaf=_is_own) if _is_own(node)]
+    if len(found) != 1:
+        raise ValueError(f"expected the state of one nt_asgd, found {len(found)}")
+    return found[0]

@@ -1,0 +1,171 @@
+"""Every `pmap`, collective and `jax.distributed` call.
+
+State is replicated and has no device axis; only batches are split. So the same
+arrays serve, and the same checkpoint loads, on any number of devices.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from pdlm.errors import UserError
+
+_AXIS = "devices"
+
+
+class Keys(NamedTuple):
+    """A step's randomness, which does not depend on the number of devices."""
+
+    shared: Array  # the same on every device
+    sequences: Array  # one for each local sequence, from its index in the global batch
+
+    @classmethod
+    def for_shard(cls, key: Array, sequences: int) -> "Keys":
+        """The keys of this device, which holds `sequences` sequences."""
+        shared, each = jax.random.split(key)
+        indices = jax.lax.axis_index(_AXIS) * sequences + jnp.arange(sequences)
+        return cls(shared, jax.vmap(jax.random.fold_in, (None, 0))(each, indices))
+
+    def fold(self, use: int) -> "Keys":
+        """Independent keys for each use."""
+        each = jax.vmap(jax.random.fold_in, (0, None))(self.sequences, use)
+        return Keys(jax.random.fold_in(self.shared, use), each)
+
+
+class Sharded:
+    """`function(replicated, batch)` on every device, each with its part of the batch.
+
+    The result must be the same on all devices: end with `total` or `gather`.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> None:
+        def traced(replicated: Any, batch: Any) -> Any:
+            # Or accelerators would quietly round float32 products to fewer bits.
+            with jax.default_matmul_precision("float32"):
+                return function(replicated, batch)
+
+        self._pmap = jax.pmap(
+            traced, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate else ()
+        )
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self.compile_seconds = 0.0
+
+    @property
+    def compilations(self) -> int:
+        """How many shapes of batch have been met."""
+        return len(self._compiled)
+
+    def __call__(self, replicated: Any, batch: Any) -> Any:
+        """Runs on a host batch whose leading axis is global and divides by the devices."""
+        batch = jax.tree.map(_local_shards, batch)
+        if jax.process_count() > 1:
+            return self._across_hosts(replicated, batch)
+        shapes = tuple(x.shape for x in jax.tree.leaves(batch))
+        if shapes not in self._compiled:
+            jax.block_until_ready(replicated)  # A step in flight is not compilation time.
+            start = time.perf_counter()
+            self._compiled[shapes] = self._pmap.lower(replicated, batch).compile()
+            self.compile_seconds += time.perf_counter() - start
+        return self._compiled[shapes](replicated, batch)
+
+    def _across_hosts(self, replicated: Any, batch: Any) -> Any:
+        return self._pmap(replicated, batch)
+
+
+def _local_shards(x: np.ndarray) -> np.ndarray:
+    local = jax.local_device_count()
+    return x.reshape(jax.process_count(), local, -1, *x.shape[1:])[jax.process_index()]
+
+
+def replicate(tree: Any) -> Any:
+    """A copy on every device, so that each call need not send one."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
+    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+
+def total(tree: Any) -> Any:
+    """The sum over devices."""
+    return jax.lax.psum(tree, _AXIS)
+
+
+def gather(tree: Any) -> Any:
+    """All devices' arrays, joined along their leading axis."""
+    return jax.lax.all_gather(tree, _AXIS, tiled=True)
+
+
+def own_part(tree: Any) -> Any:
+    """This device's part of each leading axis: the inverse of `gather`."""
+    index, count = jax.lax.axis_index(_AXIS), jax.lax.axis_size(_AXIS)
+    return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:])[index], tree)
+
+
+def describe() -> str:
+    """The back end and the devices."""
+    count, hosts = device_count(), jax.process_count()
+    devices = f"{count} device{'s' * (count > 1)} ({jax.devices()[0].device_kind})"
+    return f"Back end {jax.default_backend()}, {devices}" + f" in {hosts} processes" * (hosts > 1)
+
+
+def device_count() -> int:
+    """The devices of all hosts."""
+    try:
+        return jax.device_count()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"JAX cannot start its back end: {error} Install pdlm[cuda] or pdlm[tpu], or set JAX_PLATFORMS=cpu."
+        ) from error
+
+
+def native_dtype() -> str:
+    """bfloat16 where the hardware multiplies it natively, else float32."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        cpuinfo = Path("/proc/cpuinfo")
+        flags = cpuinfo.read_text(encoding="utf-8").split() if cpuinfo.exists() else []
+        native = "amx_bf16" in flags or "avx512_bf16" in flags
+    else:
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        native = device.platform == "tpu" or (major.isdigit() and int(major) >= 8)
+    return "bfloat16" if native else "float32"
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Joins the other hosts. What is `None` is read from Slurm or the TPU's environment."""
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside Slurm "
+            "or a TPU pod, give --coordinator=HOST:PORT, --processes and --process_id."
+        ) from error
+
+
+def is_primary() -> bool:
+    """Whether this is the one process that writes."""
+    return jax.process_index() == 0
+
+
+def on_any_host(flags: Sequence[bool]) -> list[bool]:
+    """Which flags some process has raised. All processes must call this together."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return np.any(multihost_utils.process_allgather(np.array(flags)), 0).tolist()
+
+
+def on_primary(action: Callable[[], object]) -> None:
+    """Runs `action` in the writing process; the others wait for it, and stop if it fails."""
+    try:
+        if is_primary():
+            action()
+    except UserError:
+        on_any_host([True])
+        raise
+    if on_any_host([False])[0]:
+        raise UserError("Process 0 stopped with an error. Its output gives the cause.")

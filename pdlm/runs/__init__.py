@@ -1,0 +1,1 @@
+"""The run folder: its format, lock, checkpoints and metrics."""

@@ -1,0 +1,159 @@
+"""Checkpoints: the whole state of a run, saved with Orbax under `checkpoints/step-N`."""
+
+import dataclasses
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import traverse_util
+
+from pdlm import files
+from pdlm.console import say
+from pdlm.errors import UserError
+
+Arrays = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Progress:
+    """The part of a run's state that lives on the host."""
+
+    step: int = 0
+    epoch: int = 0  # finished epochs
+    cursor: int = 0  # steps into the next one
+    # Sums over the current epoch, in float64.
+    loss: float = 0.0
+    tokens: float = 0.0
+    seconds: float = 0.0
+    best_score: float | None = None
+    best_step: int | None = None
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+class Checkpoint(NamedTuple):
+    """A state as it was saved: nested dictionaries of host arrays, with no device axis."""
+
+    arrays: Arrays
+    progress: Progress
+
+    @property
+    def kept_params(self) -> Arrays:
+        """The parameters that were evaluated: the average, where the optimiser keeps one."""
+        return self.arrays.get("optimizer", {}).get("asgd", {}).get("average", self.arrays["params"])
+
+    def fill(self, template: Any) -> Any:
+        """A pytree like `template`, holding the saved arrays."""
+        saved = traverse_util.flatten_dict(self.arrays)
+        return jax.tree.map_with_path(lambda path, x: saved[_names(path)] if x.size else x, template)
+
+
+class Checkpoints:
+    """Keeps the latest checkpoint, the one before it, and the best as each of them knew it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, latest first."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}"
+
+    def save(self, state: Any, progress: Progress, previous: Progress | None) -> None:
+        """Adds a checkpoint atomically, and only then deletes those that it replaces."""
+        # Orbax refuses empty arrays, which a template can supply anyway.
+        arrays = {_names(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state) if x.size}
+        arrays["progress",] = np.frombuffer(json.dumps(dataclasses.asdict(progress)).encode(), np.uint8)
+        arrays["checksum",] = np.array(_checksum(arrays), np.uint32)
+        try:
+            with files.atomically(self.path(progress.step)) as scratch:
+                scratch.mkdir()
+                _orbax().save(scratch.absolute() / "state", traverse_util.unflatten_dict(arrays))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            cause = re.search("No space left on device|Disk quota exceeded|File too large|Permission denied", str(error))
+            raise UserError(
+                f"Cannot write the checkpoint of step {progress.step} in {self.folder}: "
+                f"{cause[0] if cause else str(error).splitlines()[0]}. Earlier checkpoints are whole. "
+                "Free some space, then run the same command again."
+            ) from error
+        kept = {step for p in (progress, previous) if p for step in (p.step, p.best_step)}
+        for step in set(self.steps()) - kept:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            files.remove(self.path(step).rename(self.folder / f".step-{step}.old.partial"))
+
+    def latest(self) -> Checkpoint | None:
+        """The latest checkpoint that is whole, or `None` if the run has saved none."""
+        steps = self.steps()
+        for step in steps:
+            if checkpoint := self._read(step):
+                if step != steps[0]:
+                    say(f"Warning: {self.path(steps[0])} is damaged. Falling back to the checkpoint of step {step}.")
+                return checkpoint
+        if steps:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged. Restore the folder from a copy, "
+                "or train again in a new --workdir."
+            )
+        return None
+
+    def best(self) -> Checkpoint:
+        """The checkpoint with the best validation score; before any validation, the latest."""
+        latest = self.latest()
+        if latest is None:
+            raise UserError(f"{self.folder.parent} has no checkpoint yet. Let `pdlm train` reach its first one.")
+        step = latest.progress.best_step
+        if step is None or step == latest.progress.step:
+            return latest
+        if best := self._read(step):
+            return best
+        say(f"Warning: the best checkpoint, {self.path(step)}, is damaged. Using that of step {latest.progress.step}.")
+        return latest
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that a run resumed at `step` would write again."""
+        files.remove_partials(self.folder)
+        for later in self.steps():
+            if later > step:
+                aside = self.folder / f"damaged-{self.path(later).name}"
+                files.remove(aside)
+                self.path(later).rename(aside)
+
+    def _read(self, step: int) -> Checkpoint | None:
+        try:
+            stored = _orbax().restore(self.path(step).absolute() / "state")
+            arrays = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(stored).items()}
+            if arrays.pop(("checksum",)) != _checksum(arrays):
+                return None
+            progress = Progress(**json.loads(arrays.pop(("progress",)).tobytes()))
+        except MemoryError:
+            raise
+        except Exception:  # Orbax raises errors of many types, plain `Exception` among them.
+            return None
+        return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
+
+
+def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
+
+
+def _checksum(arrays: dict[tuple[str, ...], np.ndarray]) -> int:
+    """Orbax does not notice every flipped bit in an array."""
+    checksum = 0
+    for path in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[path]).data, zlib.crc32("/".join(path).encode(), checksum))
+    return checksum
+
+
+def _orbax() -> ocp.Checkpointer:
+    # Every process holds the whole state, so each acts as if it were alone.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)

@@ -1,0 +1,143 @@
+"""The files of a run folder, and its lock. `docs/runs.md` describes the format."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from pdlm import __version__, files
+from pdlm.config import Config, from_dict
+from pdlm.data.vocabulary import Vocabulary
+from pdlm.errors import UserError, os_errors
+from pdlm.runs.checkpoints import Checkpoints
+from pdlm.runs.curves import Curves
+
+FORMAT_VERSION = 1
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_OUR_FILES = ("vocabulary.json", "metrics.jsonl", "results.json", "checkpoints")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What `config.json` says."""
+
+    config: Config
+    corpus_checksum: str
+
+
+class RunFolder:
+    """One run on disk. Anyone may read it; only the holder of `lock` writes."""
+
+    def __init__(self, workdir: str | os.PathLike[str]) -> None:
+        if not os.fspath(workdir):
+            raise UserError("--workdir is empty. Name a folder for the run.")
+        self.path = Path(workdir).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._curves = Curves(self.path / "tensorboard")
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Words a failure to write."""
+        fix = "Free some space or choose another --workdir. Its checkpoints, if any, are whole."
+        return os_errors(f"write to {self.path}", fix)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Refuses a second writer. The system frees the lock of a process that dies."""
+        if self.path.is_file():
+            raise UserError(f"--workdir={self.path} is a file. Name a folder for the run.")
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another process is training in {self.path}. Wait for it, stop it, or choose another --workdir."
+                ) from None
+        try:
+            files.remove_partials(self.path)
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # On a full disk the first error has said it all.
+                self._curves.close()
+            lock.release()
+
+    def find_record(self) -> Record | None:
+        """The stored config, or `None` if no run has started here."""
+        if not (self.path / "config.json").exists():
+            if taken := [name for name in _OUR_FILES if (self.path / name).exists()]:
+                raise UserError(
+                    f"{self.path} holds {taken[0]} but no config.json, so it is no pdlm run. "
+                    "Restore config.json, or choose another --workdir."
+                )
+            return None
+        with self._reading("config.json") as content:
+            stored = json.loads(content)
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format version {stored['format_version']}, and this pdlm reads up to "
+                    f"{FORMAT_VERSION}. Upgrade pdlm."
+                )
+            try:
+                return Record(from_dict(stored), stored["corpus"]["checksum"])
+            except UserError as error:
+                raise UserError(f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade.") from error
+
+    def record(self) -> Record:
+        """The stored config of a run that must exist."""
+        if record := self.find_record():
+            return record
+        raise UserError(f"--workdir={self.path} holds no run. Give the folder that `pdlm train` wrote to.")
+
+    def vocabulary(self) -> Vocabulary:
+        with self._reading("vocabulary.json") as content:
+            return Vocabulary.from_json(content)
+
+    def find_results(self) -> dict[str, Any] | None:
+        """The results of a finished run. They can be computed again, so damage means `None`."""
+        with contextlib.suppress(OSError, ValueError):
+            results = json.loads((self.path / "results.json").read_bytes())
+            if isinstance(results, dict) and {"valid", "test"} <= results.keys():
+                return results
+        return None
+
+    def start(self, config: Config, corpus: dict[str, Any], vocabulary: Vocabulary) -> None:
+        """Records a new or continued run. Results of its shorter self no longer hold."""
+        versions = {"pdlm": __version__, "python": platform.python_version()}
+        versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "corpus": corpus, "versions": versions}
+        with self.writing():
+            files.remove(self.path / "results.json")
+            self._write_json("config.json", record)
+            files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
+
+    def write_metrics(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Rewrites `metrics.jsonl` from the state's rows, and extends the curves."""
+        with self.writing():
+            files.write_bytes(self.path / "metrics.jsonl", "".join(files.to_json(row) + "\n" for row in rows).encode())
+            self._curves.update(rows)
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        with self.writing():
+            self._write_json("results.json", results)
+
+    def _write_json(self, name: str, value: dict[str, Any]) -> None:
+        files.write_bytes(self.path / name, (files.to_json(value, indent=2) + "\n").encode())
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[bytes]:
+        path, fix = self.path / name, "Restore it from a copy, or choose another --workdir."
+        with os_errors(f"read {path}", fix):
+            content = path.read_bytes()
+        try:
+            yield content
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged, or is not pdlm's. {fix}") from error

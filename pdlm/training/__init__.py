@@ -1,0 +1,1 @@
+"""The one training loop, and the task that it runs for language models."""

@@ -1,0 +1,170 @@
+"""The training loop: steps, validation and checkpoints, for any task."""
+
+import copy
+import itertools
+import math
+import signal
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from pdlm import parallel
+from pdlm.config import Config
+from pdlm.console import progress_bar, say
+from pdlm.errors import UserError
+from pdlm.runs.checkpoints import Checkpoint, Progress
+from pdlm.runs.folder import RunFolder
+from pdlm.training.signals import Stopped, deferred_signals
+from pdlm.training.step import Trainer
+from pdlm.training.task import Task
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+# Hosts must agree on when to save or stop, and asking them all takes a round trip.
+_STEPS_BETWEEN_POLLS = 10
+
+
+def is_finished(config: Config, progress: Progress) -> bool:
+    """Whether the run has reached `epochs` or `max_steps`, and validated there."""
+    validated = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
+    return progress.epoch >= config.epochs or (validated and progress.step >= (config.max_steps or math.inf))
+
+
+class Loop:
+    """Takes a run from its start, or from a checkpoint, to its end."""
+
+    def __init__(self, config: Config, task: Task, folder: RunFolder, resumed: Checkpoint | None) -> None:
+        self._config, self._task, self._folder = config, task, folder
+        self._trainer = Trainer(config, task)
+        state = self._trainer.initial_state(task.noise())
+        self._state = parallel.replicate(resumed.fill(state) if resumed else state)
+        self._progress = resumed.progress if resumed else Progress()
+        self._saved = copy.deepcopy(self._progress) if resumed else None
+        self._saved_at = time.monotonic()
+        self._unread: list[tuple[int, jax.Array]] = []  # steps whose loss the host has not seen
+        self._clock = 0.0
+
+    @property
+    def parameters(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self._state.params))
+
+    def run(self) -> None:
+        config, progress = self._config, self._progress
+        left = sum(self._task.steps(config.seed, epoch) for epoch in range(progress.epoch, config.epochs))
+        total = min(progress.step - progress.cursor + left, config.max_steps or math.inf)
+        options = {"initial": progress.step, "bar_format": _BAR, "smoothing": 0, "disable": not parallel.is_primary()}
+        with deferred_signals() as self._signals, progress_bar("", int(total), **options) as self._bar:
+            while not is_finished(config, progress):
+                self._bar.set_description_str(f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False)
+                self._train_epoch()
+                self._validate()
+                self._save()
+
+    def _train_epoch(self) -> None:
+        config, progress = self._config, self._progress
+        batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
+        self._lap()
+        for batch in itertools.islice(batches, config.max_steps and config.max_steps - progress.step):
+            self._attend()
+            self._state, loss = self._trainer.step(self._state, batch)
+            progress.step += 1
+            progress.cursor += 1
+            self._unread.append((progress.step, loss))
+            # One step stays in flight, so that the devices never wait for the host.
+            self._read_losses(leave=1)
+        self._read_losses()
+
+    def _lap(self) -> float:
+        """The seconds since the last call, less those of compilation."""
+        before, self._clock = self._clock, time.perf_counter() - self._trainer.step.compile_seconds
+        return self._clock - before
+
+    def _read_losses(self, leave: int = 0) -> None:
+        progress = self._progress
+        while len(self._unread) > leave:
+            step, loss = self._unread.pop(0)
+            total, count = np.asarray(loss).tolist()
+            if not math.isfinite(total):
+                raise self._diverged(f"The loss turned {'NaN' if math.isnan(total) else 'infinite'} at step {step}")
+            progress.loss += total
+            progress.tokens += count
+            progress.seconds += self._lap()
+            speed, mean = progress.tokens / progress.seconds, progress.loss / progress.tokens
+            self._bar.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            self._bar.update()
+
+    def _attend(self) -> None:
+        """Saves when it is time to, or on a signal; on a signal, then stops."""
+        progress = self._progress
+        if jax.process_count() > 1 and progress.cursor % _STEPS_BETWEEN_POLLS:
+            return
+        due = time.monotonic() - self._saved_at >= 60 * self._config.checkpoint_minutes
+        due, stop = parallel.on_any_host([due, bool(self._signals)])
+        if (due or stop) and progress.step > (self._saved.step if self._saved else 0):
+            self._read_losses()
+            self._save()
+            self._lap()
+        if stop:
+            raise Stopped(
+                f"Stopped at step {progress.step}, with nothing lost. Run the same command to continue.",
+                self._signals[0] if self._signals else signal.SIGTERM,
+            )
+
+    def _validate(self) -> None:
+        progress, trainer = self._progress, self._trainer
+        evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
+        if not math.isfinite(evaluation.monitored):
+            raise self._diverged(f"The validation loss is NaN or infinite at step {progress.step}")
+        row = {
+            "epoch": progress.epoch + 1,
+            "step": progress.step,
+            "train_loss": progress.loss / progress.tokens,
+            "tokens_per_second": progress.tokens / progress.seconds,
+            "averaging": trainer.is_averaging(self._state),
+        } | {f"valid_{name}": value for name, value in evaluation.metrics.items()}
+        progress.rows.append(row)
+        if progress.best_score is None or evaluation.monitored < progress.best_score:
+            progress.best_score, progress.best_step = evaluation.monitored, progress.step
+        if parallel.is_primary():
+            say(_describe(row))
+
+        # Where `max_steps` cuts an epoch short, leave all as a longer run would need it.
+        if progress.cursor == self._task.steps(self._config.seed, progress.epoch):
+            progress.epoch += 1
+            progress.cursor, progress.loss, progress.tokens, progress.seconds = 0, 0.0, 0.0, 0.0
+            self._state = trainer.end_epoch(self._state, progress.epoch, evaluation.monitored)
+
+    def _save(self) -> None:
+        progress, state = self._progress, self._state
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(state.params)):
+            raise self._diverged(f"The parameters turned NaN or infinite at step {progress.step}")
+
+        def write() -> None:
+            with self._folder.writing():
+                self._folder.checkpoints.save(state, progress, self._saved)
+            self._folder.write_metrics(progress.rows)
+
+        parallel.on_primary(write)
+        self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
+
+    def _diverged(self, what: str) -> UserError:
+        kept = "No checkpoint had been saved."
+        if self._saved:
+            kept = f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
+        return UserError(
+            f"{what}, so training stopped. Lower optimizer.learning_rate={self._config.optimizer.learning_rate:g}, "
+            f"set optimizer.clip_norm, or move loss.power={self._config.loss.power:g} towards 1. {kept}"
+        )
+
+
+def _describe(row: dict[str, Any]) -> str:
+    valid = [
+        f"{name.removeprefix('valid_').replace('_', ' ')} {value:.2f}"
+        for name, value in row.items()
+        if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
+    ]
+    return (
+        f"epoch {row['epoch']}, step {row['step']}: train loss {row['train_loss']:.3f}, "
+        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}" + " (averaged)" * row["averaging"]
+    )

@@ -1,0 +1,55 @@
+"""The configured optimiser. The names of its parts are part of the checkpoint format."""
+
+from typing import Any
+
+import jax
+import optax
+
+from pdlm import optim
+from pdlm.config import OptimizerConfig
+from pdlm.training.task import Params
+
+_FINAL_RATE = 0.01  # of the peak; not 0, so that a run can be extended past its horizon
+
+
+def build_optimizer(config: OptimizerConfig, horizon_steps: int, by_rows: bool) -> optax.GradientTransformationExtraArgs:
+    """Clip, precondition, decay, step. Its `update` takes `rate`, which scales that one step."""
+
+    def decayed(params: Params) -> Any:
+        # The SGD recipe decays everything; AdamW's much stronger decay would harm biases.
+        mask = jax.tree.map(lambda x: config.name != "adamw" or x.ndim > 1, params)
+        return mask | {"tables": dict.fromkeys(params["tables"], False)} if by_rows else mask
+
+    parts: dict[str, Any] = {}
+    if config.clip_norm is not None:
+        parts["clip"] = optax.clip_by_global_norm(config.clip_norm)
+    if config.name == "adamw":
+        parts["adam"] = optax.scale_by_adam()
+    if config.weight_decay:
+        parts["decay"] = optax.add_decayed_weights(config.weight_decay, decayed)
+    parts["rate"] = _scale_by_rate()
+    schedule = _schedule(config, horizon_steps)
+    if config.name == "asgd":
+        parts["asgd"] = optim.nt_asgd(schedule, patience=config.patience, restarts=int(config.restart_average))
+    else:
+        parts["schedule"] = optax.scale_by_learning_rate(schedule)
+    return optax.named_chain(*parts.items())
+
+
+def _scale_by_rate() -> optax.GradientTransformationExtraArgs:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda update: extra["rate"] * update, updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def _schedule(config: OptimizerConfig, horizon_steps: int) -> optax.Schedule:
+    peak, warmup = config.learning_rate, config.warmup_steps
+    falling = max(horizon_steps - warmup, 1)
+    after_warmup = {
+        "constant": optax.constant_schedule(peak),
+        "linear": optax.linear_schedule(peak, peak * _FINAL_RATE, falling),
+        "cosine": optax.cosine_decay_schedule(peak, falling, _FINAL_RATE),
+    }[config.schedule]
+    rising = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
+    return optax.join_schedules([rising, after_warmup], [warmup])

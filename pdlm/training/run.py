@@ -1,0 +1,129 @@
+"""From a config and a folder to results: what `pdlm prepare` and `pdlm train` do."""
+
+import contextlib
+import os
+from typing import Any
+
+from pdlm import objective, parallel
+from pdlm.config import Config, checked
+from pdlm.console import say
+from pdlm.data import sources
+from pdlm.data.corpus import Corpus, load_corpus
+from pdlm.errors import UserError
+from pdlm.evaluation.trained import weights_of
+from pdlm.presets import load_config
+from pdlm.runs.checkpoints import Checkpoint
+from pdlm.runs.folder import RunFolder
+from pdlm.training import resuming
+from pdlm.training.language_model import LanguageModelTask
+from pdlm.training.loop import Loop, is_finished
+from pdlm.training.task import Task
+
+
+def prepare(config: Config | str) -> dict[str, Any]:
+    """Fetches and encodes a config's corpus into the cache, for machines without a network.
+
+    Returns:
+        The corpus's `checksum` and `vocabulary` size, its `tokens` and `unknown` tokens
+        by split, and the `folder` that holds it.
+    """
+    corpus = load_corpus(_resolved(config).data)
+    return corpus.summary() | {"folder": str(corpus.folder)}
+
+
+def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Trains a language model, or continues the run that `workdir` holds.
+
+    Args:
+        config: A `Config`, or a name that `load_config` takes.
+        workdir: The run folder.
+
+    Returns:
+        `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
+
+    Raises:
+        UserError: For bad input, or a run that diverged or could not be saved.
+        KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving a checkpoint.
+    """
+    config, folder = _resolved(config), RunFolder(workdir)
+    _check_devices(config)
+    _say(parallel.describe())
+    corpus = load_corpus(config.data)
+
+    with contextlib.ExitStack() as stack:
+        # Built before the folder is touched, since it refuses a corpus that is too short.
+        record = folder.find_record()
+        stored = record.config if record and folder.checkpoints.steps() else None
+        task = LanguageModelTask(resuming.settle(config, stored), corpus)
+
+        parallel.on_primary(lambda: stack.enter_context(folder.lock()))
+        resumed = folder.checkpoints.latest()
+        config = resuming.settle(config, stored)
+        if resumed:
+            resuming.check_continues(config, corpus.checksum, folder.record(), folder.path)
+            if is_finished(config, resumed.progress) and (results := folder.find_results()):
+                _say(f"The run in {folder.path} is finished.")
+                return results
+        _say(corpus.describe())
+        _begin(config, corpus, folder, resumed)
+
+        loop = Loop(config, task, folder, resumed)
+        del resumed
+        _say(f"{loop.parameters:,} parameters in {config.dtype}; objective: {objective.describe(config.loss)}")
+        _warn(config, corpus)
+        loop.run()
+        del loop
+        return _finish(task, folder)
+
+
+def _resolved(config: Config | str) -> Config:
+    config = checked(config) if isinstance(config, Config) else load_config(config)
+    config.data = sources.resolve(config.data)
+    return config
+
+
+def _say(message: str) -> None:
+    if parallel.is_primary():
+        say(message)
+
+
+def _check_devices(config: Config) -> None:
+    devices = parallel.device_count()
+    if config.batch_size % devices:
+        nearest = max(round(config.batch_size / devices), 1) * devices
+        raise UserError(
+            f"batch_size={config.batch_size} cannot be split evenly over {devices} devices. "
+            f"Use a multiple of {devices}, such as {nearest}."
+        )
+
+
+def _begin(config: Config, corpus: Corpus, folder: RunFolder, resumed: Checkpoint | None) -> None:
+    def write() -> None:
+        folder.start(config, corpus.summary(), corpus.vocabulary)
+        with folder.writing():
+            folder.checkpoints.set_aside_after(resumed.progress.step if resumed else 0)
+        folder.write_metrics(resumed.progress.rows if resumed else [])
+
+    parallel.on_any_host([False])  # Every process has read the folder before one changes it.
+    parallel.on_primary(write)
+    if resumed:
+        _say(f"Resuming from step {resumed.progress.step}.")
+
+
+def _warn(config: Config, corpus: Corpus) -> None:
+    loss, optimizer, vocabulary = config.loss, config.optimizer, corpus.vocabulary
+    if loss.estimator == "negative_sampling":
+        _say("Warning: negative_sampling gives no language model, so its perplexities mean little. Try nce.")
+    if loss.divergence == "kl" and loss.power != 1:
+        _say(f"Note: kl has no power, so loss.power={loss.power:g} is ignored.")
+    if optimizer.schedule != "constant" and config.epochs > (optimizer.horizon or config.epochs):
+        _say(f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later ones keep its last rate.")
+    if corpus.unknown["valid"] and not vocabulary.counts[vocabulary.unk] and not config.data.word_dropout:
+        _say("Note: training never sees <unk>, so unknown words will score badly. Try data.word_dropout=true.")
+
+
+def _finish(task: Task, folder: RunFolder) -> dict[str, Any]:
+    weights = parallel.replicate(weights_of(folder.checkpoints.best()))
+    results = {split: task.evaluate(weights, split).result for split in ("valid", "test")}
+    parallel.on_primary(lambda: folder.write_results(results))
+    return results

@@ -1,0 +1,112 @@
+"""The state that lives on the devices, and one training step on it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdlm import optim, parallel
+from pdlm.config import Config
+from pdlm.evaluation.readout import Weights
+from pdlm.noise import Noise
+from pdlm.objective import Objective
+from pdlm.parallel import Keys
+from pdlm.training.optimizer import build_optimizer
+from pdlm.training.task import Batch, Params, Prediction, Task
+from pdlm.training.updates import Gradients, RowGradient, update_dense, update_rows
+
+
+class State(NamedTuple):
+    """With `Progress`, the whole run. The field names are part of the checkpoint format."""
+
+    params: Params
+    optimizer: Any
+    carry: Any  # of the global batch
+    key: Array  # as raw key data, which can be saved
+    step: Array
+    power: Array
+    noise: Noise
+
+
+class Trainer:
+    """A task, an objective and an optimiser, compiled into one sharded step."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self._config, self._task = config, task
+        self._objective = Objective.from_config(config.loss, config.dtype)
+        self._by_rows = config.optimizer.updates == "rows" and config.loss.estimator != "exact"
+        self._horizon = config.optimizer.horizon or config.epochs
+        self._averages = config.optimizer.name == "asgd"
+        # Every epoch is as long as the first, give or take; a fixed seed keeps the step's code seed-free.
+        steps = self._horizon * task.steps(0, 0)
+        self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
+        self.step = parallel.Sharded(self._step, donate=True)
+
+    def initial_state(self, noise: Noise) -> State:
+        """The state before the first step."""
+
+        @jax.jit
+        def initial(seed: Array, power: Array) -> State:
+            init_key, key = jax.random.split(jax.random.key(seed))
+            params = self._task.init(init_key)
+            optimizer, carry = self._optimizer.init(params), self._task.fresh_carry()
+            return State(params, optimizer, carry, jax.random.key_data(key), jnp.int32(0), power, None)  # type: ignore[arg-type]
+
+        return initial(jnp.uint32(self._config.seed), jnp.float32(self._config.loss.power))._replace(noise=noise)
+
+    def weights(self, state: State) -> Weights:
+        """What is evaluated: the average, once the optimiser keeps one."""
+        params: Any = optim.averaged_params(state.optimizer) if self._averages else state.params
+        return Weights(params, state.noise, state.power)
+
+    def is_averaging(self, state: State) -> bool:
+        return self._averages and bool(optim.is_averaging(state.optimizer))
+
+    def end_epoch(self, state: State, epoch: int, monitored: float) -> State:
+        """The state for the epoch after number `epoch`, counted from 1."""
+        if self._averages:
+            half_way = epoch == self._horizon // 2
+            state = state._replace(optimizer=optim.observe(state.optimizer, monitored, restart=half_way))
+        return parallel.replicate(state._replace(carry=self._task.fresh_carry()))
+
+    def _step(self, state: State, batch: Batch) -> tuple[State, Array]:
+        """The next state, and the batch's loss as a sum and a count."""
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        gradients, carry, loss = self._gradients(state, batch.examples, Keys.for_shard(key, len(batch.rate)))
+        update = update_rows if self._by_rows else update_dense
+        params, optimizer = update(self._optimizer, state.params, state.optimizer, gradients, batch.rate[0])
+        state = state._replace(params=params, optimizer=optimizer, carry=parallel.gather(carry), step=state.step + 1)
+        return state, parallel.total(loss)
+
+    def _gradients(self, state: State, examples: Any, keys: Keys) -> tuple[Gradients, Any, Array]:
+        """Differentiates model and objective apart, as the rows to score depend on the targets."""
+        task, tables, carry = self._task, state.params["tables"], parallel.own_part(state.carry)
+
+        def predict(model: Any, vectors: dict[str, Array]) -> tuple[tuple[Array, Array], Prediction]:
+            prediction = task.apply(model, vectors, examples, carry, keys.fold(0))
+            return (prediction.hidden, prediction.extra_loss), prediction
+
+        read = task.rows(examples)
+        vectors = {name: tables[name][ids] for name, ids in read.items()}
+        (hidden, _), backward, prediction = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
+
+        candidates = self._objective.draw(state.noise, keys.fold(1), prediction.targets, prediction.previous)
+        output = [tables[name] for name in task.output]
+        if self._by_rows:
+            scored, candidates = candidates.compact()
+            output = [table[scored] for table in output]
+        loss = functools.partial(
+            self._objective.loss, candidates=candidates, weights=prediction.weights, power=state.power
+        )
+        total, loss_backward, count = jax.vjp(loss, hidden, *output, has_aux=True)
+
+        share = 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)
+        d_hidden, *d_output = loss_backward(share)
+        d_model, d_vectors = backward((d_hidden, share))
+        rows = [RowGradient(name, read[name], d_vectors[name]) for name in read]
+        whole = dict(zip(task.output, d_output, strict=True))
+        if self._by_rows:
+            rows += [RowGradient(name, scored, whole.pop(name)) for name in task.output]
+        return Gradients(d_model, whole, rows), prediction.carry, jnp.stack([total, count])

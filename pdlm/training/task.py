@@ -1,0 +1,69 @@
+"""A task: all that the loop knows about a kind of model."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+from pdlm.evaluation.readout import Weights
+from pdlm.noise import Noise
+from pdlm.parallel import Keys
+
+# {"tables": {name: [rows, ...]}, "model": the rest}. Only tables can be updated by rows.
+Params = dict[str, Any]
+
+
+class Batch(NamedTuple):
+    """One step's data. Every array's leading axis is the global batch."""
+
+    examples: Any
+    rate: Any  # scales the step's learning rate; the same for each example
+
+
+class Prediction(NamedTuple):
+    """What an objective needs from a model."""
+
+    hidden: Array  # [batch, ..., features]
+    targets: Array  # [batch, ...]
+    weights: Array  # [batch, ...]; 0 for padding
+    previous: Array  # [batch, ...] the word before each target, for bigram noise
+    extra_loss: Array  # a sum, which is divided by the total weight as the loss is
+    carry: Any
+
+
+class Evaluation(NamedTuple):
+    """A split's result."""
+
+    monitored: float  # lower is better
+    result: dict[str, Any]  # as in `results.json`
+    metrics: dict[str, Any]  # the part of it that `metrics.jsonl` follows
+
+
+class Task(Protocol):
+    """A kind of model, with its data."""
+
+    output: tuple[str, str]  # the names of the output table and its bias
+
+    def init(self, key: Array) -> Params:
+        """The initial parameters."""
+
+    def fresh_carry(self) -> Any:
+        """What the global batch carries into an epoch's first step."""
+
+    def noise(self) -> Noise:
+        """The noise distribution, from the training data."""
+
+    def steps(self, seed: int, epoch: int) -> int:
+        """The number of batches in an epoch."""
+
+    def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
+        """An epoch's batches from number `cursor` on: a pure function, so resuming needs no replay."""
+
+    def rows(self, examples: Any) -> dict[str, Array]:
+        """The ids that the examples read in each table."""
+
+    def apply(self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys) -> Prediction:
+        """Runs `params["model"]` for training. `vectors` are the rows that `rows` asked for."""
+
+    def evaluate(self, weights: Weights, split: str) -> Evaluation:
+        """Measures a held-out split."""
