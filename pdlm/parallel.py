@@ -92,7 +92,8 @@ def replicate(tree: Any) -> Any:
 
 def total(tree: Any) -> Any:
     """The sum over devices."""
-    return jax.lax.psum(tree, _AXIS)
+    # On one device XLA would still copy every gradient.
+    return jax.lax.psum(tree, _AXIS) if jax.lax.axis_size(_AXIS) > 1 else tree
 
 
 def gather(tree: Any) -> Any:

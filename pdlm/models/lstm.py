@@ -63,11 +63,6 @@ def _product(dtype: Any, a: Array, b: Array) -> Array:
     return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
 
 
-def _flip(x: Array) -> Array:
-    """Swaps the last two axes in memory; XLA would otherwise fold that into a slower product."""
-    return jax.lax.optimization_barrier(x.swapaxes(-1, -2))
-
-
 def _activate(gates: Array) -> tuple[Array, ...]:
     i, f, g, o = jnp.split(gates, 4)
     # A sigmoid as a tanh needs no exponential.
@@ -78,7 +73,7 @@ def _activate(gates: Array) -> tuple[Array, ...]:
 def _forward(
     dtype: Any, reverse: bool, recurrent: Array, driven: Array, state: LSTMState, live: Array
 ) -> tuple[tuple[Array, LSTMState], tuple[Array, ...]]:
-    weights = _flip(recurrent.astype(dtype))
+    weights = recurrent.astype(dtype).T
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
         (h, c), (drive, on) = carry, inputs
@@ -89,7 +84,7 @@ def _forward(
         return (jnp.where(on, new_h, h), jnp.where(on, new_c, c)), (jnp.where(on, new_h, h), gates, c)
 
     start = (state.hidden.T, state.cell.T)
-    (h, c), (hs, gates, cells) = jax.lax.scan(step, start, (_flip(driven), live), reverse=reverse)
+    (h, c), (hs, gates, cells) = jax.lax.scan(step, start, (driven.swapaxes(1, 2), live), reverse=reverse)
     hs = hs.swapaxes(1, 2)
     first = state.hidden[None]
     before = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
@@ -123,7 +118,7 @@ def _backward(
     (d_h, d_c), d_driven = jax.lax.scan(
         step,
         (d_state.hidden.T, d_state.cell.T),
-        (_flip(d_outputs), all_gates, cells, live),
+        (d_outputs.swapaxes(1, 2), all_gates, cells, live),
         reverse=not reverse,
     )
     features, gates = recurrent.shape
