@@ -18,14 +18,18 @@ from pdlm.allocator import keep_freed_memory
 
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "turns that each side takes", lower_bound=1)
 _STEPS = flags.DEFINE_integer("steps", 4, "steps in a turn", lower_bound=1)
-_TUNED = flags.DEFINE_boolean("tuned_allocator", True, "tune malloc for both, as the pdlm command does")
+_TUNED = flags.DEFINE_boolean(
+    "tuned_allocator", True, "tune malloc for both, as the pdlm command does"
+)
 
 
 def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     if not cpuinfo.exists():
         return platform.processor()
-    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(encoding="utf-8"), re.MULTILINE))
+    fields = dict(
+        re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(encoding="utf-8"), re.MULTILINE)
+    )
     name, cores = fields.get("model name", platform.machine()), int(fields["processor"]) + 1
     return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')}), {cores} cores"
 
@@ -85,7 +89,9 @@ def main(argv: Sequence[str]) -> None:
 
     jax.config.update("jax_platforms", "cpu")
     print(f"{processor()}; JAX {jax.__version__}, PyTorch {torch.__version__}\n")
-    print("| loss | pdlm, tokens/s | PyTorch, tokens/s | ratio: median (range) |\n|---|---|---|---|")
+    print(
+        "| loss | pdlm, tokens/s | PyTorch, tokens/s | ratio: median (range) |\n|---|---|---|---|"
+    )
     for estimator in ("exact", "sampled_softmax"):
         print(compare(estimator), flush=True)
 

@@ -34,7 +34,11 @@ class Model(nn.Module):
         new_state = []
         for index, layer in enumerate(self.layers):
             x = locked_dropout(x, config.hidden_dropout if index else config.input_dropout)
-            dropped = {"weight_hh_l0": functional.dropout(layer.get_parameter("weight_hh_l0"), config.weight_dropout)}
+            dropped = {
+                "weight_hh_l0": functional.dropout(
+                    layer.get_parameter("weight_hh_l0"), config.weight_dropout
+                )
+            }
             x, (h, c) = torch.func.functional_call(layer, dropped, (x, state[index]))
             new_state.append((h.detach(), c.detach()))
         hidden = locked_dropout(x, config.output_dropout)
@@ -48,7 +52,9 @@ class Peer:
     def __init__(self, config: Config, counts: np.ndarray) -> None:
         self.config, self.model = config, Model(config, len(counts))
         self.q = torch.tensor(counts / counts.sum(), dtype=torch.float32)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), weight_decay=config.optimizer.weight_decay)
+        self.optimizer = torch.optim.SGD(
+            self.model.parameters(), weight_decay=config.optimizer.weight_decay
+        )
         zeros = [torch.zeros(1, config.batch_size, width) for width in self.model.widths[1:]]
         self.state = [(z, z) for z in zeros]
 
@@ -60,7 +66,9 @@ class Peer:
         self.optimizer.zero_grad()
         (loss + penalty).backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), optimizer.clip_norm or np.inf)
-        self.optimizer.param_groups[0]["lr"] = optimizer.learning_rate * len(hidden) / self.config.window
+        self.optimizer.param_groups[0]["lr"] = (
+            optimizer.learning_rate * len(hidden) / self.config.window
+        )
         self.optimizer.step()
         return loss.item()
 
@@ -72,4 +80,6 @@ class Peer:
         corrected = bias - self.q.log()
         target = (hidden * functional.embedding(targets, table)).sum(-1) + corrected[targets]
         noise = functional.linear(hidden, functional.embedding(samples, table), corrected[samples])
-        return functional.cross_entropy(torch.cat([target[:, None], noise], 1), torch.zeros_like(targets))
+        return functional.cross_entropy(
+            torch.cat([target[:, None], noise], 1), torch.zeros_like(targets)
+        )

@@ -5,9 +5,23 @@ from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig
 
 def get_config() -> Config:
     return Config(
-        model=ModelConfig(features=256, layers=1, unigram_bias=True, input_dropout=0.15, output_dropout=0.2, weight_dropout=0.125),
+        model=ModelConfig(
+            features=256,
+            layers=1,
+            unigram_bias=True,
+            input_dropout=0.15,
+            output_dropout=0.2,
+            weight_dropout=0.125,
+        ),
         loss=LossConfig(divergence="gamma", power=1.5, estimator="sampled_softmax", samples=512),
-        optimizer=OptimizerConfig(name="adamw", learning_rate=0.008, schedule="linear", warmup_steps=100, clip_norm=1.0, weight_decay=0.1),
+        optimizer=OptimizerConfig(
+            name="adamw",
+            learning_rate=0.008,
+            schedule="linear",
+            warmup_steps=100,
+            clip_norm=1.0,
+            weight_decay=0.1,
+        ),
         epochs=8,
         batch_size=64,
         window=24,

@@ -10,7 +10,14 @@ from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig
 
 def get_config() -> Config:
     return Config(
-        model=ModelConfig(features=32, hidden=32, layers=1, input_dropout=0.1, output_dropout=0.1, weight_dropout=0.1),
+        model=ModelConfig(
+            features=32,
+            hidden=32,
+            layers=1,
+            input_dropout=0.1,
+            output_dropout=0.1,
+            weight_dropout=0.1,
+        ),
         loss=LossConfig(samples=32),
         optimizer=OptimizerConfig(name="adamw", learning_rate=0.01, clip_norm=1.0),
         epochs=2,

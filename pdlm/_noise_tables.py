@@ -11,7 +11,9 @@ Integers = NDArray[np.int64]
 _CHUNK = 2**22
 
 
-def alias_tables(weights: Integers, offsets: Integers) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+def alias_tables(
+    weights: Integers, offsets: Integers
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
     """Thresholds and aliases for the distributions `weights[offsets[r] : offsets[r + 1]]`.
 
     Lay the light cells' deficits end to end, and the heavy cells' surpluses beside them.

@@ -32,12 +32,16 @@ class DataConfig(Section):
     text_field: str = setting("text", "the field that holds the text in JSON Lines or TFDS")
     lowercase: bool = setting(False, "lower-case the text")
     split_punctuation: bool = setting(False, "make each punctuation mark a token")
-    keep_blank_lines: bool | None = setting(None, "a blank line is one <eos>; none: for WikiText only")
+    keep_blank_lines: bool | None = setting(
+        None, "a blank line is one <eos>; none: for WikiText only"
+    )
     min_count: int = setting(1, "rarer training words become <unk>", POSITIVE)
     max_vocabulary: int | None = setting(
         None, "keep this many words, <unk> and <eos> included", Rule(lambda x: x > 2, "3 or more")
     )
-    word_dropout: bool = setting(False, "train on <unk> in a word's place with probability 1/(1 + count)")
+    word_dropout: bool = setting(
+        False, "train on <unk> in a word's place with probability 1/(1 + count)"
+    )
     valid_share: float = setting(0.05, "share of a single file held out for validation", _SHARE)
     test_share: float = setting(0.05, "share of a single file held out for testing", _SHARE)
 
@@ -51,13 +55,19 @@ class ModelConfig(Section):
     layers: int = setting(1, "number of LSTM layers", POSITIVE)
     unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
     row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
-    embedding_noise: float = setting(0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE)
+    embedding_noise: float = setting(
+        0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE
+    )
     input_dropout: float = setting(0.0, "locked dropout on embeddings", RATE)
     hidden_dropout: float = setting(0.0, "locked dropout between layers", RATE)
     output_dropout: float = setting(0.0, "locked dropout on the last layer", RATE)
     weight_dropout: float = setting(0.0, "DropConnect on the recurrent matrices", RATE)
-    activation_penalty: float = setting(0.0, "weight of the dropped output's mean square", NOT_NEGATIVE)
-    temporal_penalty: float = setting(0.0, "weight of the output's mean square change", NOT_NEGATIVE)
+    activation_penalty: float = setting(
+        0.0, "weight of the dropped output's mean square", NOT_NEGATIVE
+    )
+    temporal_penalty: float = setting(
+        0.0, "weight of the output's mean square change", NOT_NEGATIVE
+    )
 
 
 @dataclass(kw_only=True)
@@ -68,9 +78,13 @@ class LossConfig(Section):
     power: float = setting(1.0, "the family's power; kl has none", POSITIVE)
     estimator: str = setting("exact", "how the loss is computed", ESTIMATORS)
     samples: int = setting(1024, "k, the number of noise samples", POSITIVE)
-    noise: str = setting("unigram", "what samples are drawn from", ("unigram", "uniform", "log_uniform", "bigram"))
+    noise: str = setting(
+        "unigram", "what samples are drawn from", ("unigram", "uniform", "log_uniform", "bigram")
+    )
     distortion: float = setting(1.0, "the power that unigram counts are raised to", NOT_NEGATIVE)
-    per_token: bool = setting(False, "draw samples for each token, not once a batch; bigram always does")
+    per_token: bool = setting(
+        False, "draw samples for each token, not once a batch; bigram always does"
+    )
     mask_hits: bool = setting(False, "drop samples equal to the target; importance always does")
 
 
@@ -78,11 +92,17 @@ class LossConfig(Section):
 class OptimizerConfig(Section):
     """How gradients become updates."""
 
-    name: str = setting("adamw", "the optimiser; asgd is triggered averaged SGD", ("adamw", "asgd", "sgd"))
+    name: str = setting(
+        "adamw", "the optimiser; asgd is triggered averaged SGD", ("adamw", "asgd", "sgd")
+    )
     learning_rate: float = setting(0.003, "the peak rate", POSITIVE)
-    schedule: str = setting("constant", "the rate's fall to 1% of its peak", ("constant", "linear", "cosine"))
+    schedule: str = setting(
+        "constant", "the rate's fall to 1% of its peak", ("constant", "linear", "cosine")
+    )
     warmup_steps: int = setting(0, "steps over which the rate rises to its peak", NOT_NEGATIVE)
-    horizon: int | None = setting(None, "epochs that the schedule spans; none: `epochs` at first launch", POSITIVE)
+    horizon: int | None = setting(
+        None, "epochs that the schedule spans; none: `epochs` at first launch", POSITIVE
+    )
     clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
     weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
     patience: int = setting(5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE)
@@ -94,7 +114,9 @@ class OptimizerConfig(Section):
 class EvalConfig(Section):
     """How held-out text is read."""
 
-    buckets: int | tuple[int, ...] = setting(5, "a number of buckets, or the training counts at their edges", BUCKETS)
+    buckets: int | tuple[int, ...] = setting(
+        5, "a number of buckets, or the training counts at their edges", BUCKETS
+    )
     streams: int = setting(16, "contiguous parts that are read side by side", POSITIVE)
 
 
@@ -107,7 +129,9 @@ class Config(Section):
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-    monitor: str = setting("calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated"))
+    monitor: str = setting(
+        "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
+    )
     epochs: int = setting(1, "passes over the training text", POSITIVE)
     max_steps: int | None = setting(None, "stop after this many steps", POSITIVE)
     batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE)

@@ -23,7 +23,14 @@ POSITIVE = Rule(lambda x: 0 < x < math.inf, "a finite number above 0")
 NOT_NEGATIVE = Rule(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 RATE = Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
 
-_WORDS: dict[str, Any] = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_WORDS: dict[str, Any] = {
+    "true": True,
+    "1": True,
+    "yes": True,
+    "false": False,
+    "0": False,
+    "no": False,
+}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -70,8 +77,13 @@ class Setting(NamedTuple):
             except (KeyError, TypeError, ValueError):
                 continue
         else:
-            wanted = [_KINDS.get(k, "none" if k is types.NoneType else "a list like 100,10") for k in self.kinds]
-            raise UserError(f"{self.name}={value!r} is not valid: it must be {' or '.join(wanted)}.")
+            wanted = [
+                _KINDS.get(k, "none" if k is types.NoneType else "a list like 100,10")
+                for k in self.kinds
+            ]
+            raise UserError(
+                f"{self.name}={value!r} is not valid: it must be {' or '.join(wanted)}."
+            )
 
         rule = self.field.metadata["rule"]
         if isinstance(rule, Rule):
@@ -91,7 +103,9 @@ def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
         elif isinstance(value, typing.cast(type, field.type)):
             yield from settings(typing.cast(Section, value), f"{prefix}{field.name}.")
         else:
-            raise UserError(f"{field.name}={value!r} is not valid: it is a section, so set its fields.")
+            raise UserError(
+                f"{field.name}={value!r} is not valid: it is a section, so set its fields."
+            )
 
 
 def find(section: Section, name: str) -> Setting:

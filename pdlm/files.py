@@ -18,7 +18,9 @@ CACHE_FIX = "Free some space, or set PDLM_CACHE_DIR to a folder that you can wri
 
 def cache_folder() -> Path:
     """Where fetched and encoded corpora are kept."""
-    return Path(os.environ.get("PDLM_CACHE_DIR") or platformdirs.user_cache_dir("pdlm")).expanduser()
+    return Path(
+        os.environ.get("PDLM_CACHE_DIR") or platformdirs.user_cache_dir("pdlm")
+    ).expanduser()
 
 
 def sha256(path: Path) -> str:

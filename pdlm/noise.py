@@ -44,7 +44,9 @@ class Noise(NamedTuple):
     alias: Array
     bigrams: _Bigrams | None = None
 
-    def sample(self, key: Array, shape: tuple[int, ...], previous: ArrayLike | None = None) -> Array:
+    def sample(
+        self, key: Array, shape: tuple[int, ...], previous: ArrayLike | None = None
+    ) -> Array:
         """Draws word ids, with replacement.
 
         Args:
@@ -52,14 +54,14 @@ class Noise(NamedTuple):
             shape: `(k,)` for samples that a batch shares; `(..., k)` for samples per token.
             previous: For bigram noise, the word before; broadcasts to `shape`.
         """
-        keys = jax.random.split(key, 3)
-        words = _draw(keys[0], shape, 0, len(self.log_q), self.threshold, self.alias)
+        keys = jax.random.split(key, 5)
+        words = _draw(keys[:2], shape, 0, len(self.log_q), self.threshold, self.alias)
         if (pairs := self.bigrams) is None:
             return words
         previous = jnp.broadcast_to(_required(previous), shape)
         start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
-        seen = pairs.words[_draw(keys[1], shape, start, stop, pairs.threshold, pairs.alias)]
-        return jnp.where(jax.random.uniform(keys[2], shape) < pairs.share[previous], seen, words)
+        seen = pairs.words[_draw(keys[2:4], shape, start, stop, pairs.threshold, pairs.alias)]
+        return jnp.where(jax.random.uniform(keys[4], shape) < pairs.share[previous], seen, words)
 
     def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
         """The log-probability of each word; for bigram noise, after the `previous` one."""
@@ -102,10 +104,15 @@ def _required(previous: ArrayLike | None) -> Array:
 
 
 def _draw(
-    key: Array, shape: tuple[int, ...], start: ArrayLike, stop: ArrayLike, threshold: Array, alias: Array
+    keys: Array,
+    shape: tuple[int, ...],
+    start: ArrayLike,
+    stop: ArrayLike,
+    threshold: Array,
+    alias: Array,
 ) -> Array:
     """Walker's method: pick a cell evenly, then keep it or take its alias."""
-    cell_key, coin_key = jax.random.split(key)
+    cell_key, coin_key = keys
     cell = jax.random.randint(cell_key, shape, start, stop, jnp.int32)
     return jnp.where(jax.random.uniform(coin_key, shape) < threshold[cell], cell, alias[cell])
 
@@ -149,7 +156,9 @@ def log_uniform(size: int) -> Noise:
     return from_weights(np.log1p(1 / np.arange(1, size + 1)))
 
 
-def bigram(tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs: int = 2**22) -> Noise:
+def bigram(
+    tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs: int = 2**22
+) -> Noise:
     """Noise that depends on the word before: `weight` × bigram + (1 - `weight`) × `base`.
 
     Args:
@@ -161,7 +170,13 @@ def bigram(tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs
     ids, size = np.asarray(tokens), len(base.log_q)
     if not 0 <= weight < 1:
         raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or len(ids) < 2 or ids.min() < 0 or ids.max() >= size:
+    if (
+        ids.ndim != 1
+        or ids.dtype.kind not in "iu"
+        or len(ids) < 2
+        or ids.min() < 0
+        or ids.max() >= size
+    ):
         raise ValueError(f"tokens must be a sequence of two or more ids from 0 to {size - 1}")
     previous, words, counts, totals = count_pairs(ids, size, max_pairs)
     offsets = np.searchsorted(previous, np.arange(size + 1))

@@ -64,7 +64,9 @@ class Objective:
             return Candidates(targets)
         if self.per_token:
             shape = (*targets.shape[1:], self.samples)
-            samples = jax.vmap(noise.sample, (0, None, 0))(keys.sequences, shape, previous[..., None])
+            samples = jax.vmap(noise.sample, (0, None, 0))(
+                keys.sequences, shape, previous[..., None]
+            )
         else:
             samples = noise.sample(keys.shared, (self.samples,))
         return Candidates(
@@ -76,13 +78,21 @@ class Objective:
         )
 
     def loss(
-        self, hidden: Array, table: Array, bias: Array, candidates: Candidates, weights: Array, power: Array
+        self,
+        hidden: Array,
+        table: Array,
+        bias: Array,
+        candidates: Candidates,
+        weights: Array,
+        power: Array,
     ) -> tuple[Array, Array]:
         """The weighted sum of the tokens' losses, and the sum of their weights."""
         hidden, count = hidden.astype(self.dtype), weights.sum()
         family: dict[str, Any] = {"divergence": self.divergence, "power": power}
         if self.estimator == "exact":
-            mean = losses.fused_loss(hidden, table, candidates.targets, bias=bias, weights=weights, **family)
+            mean = losses.fused_loss(
+                hidden, table, candidates.targets, bias=bias, weights=weights, **family
+            )
             return mean * count, count
 
         targets, samples = candidates.targets, candidates.samples
@@ -131,7 +141,11 @@ def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noi
     if loss.noise == "log_uniform":
         return noises.log_uniform(len(counts))
     unigram = noises.unigram(counts, distortion=loss.distortion)
-    return noises.bigram(tokens, unigram) if loss.noise == "bigram" and loss.estimator != "exact" else unigram
+    return (
+        noises.bigram(tokens, unigram)
+        if loss.noise == "bigram" and loss.estimator != "exact"
+        else unigram
+    )
 
 
 def restore_noise(arrays: dict[str, Any]) -> Noise:

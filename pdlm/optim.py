@@ -54,7 +54,9 @@ def nt_asgd(
         return _State(
             step=jnp.zeros((), jnp.int32),
             # In half precision, a long average would stop moving.
-            average=jax.tree.map(lambda p: jnp.array(p, jnp.promote_types(jnp.result_type(p), "f")), params),
+            average=jax.tree.map(
+                lambda p: jnp.array(p, jnp.promote_types(jnp.result_type(p), "f")), params
+            ),
             averaged=jnp.zeros((), jnp.int32),
             triggers=jnp.zeros((), jnp.int32),
             restarts=jnp.asarray(restarts, jnp.int32),
@@ -62,7 +64,9 @@ def nt_asgd(
             best_before=jnp.asarray(jnp.inf, jnp.float32),
         )
 
-    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[Any, _State]:
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None
+    ) -> tuple[Any, _State]:
         if params is None:
             raise ValueError("nt_asgd averages the parameters: pass `params` to update")
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
@@ -73,12 +77,16 @@ def nt_asgd(
             return jnp.where(averaged > 1, mean + (new - mean) / jnp.maximum(averaged, 1), new)
 
         average = jax.tree.map(include, state.average, optax.apply_updates(params, updates))
-        return updates, state._replace(step=optax.safe_increment(state.step), average=average, averaged=averaged)
+        return updates, state._replace(
+            step=optax.safe_increment(state.step), average=average, averaged=averaged
+        )
 
     return optax.GradientTransformation(init, update)
 
 
-def observe(state: optax.OptState, validation_loss: ArrayLike, *, restart: ArrayLike = False) -> optax.OptState:
+def observe(
+    state: optax.OptState, validation_loss: ArrayLike, *, restart: ArrayLike = False
+) -> optax.OptState:
     """Records a validation loss, which may trigger averaging from the next step on.
 
     Args:

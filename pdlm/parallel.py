@@ -23,20 +23,29 @@ _AXIS = "devices"
 class Keys(NamedTuple):
     """A step's randomness, which does not depend on the number of devices."""
 
-    shared: Array  # the same on every device
-    sequences: Array  # one for each local sequence, from its index in the global batch
+    stacked: Array  # one array, since each derivation is costly to compile
 
     @classmethod
     def for_shard(cls, key: Array, sequences: int) -> "Keys":
         """The keys of this device, which holds `sequences` sequences."""
-        shared, each = jax.random.split(key)
-        indices = jax.lax.axis_index(_AXIS) * sequences + jnp.arange(sequences)
-        return cls(shared, jax.vmap(jax.random.fold_in, (None, 0))(each, indices))
+        indices = 1 + jax.lax.axis_index(_AXIS) * sequences + jnp.arange(sequences)
+        return cls(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.pad(indices, (1, 0))))
 
-    def fold(self, use: int) -> "Keys":
-        """Independent keys for each use."""
-        each = jax.vmap(jax.random.fold_in, (0, None))(self.sequences, use)
-        return Keys(jax.random.fold_in(self.shared, use), each)
+    @property
+    def shared(self) -> Array:
+        """The key that is the same on every device."""
+        return self.stacked[0]
+
+    @property
+    def sequences(self) -> Array:
+        """A key for each local sequence, from its index in the global batch."""
+        return self.stacked[1:]
+
+    def split(self, count: int) -> list["Keys"]:
+        """Independent keys for `count` uses."""
+        return [
+            Keys(keys) for keys in jax.vmap(jax.random.split, (0, None), 1)(self.stacked, count)
+        ]
 
 
 class Sharded:
@@ -54,28 +63,24 @@ class Sharded:
         self._pmap = jax.pmap(
             traced, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate else ()
         )
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._shapes: set[tuple[Any, ...]] = set()
         self.compile_seconds = 0.0
 
     @property
     def compilations(self) -> int:
         """How many shapes of batch have been met."""
-        return len(self._compiled)
+        return len(self._shapes)
 
     def __call__(self, replicated: Any, batch: Any) -> Any:
         """Runs on a host batch whose leading axis is global and divides by the devices."""
         batch = jax.tree.map(_local_shards, batch)
-        if jax.process_count() > 1:
-            return self._across_hosts(replicated, batch)
         shapes = tuple(x.shape for x in jax.tree.leaves(batch))
-        if shapes not in self._compiled:
+        if shapes not in self._shapes:
             jax.block_until_ready(replicated)  # A step in flight is not compilation time.
             start = time.perf_counter()
-            self._compiled[shapes] = self._pmap.lower(replicated, batch).compile()
+            self._pmap.lower(replicated, batch).compile()  # The call below finds it cached.
             self.compile_seconds += time.perf_counter() - start
-        return self._compiled[shapes](replicated, batch)
-
-    def _across_hosts(self, replicated: Any, batch: Any) -> Any:
+            self._shapes.add(shapes)
         return self._pmap(replicated, batch)
 
 

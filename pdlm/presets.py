@@ -54,7 +54,11 @@ def _from_file(path: Path) -> Config:
     except UserError as error:
         raise UserError(f"In the config file {path}: {error}") from error
     except Exception as error:  # The file is the user's program: anything can go wrong in it.
-        raise UserError(f"The config file {path} failed with {type(error).__name__}: {error}") from error
+        raise UserError(
+            f"The config file {path} failed with {type(error).__name__}: {error}"
+        ) from error
     if not isinstance(config, Config):
-        raise UserError(f"The config file {path} must define get_config(), returning a pdlm.Config.")
+        raise UserError(
+            f"The config file {path} must define get_config(), returning a pdlm.Config."
+        )
     return config

@@ -29,7 +29,9 @@ class Flag(NamedTuple):
     required: bool = False
 
 
-CONFIG = Flag("config", str, "quick", "tiny, quick, ptb, wt2, a .py file or a run's config.json", "NAME")
+CONFIG = Flag(
+    "config", str, "quick", "tiny, quick, ptb, wt2, a .py file or a run's config.json", "NAME"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +58,12 @@ class Command:
                 define = _DEFINE[bool if one.kinds == (bool,) else str]
                 define(f"config.{one.name}", None, one.field.metadata["doc"], flag_values=values)
             # A switch that also takes "none" is text to absl, but may stand alone like the others.
-            switches = [f"--config.{one.name}" for one in settings(_default_config()) if bool in one.kinds]
-            arguments = [f"{argument}=true" if argument in switches else argument for argument in arguments]
+            switches = [
+                f"--config.{one.name}" for one in settings(_default_config()) if bool in one.kinds
+            ]
+            arguments = [
+                f"{argument}=true" if argument in switches else argument for argument in arguments
+            ]
 
         usage = f"`pdlm {self.name} --help` lists the flags."
         try:
@@ -72,21 +78,29 @@ class Command:
         except flags.Error as error:
             raise UserError(f"{str(error).rstrip('.')}. {usage}") from None
         if extra:
-            raise UserError(f"pdlm {self.name} takes only flags, written --NAME=VALUE, not {extra[0]!r}. {usage}")
+            raise UserError(
+                f"pdlm {self.name} takes only flags, written --NAME=VALUE, not {extra[0]!r}. {usage}"
+            )
         for flag in self.flags:
             if flag.required and values[flag.name].value is None:
-                raise UserError(f"pdlm {self.name} needs --{flag.name}={flag.placeholder}: {flag.doc}.")
+                raise UserError(
+                    f"pdlm {self.name} needs --{flag.name}={flag.placeholder}: {flag.doc}."
+                )
         return values
 
     def _help(self, full: bool) -> str:
-        required = "".join(f" --{flag.name}={flag.placeholder}" for flag in self.flags if flag.required)
+        required = "".join(
+            f" --{flag.name}={flag.placeholder}" for flag in self.flags if flag.required
+        )
         lines = [f"Usage: pdlm {self.name}{required} [FLAGS]", "", self.summary, ""]
         for flag in self.flags:
             name = f"--{flag.name}" + f"={flag.placeholder}" * bool(flag.placeholder)
             shown = flag.kind is not bool and flag.default not in (None, "")
             lines.append(f"  {name:<24}{flag.doc}" + f" (default {flag.default})" * shown)
             if flag is CONFIG:
-                lines.append(f"  {'--config.FIELD=VALUE':<24}change a field, as in --config.loss.power=1.1")
+                lines.append(
+                    f"  {'--config.FIELD=VALUE':<24}change a field, as in --config.loss.power=1.1"
+                )
         if CONFIG in self.flags:
             lines += ["", *(_field_help() if full else ["--helpfull lists every field."])]
         return "\n".join(lines)
@@ -97,7 +111,9 @@ def config_from(values: flags.FlagValues) -> "Config":
     from pdlm.presets import load_config
 
     given = [name for name in values if name.startswith("config.") and values[name].present]
-    return load_config(values.config, {name.removeprefix("config."): values[name].value for name in given})
+    return load_config(
+        values.config, {name.removeprefix("config."): values[name].value for name in given}
+    )
 
 
 def _default_config() -> "Config":

@@ -36,14 +36,18 @@ def _evaluate(flags: FlagValues) -> None:
 
     model = pdlm.load(flags.workdir)
     say(parallel.describe())
-    result = model.evaluate(split=flags.split, text=flags.text, temperature=flags.temperature, encoding=flags.encoding)
+    result = model.evaluate(
+        split=flags.split, text=flags.text, temperature=flags.temperature, encoding=flags.encoding
+    )
     name = "text" if flags.text is not None else flags.split or "valid"
     print(to_json(result) if flags.json else tables.results({name: result}))
 
 
 def _score(flags: FlagValues) -> None:
     model = pdlm.load(flags.workdir)
-    for row in model.score_file(flags.text, per_token=flags.per_token, calibrated=not flags.raw, encoding=flags.encoding):
+    for row in model.score_file(
+        flags.text, per_token=flags.per_token, calibrated=not flags.raw, encoding=flags.encoding
+    ):
         print(to_json(row) if flags.json else tables.score(row))
 
 
@@ -61,7 +65,12 @@ def _generate(flags: FlagValues) -> None:
 
 
 _ALL = [
-    Command("prepare", "Fetch and encode a corpus, for machines without a network.", _prepare, [CONFIG, JSON]),
+    Command(
+        "prepare",
+        "Fetch and encode a corpus, for machines without a network.",
+        _prepare,
+        [CONFIG, JSON],
+    ),
     Command(
         "train",
         "Train a language model, or continue its run.",
@@ -71,7 +80,13 @@ _ALL = [
             CONFIG,
             JSON,
             Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
-            Flag("coordinator", str, None, "join other hosts by hand: the address of process 0", "HOST:PORT"),
+            Flag(
+                "coordinator",
+                str,
+                None,
+                "join other hosts by hand: the address of process 0",
+                "HOST:PORT",
+            ),
             Flag("processes", int, None, "with --coordinator, the number of processes", "N"),
             Flag("process_id", int, None, "with --coordinator, this one's number from 0", "N"),
         ],

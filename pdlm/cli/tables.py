@@ -28,7 +28,8 @@ def results(by_split: Mapping[str, Result]) -> str:
 def corpus(summary: Result) -> str:
     """The size of each split, and its share of unknown words."""
     rows = [
-        [split, f"{tokens:,}", f"{summary['unknown'][split] / tokens:.2%}"] for split, tokens in summary["tokens"].items()
+        [split, f"{tokens:,}", f"{summary['unknown'][split] / tokens:.2%}"]
+        for split, tokens in summary["tokens"].items()
     ]
     title = f"{summary['vocabulary']:,} words, encoded in {summary['folder']}"
     return _table(title, ["split", "tokens", "unknown"], rows)
@@ -38,7 +39,9 @@ def score(row: Result) -> str:
     """A line's log-probability and token count; below it, if asked for, each token's."""
     lines = [f"{row['log_prob']:.6f}\t{row['tokens']}"]
     if "words" in row:
-        for word, value, unknown in zip(row["words"], row["log_probs"], row["unknown"], strict=True):
+        for word, value, unknown in zip(
+            row["words"], row["log_probs"], row["unknown"], strict=True
+        ):
             lines.append(f"\t{value:.6f}\t{word}" + "\tunknown" * unknown)
     return "\n".join(lines)
 
@@ -70,6 +73,7 @@ def _number(value: float | None, digits: int) -> str:
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for first, *rest in [header, *rows]
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for first, *rest in [header, *rows]
     ]
     return "\n".join([title, *lines])

@@ -34,12 +34,17 @@ class Stream(NamedTuple):
 def split_streams(ids: Ids, count: int, eos: int) -> list[Stream]:
     """`count` contiguous parts that hold every token once. The first follows `<eos>`."""
     edges = [-(-len(ids) * part // count) for part in range(count + 1)]
-    return [Stream(int(ids[a - 1]) if a else eos, np.asarray(ids[a:b])) for a, b in itertools.pairwise(edges)]
+    return [
+        Stream(int(ids[a - 1]) if a else eos, np.asarray(ids[a:b]))
+        for a, b in itertools.pairwise(edges)
+    ]
 
 
 def cut_window(streams: Sequence[Stream], start: int, length: int, padded: int) -> Window:
     """Up to `length` targets of each stream, from position `start`."""
-    window = Window(np.zeros((len(streams), 1 + padded), np.int32), np.zeros(len(streams), np.int32))
+    window = Window(
+        np.zeros((len(streams), 1 + padded), np.int32), np.zeros(len(streams), np.int32)
+    )
     for row, (before, ids) in enumerate(streams):
         if len(targets := ids[start : start + length]):
             window.words[row, 0] = ids[start - 1] if start else before
@@ -57,7 +62,9 @@ def window_lengths(total: int, window: int, rng: np.random.Generator | None) -> 
     if rng is not None:
         count = -(-total // _SHORTEST)
         means = np.where(rng.random(count) < _HALVED, window / 2, window)
-        lengths = np.clip(np.rint(rng.normal(means, _DEVIATION)), _SHORTEST, _longest(window)).astype(np.int64)
+        lengths = np.clip(
+            np.rint(rng.normal(means, _DEVIATION)), _SHORTEST, _longest(window)
+        ).astype(np.int64)
     ends = np.cumsum(lengths)
     return np.diff(np.concatenate([[0], ends[ends < total], [total]]))
 
@@ -67,15 +74,31 @@ def padded_lengths(window: int) -> tuple[int, ...]:
     """The few lengths that random windows are padded to, chosen for the least padding."""
     means = {window: 1 - _HALVED, window / 2: _HALVED}
     lengths = sorted(
-        {max(round(mean) + d, _SHORTEST) for mean in means for d in range(-4 * _DEVIATION, 4 * _DEVIATION + 1)}
+        {
+            max(round(mean) + d, _SHORTEST)
+            for mean in means
+            for d in range(-4 * _DEVIATION, 4 * _DEVIATION + 1)
+        }
     )
-    below = {n: sum(w * statistics.NormalDist(m, _DEVIATION).cdf(n + 0.5) for m, w in means.items()) for n in lengths}
+    below = {
+        n: sum(w * statistics.NormalDist(m, _DEVIATION).cdf(n + 0.5) for m, w in means.items())
+        for n in lengths
+    }
 
     # best[n]: the mean padded length of the windows up to n, and the shapes, ending in n, that give it.
     best: dict[int, tuple[float, tuple[int, ...]]] = {n: (n * below[n], (n,)) for n in lengths}
     for _ in range(MOST_SHAPES - 1):
         best = {
-            n: min([best[n], *((best[m][0] + n * (below[n] - below[m]), (*best[m][1], n)) for m in lengths if m < n)])
+            n: min(
+                [
+                    best[n],
+                    *(
+                        (best[m][0] + n * (below[n] - below[m]), (*best[m][1], n))
+                        for m in lengths
+                        if m < n
+                    ),
+                ]
+            )
             for n in lengths
         }
     return best[_longest(window)][1]

@@ -32,16 +32,24 @@ class Corpus:
     vocabulary: Vocabulary
     splits: dict[str, Ids]
     unknown: dict[str, int]  # tokens read as <unk> because the vocabulary lacks them
-    checksum: str  # of the ids and the vocabulary, so the way that files were saved is no part of it
+    checksum: (
+        str  # of the ids and the vocabulary, so the way that files were saved is no part of it
+    )
     folder: Path
 
     def summary(self) -> dict[str, Any]:
         tokens = {split: len(ids) for split, ids in self.splits.items()}
-        return {"checksum": self.checksum, "vocabulary": len(self.vocabulary), "tokens": tokens, "unknown": self.unknown}
+        return {
+            "checksum": self.checksum,
+            "vocabulary": len(self.vocabulary),
+            "tokens": tokens,
+            "unknown": self.unknown,
+        }
 
     def describe(self) -> str:
         sizes = [
-            f"{split} {len(ids):,} ({self.unknown[split] / len(ids):.2%} unknown)" for split, ids in self.splits.items()
+            f"{split} {len(ids):,} ({self.unknown[split] / len(ids):.2%} unknown)"
+            for split, ids in self.splits.items()
         ]
         return f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}"
 
@@ -72,12 +80,16 @@ def _key(parts: dict[str, Part], data: DataConfig) -> str:
     options = dataclasses.asdict(data)
     del options["source"], options["word_dropout"]
     contents = {split: [part.kind, *map(files.sha256, part.files)] for split, part in parts.items()}
-    return hashlib.sha256(json.dumps([_ENCODER_VERSION, options, contents], sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(
+        json.dumps([_ENCODER_VERSION, options, contents], sort_keys=True).encode()
+    ).hexdigest()[:32]
 
 
 def _checksum(folder: Path) -> str:
     names = ["vocabulary.json", *(f"{split}.ids" for split in SPLITS)]
-    return hashlib.sha256("".join(files.sha256(folder / name) for name in names).encode()).hexdigest()
+    return hashlib.sha256(
+        "".join(files.sha256(folder / name) for name in names).encode()
+    ).hexdigest()
 
 
 def _open(folder: Path) -> Corpus | None:
@@ -87,7 +99,9 @@ def _open(folder: Path) -> Corpus | None:
         if stored["checksum"] != _checksum(folder):
             return None
         vocabulary = Vocabulary.from_json((folder / "vocabulary.json").read_bytes())
-        splits: dict[str, Ids] = {split: np.memmap(folder / f"{split}.ids", _ID, "r") for split in SPLITS}
+        splits: dict[str, Ids] = {
+            split: np.memmap(folder / f"{split}.ids", _ID, "r") for split in SPLITS
+        }
         return Corpus(vocabulary, splits, stored["unknown"], stored["checksum"], folder)
     except (OSError, ValueError, KeyError):
         return None
@@ -117,15 +131,22 @@ def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
             for chunk in _chunks(draft, spans[split]):
                 ids = final[chunk]
                 unknown[split] += int((ids >= len(vocabulary)).sum())
-                file.write((vocabulary.known(ids) if split == "train" else ids).astype(_ID).tobytes())
+                file.write(
+                    (vocabulary.known(ids) if split == "train" else ids).astype(_ID).tobytes()
+                )
     draft.unlink()
     (folder / "vocabulary.json").write_bytes(vocabulary.to_json())
-    (folder / "corpus.json").write_bytes(json.dumps({"checksum": _checksum(folder), "unknown": unknown}).encode())
+    (folder / "corpus.json").write_bytes(
+        json.dumps({"checksum": _checksum(folder), "unknown": unknown}).encode()
+    )
 
 
 def _write_draft(parts: dict[str, Part], seen: WordIds, draft: Path) -> dict[str, range]:
     spans, stop = {}, 0
-    with draft.open("wb") as file, progress_bar("encoding", None, unit=" tokens", unit_scale=True, delay=1) as bar:
+    with (
+        draft.open("wb") as file,
+        progress_bar("encoding", None, unit=" tokens", unit_scale=True, delay=1) as bar,
+    ):
         for split in filter(parts.__contains__, SPLITS):
             start, has_words = stop, False
             for tokens in parts[split].read():
@@ -135,7 +156,9 @@ def _write_draft(parts: dict[str, Part], seen: WordIds, draft: Path) -> dict[str
                 has_words = has_words or bool((ids != seen[EOS]).any())
                 bar.update(len(ids))
             if not has_words:
-                raise UserError(f"{parts[split].name} is empty. Give data.source some text for every split.")
+                raise UserError(
+                    f"{parts[split].name} is empty. Give data.source some text for every split."
+                )
             spans[split] = range(start, stop)
     return spans
 

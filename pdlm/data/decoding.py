@@ -28,7 +28,9 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 ]
-_NOT_TEXT = re.compile(rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x28\xb5\x2f\xfd|PAR1\x15|\x93NUMPY|\x80[\x02-\x05]")
+_NOT_TEXT = re.compile(
+    rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x28\xb5\x2f\xfd|PAR1\x15|\x93NUMPY|\x80[\x02-\x05]"
+)
 
 
 def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) -> Iterator[str]:
@@ -61,7 +63,9 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
                 f"Set {encoding_option} to the file's encoding (cp1252 and latin-1 are common), or save it as UTF-8."
             ) from None
         except UnicodeError as error:
-            raise UserError(f"{name} is not {encoding} ({error}). Set {encoding_option} to its encoding.") from None
+            raise UserError(
+                f"{name} is not {encoding} ({error}). Set {encoding_option} to its encoding."
+            ) from None
         if "\0" in text:
             raise _binary(name)
         line += text.count("\n")
@@ -104,7 +108,9 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         while block := stream.read(_BLOCK_BYTES):
             yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from error
+        raise UserError(
+            f"{name} is damaged or cut short ({error}). Copy or download it again."
+        ) from error
 
 
 def _is_wide(encoding: str) -> bool:
@@ -122,7 +128,9 @@ def _sniff(head: bytes, fallback: str) -> str:
             with contextlib.suppress(UnicodeDecodeError):
                 text = codecs.getincrementaldecoder(encoding)().decode(head)
                 if not re.search("[\0-\x08]", text):
-                    gaps[encoding] = text.count(" ") + text.count("\n") + sum(map(str.isascii, text[:200]))
+                    gaps[encoding] = (
+                        text.count(" ") + text.count("\n") + sum(map(str.isascii, text[:200]))
+                    )
         return max(gaps, key=gaps.__getitem__) if any(gaps.values()) else fallback
     if _is_wide(fallback) or not head.isascii():
         # Text in another encoding is all but never valid UTF-8 by chance.

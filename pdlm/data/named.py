@@ -123,6 +123,16 @@ def _download(url: str) -> tuple[list[bytes], str]:
         if not url.endswith(".zip"):
             return [content], ""
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            return [archive.read(member) for member in archive.infolist() if member.file_size < _MOST_BYTES], ""
-    except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+            return [
+                archive.read(member)
+                for member in archive.infolist()
+                if member.file_size < _MOST_BYTES
+            ], ""
+    except (
+        OSError,
+        ValueError,
+        http.client.HTTPException,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         return [], str(error)

@@ -11,7 +11,11 @@ from pdlm.data import named, text, tfds
 from pdlm.errors import UserError, did_you_mean, os_errors
 
 SPLITS = ("train", "valid", "test")
-_SPLIT_NAMES = {"train": ("train", "training"), "valid": ("valid", "validation", "dev", "val"), "test": ("test",)}
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "valid": ("valid", "validation", "dev", "val"),
+    "test": ("test",),
+}
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".tokens", ".raw", *text.JSON_SUFFIXES)
 
 
@@ -37,7 +41,9 @@ def resolve(data: DataConfig) -> DataConfig:
                 hint = did_you_mean(source, [*named.CORPORA, *siblings], usage)
                 raise UserError(f"data.source={source!r} does not exist. {hint}")
         if not path.is_dir() and not path.is_file():
-            raise UserError(f"data.source={source!r} is a pipe or a device. Save the text to a file first.")
+            raise UserError(
+                f"data.source={source!r} is a pipe or a device. Save the text to a file first."
+            )
         first = _split_files(path)["train"] if path.is_dir() else path
         wikitext = bool(re.fullmatch(r"wiki\..*\.tokens", text.plain_name(first)))
         source = str(path.absolute())
@@ -56,7 +62,10 @@ def parts(data: DataConfig) -> dict[str, Part]:
         paths = _split_files(path) if path.is_dir() else {"train": path}
     return {
         split: Part(
-            str(path), [path], "json" if text.is_json_lines(path) else "text", functools.partial(text.read_file, path, data)
+            str(path),
+            [path],
+            "json" if text.is_json_lines(path) else "text",
+            functools.partial(text.read_file, path, data),
         )
         for split, path in paths.items()
     }
@@ -69,7 +78,9 @@ def _splits_named(words: Iterable[str]) -> list[str]:
 
 def _split_files(folder: Path) -> dict[str, Path]:
     with os_errors(f"read data.source={folder}", "Check its permissions."):
-        paths = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+        paths = sorted(
+            path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")
+        )
     found: dict[str, list[Path]] = {split: [] for split in SPLITS}
     for path in paths:
         splits = _splits_named(re.split(r"[._\- ]", text.plain_name(path)))
@@ -78,7 +89,9 @@ def _split_files(folder: Path) -> dict[str, Path]:
 
     chosen = {}
     for split, matches in found.items():
-        matches = [p for p in matches if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES] or matches
+        matches = [
+            p for p in matches if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES
+        ] or matches
         # Mikolov's archive has ptb.char.train.txt beside ptb.train.txt.
         matches = [p for p in matches if ".char." not in p.name] or matches
         if not matches:
@@ -108,7 +121,13 @@ def _tfds_parts(data: DataConfig) -> dict[str, Part]:
             lambda: text.read_records(tfds.texts(builder, split, data.text_field), name, data),
         )
 
-    found = {ours: part(theirs) for theirs in sorted(builder.info.splits) for ours in _splits_named([theirs])}
+    found = {
+        ours: part(theirs)
+        for theirs in sorted(builder.info.splits)
+        for ours in _splits_named([theirs])
+    }
     if "train" not in found:
-        raise UserError(f"data.source={data.source} has no train split. Choose a data set that has one.")
+        raise UserError(
+            f"data.source={data.source} has no train split. Choose a data set that has one."
+        )
     return found

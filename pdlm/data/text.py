@@ -55,7 +55,9 @@ def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
     for number, text in enumerate(texts, 1):
         text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
         if re.search("[\ud800-\udfff]", text):
-            raise UserError(f"{name}, record {number}: the text holds half a Unicode character. Mend or remove it.")
+            raise UserError(
+                f"{name}, record {number}: the text holds half a Unicode character. Mend or remove it."
+            )
         chunks = _tokenize([text or "\n"], f"{name}, record {number}", data)
         if tokens := [EOS if token == LINE_END else token for chunk in chunks for token in chunk]:
             yield [*tokens[:-1], LINE_END]
@@ -148,10 +150,16 @@ def _json_text(line: str, place: str, field: str) -> str:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict):
-        raise UserError(f"{place}: this is no JSON object. JSON Lines has one whole object on each line.")
+        raise UserError(
+            f"{place}: this is no JSON object. JSON Lines has one whole object on each line."
+        )
     if field not in record:
         hint = did_you_mean(field, record) if record else "The object is empty."
-        raise UserError(f"{place}: there is no field {field!r}, which data.text_field names. {hint}")
+        raise UserError(
+            f"{place}: there is no field {field!r}, which data.text_field names. {hint}"
+        )
     if not isinstance(record[field], str):
-        raise UserError(f"{place}: the field {field!r} holds no text. Mend the line, or set data.text_field.")
+        raise UserError(
+            f"{place}: the field {field!r} holds no text. Mend the line, or set data.text_field."
+        )
     return record[field]

@@ -20,7 +20,9 @@ def open_dataset(name: str, field: str) -> Any:
         features = builder.info.features
         if field not in features.keys():  # noqa: SIM118 (`in` fails on some feature types)
             hint = did_you_mean(field, features.keys())
-            raise UserError(f"data.source=tfds:{name} has no feature data.text_field={field!r}. {hint}")
+            raise UserError(
+                f"data.source=tfds:{name} has no feature data.text_field={field!r}. {hint}"
+            )
         if not builder.is_prepared():
             download = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=download, file_format="array_record")

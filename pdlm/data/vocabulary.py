@@ -40,14 +40,18 @@ class Vocabulary:
     counts: NDArray[np.int64]
 
     @classmethod
-    def select(cls, words: Sequence[str], counts: NDArray[np.int64], min_count: int, most: int | None) -> "Vocabulary":
+    def select(
+        cls, words: Sequence[str], counts: NDArray[np.int64], min_count: int, most: int | None
+    ) -> "Vocabulary":
         """Keeps the frequent words; `<unk>` takes the counts of the rest."""
         counted = dict(zip(words, counts.tolist(), strict=True))
 
         def rank(word: str) -> tuple[int, str]:
             return -counted[word], word
 
-        kept = sorted((w for w in words if counted[w] >= min_count and w not in (EOS, UNK)), key=rank)
+        kept = sorted(
+            (w for w in words if counted[w] >= min_count and w not in (EOS, UNK)), key=rank
+        )
         kept = [*kept[: None if most is None else most - 2], EOS]
         counted[UNK] = int(counts.sum()) - sum(counted[word] for word in kept)
         kept = sorted([*kept, UNK], key=rank)
@@ -82,7 +86,9 @@ class Vocabulary:
         return counts
 
     def to_json(self) -> bytes:
-        return json.dumps({"words": self.words, "counts": self.counts.tolist()}, ensure_ascii=False).encode()
+        return json.dumps(
+            {"words": self.words, "counts": self.counts.tolist()}, ensure_ascii=False
+        ).encode()
 
     @classmethod
     def from_json(cls, content: bytes) -> "Vocabulary":

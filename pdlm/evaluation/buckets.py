@@ -44,7 +44,9 @@ def bucket_metrics(
     if calibrated_log_probs is not None:
         columns["calibrated_cross_entropy"] = np.asarray(calibrated_log_probs)
     if any(column.shape != ids.shape for column in columns.values()):
-        raise ValueError(f"log-probabilities must have the shape of targets, {ids.shape}: one value a token")
+        raise ValueError(
+            f"log-probabilities must have the shape of targets, {ids.shape}: one value a token"
+        )
     if word_counts.ndim != 1 or not word_counts.sum() > 0 or word_counts.min() < 0:
         raise ValueError("counts must hold one training count for each word, and not all 0")
     counted = np.broadcast_to(np.asarray(True if where is None else where, bool), ids.shape)
@@ -56,12 +58,18 @@ def bucket_metrics(
     of_word, size = _assign(word_counts, buckets)
     of_token = np.append(of_word, size)[np.minimum(ids, len(of_word))]
     tokens = np.bincount(of_token, minlength=size + 1)
-    sums = {name: np.bincount(of_token, -column[counted].astype(float), size + 1) for name, column in columns.items()}
+    sums = {
+        name: np.bincount(of_token, -column[counted].astype(float), size + 1)
+        for name, column in columns.items()
+    }
 
     def row(index: int, members: NDArray[Any]) -> dict[str, Any]:
         return {
             "tokens": int(tokens[index]),
-            **{name: float(sum_[index] / tokens[index]) if tokens[index] else None for name, sum_ in sums.items()},
+            **{
+                name: float(sum_[index] / tokens[index]) if tokens[index] else None
+                for name, sum_ in sums.items()
+            },
             "types": len(members),
             "counts": [members.min().item(), members.max().item()] if len(members) else None,
         }

@@ -12,7 +12,9 @@ from pdlm.evaluation.readout import Readout, Weights
 from pdlm.models.awd_lstm import Carry
 
 
-def truncated(logits: np.ndarray, temperature: float, top_k: int | None, top_p: float) -> np.ndarray:
+def truncated(
+    logits: np.ndarray, temperature: float, top_k: int | None, top_p: float
+) -> np.ndarray:
     """The probabilities to draw from: temperature first, then top-k, then top-p."""
     logits = logits.astype(float)
     if temperature == 0:
@@ -56,6 +58,8 @@ class Generator:
             yield word
 
 
-def _advance(readout: Readout, weights: Weights, word: Array, carry: Carry) -> tuple[tuple[Array, Array], Carry]:
+def _advance(
+    readout: Readout, weights: Weights, word: Array, carry: Carry
+) -> tuple[tuple[Array, Array], Carry]:
     hidden, carry = readout.hidden(weights, jnp.full((1, 1), word), jnp.ones(1, int), carry)
     return readout.logits(weights, hidden[0, 0], word), carry

@@ -12,12 +12,16 @@ from pdlm.evaluation.buckets import bucket_metrics
 from pdlm.evaluation.readout import Readout, Weights
 
 
-def measure(readout: Readout, weights: Weights, ids: Ids, name: str, temperature: float = 1.0) -> dict[str, Any]:
+def measure(
+    readout: Readout, weights: Weights, ids: Ids, name: str, temperature: float = 1.0
+) -> dict[str, Any]:
     """One result of `results.json`. Every token counts once, on any number of devices."""
     config, vocabulary = readout.config, readout.vocabulary
     streams = split_streams(ids, config.eval.streams, vocabulary.eos)
     quiet = not parallel.is_primary()
-    with progress_bar(name, len(ids), unit=" tokens", unit_scale=True, delay=1, disable=quiet) as bar:
+    with progress_bar(
+        name, len(ids), unit=" tokens", unit_scale=True, delay=1, disable=quiet
+    ) as bar:
         scored = readout(weights, streams, temperature, bar.update)
     raw, calibrated, exact = (np.concatenate(column) for column in zip(*scored, strict=True))
 
@@ -31,6 +35,10 @@ def measure(readout: Readout, weights: Weights, ids: Ids, name: str, temperature
             "counterpart_perplexity": float(counterpart),
             "tokens": len(ids),
             **bucket_metrics(
-                raw, ids, vocabulary.counts, buckets=config.eval.buckets, calibrated_log_probs=calibrated
+                raw,
+                ids,
+                vocabulary.counts,
+                buckets=config.eval.buckets,
+                calibrated_log_probs=calibrated,
             ),
         }

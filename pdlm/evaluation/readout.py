@@ -63,14 +63,22 @@ class Readout:
         for start in range(0, longest, _WINDOW):
             words, lengths = cut_window(padded, start, _WINDOW, _WINDOW)
             window = Window(self.vocabulary.known(words), lengths)
-            carry, values[:, start : start + _WINDOW] = self._sharded((weights, carry, np.float32(temperature)), window)
+            carry, values[:, start : start + _WINDOW] = self._sharded(
+                (weights, carry, np.float32(temperature)), window
+            )
             on_tokens(int(lengths.sum()))
-        return [TokenScores(*values[row, : len(stream.ids)].T) for row, stream in enumerate(streams)]
+        return [
+            TokenScores(*values[row, : len(stream.ids)].T) for row, stream in enumerate(streams)
+        ]
 
-    def hidden(self, weights: Weights, words: Array, lengths: Array, carry: Carry) -> tuple[Array, Carry]:
+    def hidden(
+        self, weights: Weights, words: Array, lengths: Array, carry: Carry
+    ) -> tuple[Array, Carry]:
         """The hidden vector after each of `words`, `[streams, time]`, and the new carry."""
         vectors = weights.params["tables"]["words"][words]
-        reading: Any = self.model.apply({"params": weights.params["model"]}, vectors, words, lengths, carry)
+        reading: Any = self.model.apply(
+            {"params": weights.params["model"]}, vectors, words, lengths, carry
+        )
         return reading.hidden, reading.carry
 
     def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
@@ -79,7 +87,9 @@ class Readout:
         raw = scores(hidden.astype(self.config.dtype), tables["words"]) + tables["bias"]
         return raw, self.objective.calibrate(raw, weights.noise, previous, weights.power)
 
-    def _read_window(self, shared: tuple[Weights, Carry, Array], window: Any) -> tuple[Carry, Array]:
+    def _read_window(
+        self, shared: tuple[Weights, Carry, Array], window: Any
+    ) -> tuple[Carry, Array]:
         weights, carry, temperature = shared
         previous, targets = window.words[:, :-1], window.words[:, 1:]
         hidden, carry = self.hidden(weights, previous, window.lengths, parallel.own_part(carry))
@@ -88,7 +98,9 @@ class Readout:
             hidden, previous, targets = block
             raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
             log_probs = [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
-            return jnp.stack([*log_probs, self.objective.exact_loss(raw, targets, weights.power)], -1)
+            return jnp.stack(
+                [*log_probs, self.objective.exact_loss(raw, targets, weights.power)], -1
+            )
 
         # The largest block within the bound that divides the window's tokens.
         most = max(_BLOCK_SCORES // len(self.vocabulary), 32)

@@ -34,7 +34,11 @@ _SORTED_LINES = 1024
 
 def weights_of(checkpoint: Checkpoint) -> Weights:
     """What a checkpoint holds of a language model."""
-    return Weights(checkpoint.kept_params, restore_noise(checkpoint.arrays["noise"]), checkpoint.arrays["power"])
+    return Weights(
+        checkpoint.kept_params,
+        restore_noise(checkpoint.arrays["noise"]),
+        checkpoint.arrays["power"],
+    )
 
 
 class LanguageModel:
@@ -51,7 +55,9 @@ class LanguageModel:
         self._weights = parallel.replicate(weights_of(folder.checkpoints.best()))
         self._vocabulary = folder.vocabulary()
         if len(self._vocabulary) != len(self._weights.params["tables"]["bias"]):
-            raise UserError(f"{folder.path / 'vocabulary.json'} is not this run's. Restore it from a copy.")
+            raise UserError(
+                f"{folder.path / 'vocabulary.json'} is not this run's. Restore it from a copy."
+            )
         self._readout = Readout(self._record.config, self._vocabulary)
         self._generator = Generator(self._readout)
         self._ids = WordIds(self._vocabulary.words)
@@ -115,10 +121,19 @@ class LanguageModel:
         """
         if isinstance(lines, str):
             lines = lines.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
-        return list(self._score(reader.read_records(lines, "lines", self._every_line), per_token, calibrated))
+        return list(
+            self._score(
+                reader.read_records(lines, "lines", self._every_line), per_token, calibrated
+            )
+        )
 
     def score_file(
-        self, text: PathLike, *, per_token: bool = False, calibrated: bool = True, encoding: str | None = None
+        self,
+        text: PathLike,
+        *,
+        per_token: bool = False,
+        calibrated: bool = True,
+        encoding: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """`score` for a file of any size, a line at a time; "-" is standard input."""
         return self._score(self._read(text, self._every_line, encoding), per_token, calibrated)
@@ -153,7 +168,13 @@ class LanguageModel:
         words = next(reader.read_records([prompt], "prompt", self._every_line))[:-1]
         ids = self._vocabulary.known(self._ids.encode(words))
         drawn = self._generator(
-            self._weights, ids, calibrated=calibrated, seed=seed, temperature=temperature, top_k=top_k, top_p=top_p
+            self._weights,
+            ids,
+            calibrated=calibrated,
+            seed=seed,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
         )
         return [self.words[word] for word in itertools.islice(drawn, tokens)]
 
@@ -163,14 +184,21 @@ class LanguageModel:
 
     def _split(self, split: str) -> Ids:
         if split not in ("valid", "test"):
-            raise UserError(f"split={split!r} is not known. {did_you_mean(split, ('valid', 'test'))}")
-        data, fix = self._record.config.data, "To evaluate without the run's corpus, give a file with --text."
+            raise UserError(
+                f"split={split!r} is not known. {did_you_mean(split, ('valid', 'test'))}"
+            )
+        data, fix = (
+            self._record.config.data,
+            "To evaluate without the run's corpus, give a file with --text.",
+        )
         try:
             corpus = load_corpus(data)
         except UserError as error:
             raise UserError(f"{error} {fix}") from error
         if corpus.checksum != self._record.corpus_checksum:
-            raise UserError(f"The text of data.source={data.source} has changed since training. {fix}")
+            raise UserError(
+                f"The text of data.source={data.source} has changed since training. {fix}"
+            )
         return corpus.splits[split]
 
     def _read(self, text: PathLike, data: DataConfig, encoding: str | None) -> reader.Tokens:
@@ -182,12 +210,19 @@ class LanguageModel:
             return reader.read_stream(sys.stdin.buffer, "standard input", data, option)
         return reader.read_file(Path(text).expanduser(), data, option)
 
-    def _score(self, tokens: reader.Tokens, per_token: bool, calibrated: bool) -> Iterator[dict[str, Any]]:
+    def _score(
+        self, tokens: reader.Tokens, per_token: bool, calibrated: bool
+    ) -> Iterator[dict[str, Any]]:
         lines = reader.lines_of(tokens)
         while group := list(itertools.islice(lines, _SORTED_LINES)):
             encoded = [self._ids.encode(line) for line in group]
-            for line, ids, values in zip(group, encoded, self._log_probs(encoded, calibrated), strict=True):
-                row: dict[str, Any] = {"log_prob": float(values.sum(dtype=float)), "tokens": len(line)}
+            for line, ids, values in zip(
+                group, encoded, self._log_probs(encoded, calibrated), strict=True
+            ):
+                row: dict[str, Any] = {
+                    "log_prob": float(values.sum(dtype=float)),
+                    "tokens": len(line),
+                }
                 if per_token:
                     row["words"] = [*line[:-1], reader.EOS]
                     row["log_probs"] = values.tolist()
@@ -199,7 +234,9 @@ class LanguageModel:
         width, found = self._record.config.eval.streams, {}
         for start in range(0, len(order), width):
             indices = order[start : start + width]
-            scored = self._readout(self._weights, [Stream(self._vocabulary.eos, lines[i]) for i in indices])
+            scored = self._readout(
+                self._weights, [Stream(self._vocabulary.eos, lines[i]) for i in indices]
+            )
             for index, values in zip(indices, scored, strict=True):
                 found[index] = values.calibrated_log_prob if calibrated else values.log_prob
         return [found[index] for index in range(len(lines))]
@@ -224,4 +261,6 @@ def evaluate(
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """What `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
-    return load(workdir).evaluate(split=split, text=text, temperature=temperature, encoding=encoding)
+    return load(workdir).evaluate(
+        split=split, text=text, temperature=temperature, encoding=encoding
+    )

@@ -44,7 +44,9 @@ def candidates(
     chex.assert_is_broadcastable(jnp.shape(target_log_q), target.shape)
     chex.assert_is_broadcastable(jnp.shape(noise_log_q), noise.shape)
 
-    kept = jnp.broadcast_to(jnp.asarray(True if noise_where is None else noise_where, bool), noise.shape)
+    kept = jnp.broadcast_to(
+        jnp.asarray(True if noise_where is None else noise_where, bool), noise.shape
+    )
     live = jnp.any(kept & ~(noise <= RULED_OUT) if normalized_by_noise else kept, -1)
     if where is not None:
         live &= jnp.broadcast_to(jnp.asarray(where, bool), target.shape)

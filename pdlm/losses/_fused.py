@@ -77,7 +77,9 @@ def fused_loss(
         x = jnp.pad(x, [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(blocks, size, *x.shape[1:])
 
-    return _total(divergence, table.astype(dtype), bias, t, split(hidden), split(shares), split(labels))
+    return _total(
+        divergence, table.astype(dtype), bias, t, split(hidden), split(shares), split(labels)
+    )
 
 
 def _block_loss(
@@ -91,7 +93,13 @@ def _block_loss(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _total(
-    divergence: str, table: Array, bias: Array, power: Array, hidden: Array, shares: Array, labels: Array
+    divergence: str,
+    table: Array,
+    bias: Array,
+    power: Array,
+    hidden: Array,
+    shares: Array,
+    labels: Array,
 ) -> Array:
     columns = table.T.astype(hidden.dtype)
 
@@ -103,7 +111,9 @@ def _total(
     return jax.lax.map(block, (hidden, shares, labels)).sum()
 
 
-def _total_jvp(divergence: str, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+def _total_jvp(
+    divergence: str, primals: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[Array, Array]:
     table, bias, power, hidden, shares, labels = primals
     rows = table.astype(hidden.dtype)
     columns = rows.T

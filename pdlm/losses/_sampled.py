@@ -83,7 +83,9 @@ def self_normalized_loss(
     top = jax.lax.stop_gradient(z.noise.max(-1))
     noise = z.noise - top[..., None]
     return z.finish(
-        softmax_shaped(divergence, power, z.target - top, lambda u: jnp.log(jnp.exp(u * noise).sum(-1)))
+        softmax_shaped(
+            divergence, power, z.target - top, lambda u: jnp.log(jnp.exp(u * noise).sum(-1))
+        )
     )
 
 

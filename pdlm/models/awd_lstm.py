@@ -46,20 +46,22 @@ class AWDLSTM(nn.Module):
     ) -> Reading:
         """Reads `words` `[batch, time]`, embedded as `vectors`. `keys` turn the regularisers on."""
         config = self.config
-        x = (vectors if keys is None else self._corrupt(vectors, words, keys.fold(0))).swapaxes(0, 1)
-        rates = [config.input_dropout] + [config.hidden_dropout] * (config.layers - 1)
-        states = []
-        for layer, (width, rate, state) in enumerate(zip(self.widths, rates, carry, strict=True)):
+        if keys is not None:
+            input_keys, output_keys, *layer_keys = keys.split(2 + config.layers)
+            vectors = self._corrupt(vectors, words, input_keys)
+        x, states = vectors.swapaxes(0, 1), []
+        for layer, (width, state) in enumerate(zip(self.widths, carry, strict=True)):
             weight_key = None
             if keys is not None:
-                weight_key, sequence_keys = keys.fold(2 + layer)
-                x = drop_locked(sequence_keys, x, rate)
+                rate = config.hidden_dropout if layer else config.input_dropout
+                x = drop_locked(layer_keys[layer].sequences, x, rate)
+                weight_key = layer_keys[layer].shared
             lstm = LSTM(width, config.weight_dropout, self.dtype, name=f"layer_{layer}")
             x, state = lstm(x, state, lengths, key=weight_key)
             states.append(state)
         if keys is None:
             return Reading(x.swapaxes(0, 1), jnp.zeros(()), tuple(states))
-        dropped = drop_locked(keys.fold(1).sequences, x, config.output_dropout)
+        dropped = drop_locked(output_keys.sequences, x, config.output_dropout)
         return Reading(dropped.swapaxes(0, 1), self._penalty(x, dropped, lengths), tuple(states))
 
     def _corrupt(self, vectors: Array, words: Array, keys: Keys) -> Array:
@@ -78,5 +80,7 @@ class AWDLSTM(nn.Module):
             real = jnp.arange(1, len(outputs))[:, None] < lengths
             # A sequence has one change fewer than it has tokens.
             per_token = lengths / jnp.maximum(lengths - 1, 1)
-            penalty += self.config.temporal_penalty * jnp.sum(jnp.where(real, changes, 0) * per_token)
+            penalty += self.config.temporal_penalty * jnp.sum(
+                jnp.where(real, changes, 0) * per_token
+            )
         return penalty

@@ -33,7 +33,13 @@ class LSTM(nn.Module):
 
     @nn.compact
     def __call__(
-        self, inputs: Array, state: LSTMState, lengths: Array, *, reverse: bool = False, key: Array | None = None
+        self,
+        inputs: Array,
+        state: LSTMState,
+        lengths: Array,
+        *,
+        reverse: bool = False,
+        key: Array | None = None,
     ) -> tuple[Array, LSTMState]:
         """Reads `[time, batch, features]`; returns the outputs and the last state.
 
@@ -50,7 +56,9 @@ class LSTM(nn.Module):
         steps, batch, _ = inputs.shape
         driven = _product(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
         live = jnp.arange(steps)[:, None] < lengths
-        return _recur(self.dtype, reverse, recurrent, driven.reshape(steps, batch, gates), state, live)
+        return _recur(
+            self.dtype, reverse, recurrent, driven.reshape(steps, batch, gates), state, live
+        )
 
 
 def uniform(bound: float) -> nn.initializers.Initializer:
@@ -81,10 +89,16 @@ def _forward(
         i, f, g, o = _activate(gates)
         new_c = f * c + i * g
         new_h = o * jnp.tanh(new_c)
-        return (jnp.where(on, new_h, h), jnp.where(on, new_c, c)), (jnp.where(on, new_h, h), gates, c)
+        return (jnp.where(on, new_h, h), jnp.where(on, new_c, c)), (
+            jnp.where(on, new_h, h),
+            gates,
+            c,
+        )
 
     start = (state.hidden.T, state.cell.T)
-    (h, c), (hs, gates, cells) = jax.lax.scan(step, start, (driven.swapaxes(1, 2), live), reverse=reverse)
+    (h, c), (hs, gates, cells) = jax.lax.scan(
+        step, start, (driven.swapaxes(1, 2), live), reverse=reverse
+    )
     hs = hs.swapaxes(1, 2)
     first = state.hidden[None]
     before = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])

@@ -1,8 +1,10 @@
 """Checkpoints: the whole state of a run, saved with Orbax under `checkpoints/step-N`."""
 
 import dataclasses
+import functools
 import json
 import re
+import sys
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,12 +46,16 @@ class Checkpoint(NamedTuple):
     @property
     def kept_params(self) -> Arrays:
         """The parameters that were evaluated: the average, where the optimiser keeps one."""
-        return self.arrays.get("optimizer", {}).get("asgd", {}).get("average", self.arrays["params"])
+        return (
+            self.arrays.get("optimizer", {}).get("asgd", {}).get("average", self.arrays["params"])
+        )
 
     def fill(self, template: Any) -> Any:
         """A pytree like `template`, holding the saved arrays."""
         saved = traverse_util.flatten_dict(self.arrays)
-        return jax.tree.map_with_path(lambda path, x: saved[_names(path)] if x.size else x, template)
+        return jax.tree.map_with_path(
+            lambda path, x: saved[_names(path)] if x.size else x, template
+        )
 
 
 class Checkpoints:
@@ -69,15 +75,23 @@ class Checkpoints:
     def save(self, state: Any, progress: Progress, previous: Progress | None) -> None:
         """Adds a checkpoint atomically, and only then deletes those that it replaces."""
         # Orbax refuses empty arrays, which a template can supply anyway.
-        arrays = {_names(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state) if x.size}
-        arrays["progress",] = np.frombuffer(json.dumps(dataclasses.asdict(progress)).encode(), np.uint8)
+        arrays = {
+            _names(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state) if x.size
+        }
+        arrays["progress",] = np.frombuffer(
+            json.dumps(dataclasses.asdict(progress)).encode(), np.uint8
+        )
         arrays["checksum",] = np.array(_checksum(arrays), np.uint32)
         try:
             with files.atomically(self.path(progress.step)) as scratch:
                 scratch.mkdir()
                 _orbax().save(scratch.absolute() / "state", traverse_util.unflatten_dict(arrays))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = re.search("No space left on device|Disk quota exceeded|File too large|Permission denied", str(error))
+            _ignore_abandoned_io()
+            cause = re.search(
+                "No space left on device|Disk quota exceeded|File too large|Permission denied",
+                str(error),
+            )
             raise UserError(
                 f"Cannot write the checkpoint of step {progress.step} in {self.folder}: "
                 f"{cause[0] if cause else str(error).splitlines()[0]}. Earlier checkpoints are whole. "
@@ -94,7 +108,9 @@ class Checkpoints:
         for step in steps:
             if checkpoint := self._read(step):
                 if step != steps[0]:
-                    say(f"Warning: {self.path(steps[0])} is damaged. Falling back to the checkpoint of step {step}.")
+                    say(
+                        f"Warning: {self.path(steps[0])} is damaged. Falling back to the checkpoint of step {step}."
+                    )
                 return checkpoint
         if steps:
             raise UserError(
@@ -107,13 +123,17 @@ class Checkpoints:
         """The checkpoint with the best validation score; before any validation, the latest."""
         latest = self.latest()
         if latest is None:
-            raise UserError(f"{self.folder.parent} has no checkpoint yet. Let `pdlm train` reach its first one.")
+            raise UserError(
+                f"{self.folder.parent} has no checkpoint yet. Let `pdlm train` reach its first one."
+            )
         step = latest.progress.best_step
         if step is None or step == latest.progress.step:
             return latest
         if best := self._read(step):
             return best
-        say(f"Warning: the best checkpoint, {self.path(step)}, is damaged. Using that of step {latest.progress.step}.")
+        say(
+            f"Warning: the best checkpoint, {self.path(step)}, is damaged. Using that of step {latest.progress.step}."
+        )
         return latest
 
     def set_aside_after(self, step: int) -> None:
@@ -135,6 +155,7 @@ class Checkpoints:
         except MemoryError:
             raise
         except Exception:  # Orbax raises errors of many types, plain `Exception` among them.
+            _ignore_abandoned_io()
             return None
         return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
 
@@ -147,8 +168,22 @@ def _checksum(arrays: dict[tuple[str, ...], np.ndarray]) -> int:
     """Orbax does not notice every flipped bit in an array."""
     checksum = 0
     for path in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[path]).data, zlib.crc32("/".join(path).encode(), checksum))
+        checksum = zlib.crc32(
+            np.ascontiguousarray(arrays[path]).data, zlib.crc32("/".join(path).encode(), checksum)
+        )
     return checksum
+
+
+@functools.cache
+def _ignore_abandoned_io() -> None:
+    """After one failure, Orbax's other reads and writes report to an event loop that is gone."""
+    report = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = hook
 
 
 def _orbax() -> ocp.Checkpointer:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pdlm import files
 
@@ -28,8 +28,8 @@ class Curves:
             self._folder.mkdir(exist_ok=True)
             for old in self._folder.glob("events.out.tfevents.*.pdlm"):
                 files.remove(old)
-            # An absolute path, which the writer cannot take for the address of a bucket.
-            self._writer = RecordWriter(str(self._folder.absolute() / f"events.out.tfevents.{time.time():.0f}.pdlm"))
+            path = self._folder / f"events.out.tfevents.{time.time():.0f}.pdlm"
+            self._writer = RecordWriter(path.open("wb"))
             self._write(file_version="brain.Event:2")
         for row in rows[self._written :]:
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(row)]
@@ -53,4 +53,11 @@ def _scalars(row: Row) -> Iterator[tuple[str, float]]:
                     yield f"buckets/{index}", bucket["cross_entropy"]
                     yield f"calibrated_buckets/{index}", bucket["calibrated_cross_entropy"]
         elif isinstance(value, float):
-            yield (f"valid/{name[6:]}" if name.startswith("valid_") else f"train/{name.removeprefix('train_')}"), value
+            yield (
+                (
+                    f"valid/{name[6:]}"
+                    if name.startswith("valid_")
+                    else f"train/{name.removeprefix('train_')}"
+                ),
+                value,
+            )

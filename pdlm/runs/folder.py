@@ -89,13 +89,17 @@ class RunFolder:
             try:
                 return Record(from_dict(stored), stored["corpus"]["checksum"])
             except UserError as error:
-                raise UserError(f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade.") from error
+                raise UserError(
+                    f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade."
+                ) from error
 
     def record(self) -> Record:
         """The stored config of a run that must exist."""
         if record := self.find_record():
             return record
-        raise UserError(f"--workdir={self.path} holds no run. Give the folder that `pdlm train` wrote to.")
+        raise UserError(
+            f"--workdir={self.path} holds no run. Give the folder that `pdlm train` wrote to."
+        )
 
     def vocabulary(self) -> Vocabulary:
         with self._reading("vocabulary.json") as content:
@@ -113,7 +117,12 @@ class RunFolder:
         """Records a new or continued run. Results of its shorter self no longer hold."""
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "corpus": corpus, "versions": versions}
+        record = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(config),
+            "corpus": corpus,
+            "versions": versions,
+        }
         with self.writing():
             files.remove(self.path / "results.json")
             self._write_json("config.json", record)
@@ -122,7 +131,10 @@ class RunFolder:
     def write_metrics(self, rows: Sequence[dict[str, Any]]) -> None:
         """Rewrites `metrics.jsonl` from the state's rows, and extends the curves."""
         with self.writing():
-            files.write_bytes(self.path / "metrics.jsonl", "".join(files.to_json(row) + "\n" for row in rows).encode())
+            files.write_bytes(
+                self.path / "metrics.jsonl",
+                "".join(files.to_json(row) + "\n" for row in rows).encode(),
+            )
             self._curves.update(rows)
 
     def write_results(self, results: dict[str, Any]) -> None:

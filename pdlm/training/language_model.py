@@ -39,19 +39,32 @@ class LanguageModelTask:
                 f"data.source={config.data.source} is too short: it has {tokens} training tokens, and "
                 f"batch_size={config.batch_size} needs {2 * config.batch_size}. Add text, or lower batch_size."
             )
-        self._streams = batching.split_streams(corpus.splits["train"], config.batch_size, self._vocabulary.eos)
+        self._streams = batching.split_streams(
+            corpus.splits["train"], config.batch_size, self._vocabulary.eos
+        )
         self._counts = self._vocabulary.expected_counts(config.data.word_dropout)
         self._readout = Readout(config, self._vocabulary)
         self._model = self._readout.model
 
     def init(self, key: Array) -> Params:
         table_key, model_key = jax.random.split(key)
-        table = uniform(_TABLE_BOUND)(table_key, (len(self._vocabulary), self._config.model.features))
+        table = uniform(_TABLE_BOUND)(
+            table_key, (len(self._vocabulary), self._config.model.features)
+        )
         counts = np.maximum(self._counts, 1)
-        bias = np.log(counts / counts.sum()) if self._config.model.unigram_bias else np.zeros(len(counts))
+        bias = (
+            np.log(counts / counts.sum())
+            if self._config.model.unigram_bias
+            else np.zeros(len(counts))
+        )
         word = jnp.zeros((1, 1), int)
-        model = self._model.init(model_key, table[word], word, jnp.ones(1, int), self._model.fresh_carry(1))
-        return {"tables": {"words": table, "bias": jnp.asarray(bias, jnp.float32)}, "model": model["params"]}
+        model = self._model.init(
+            model_key, table[word], word, jnp.ones(1, int), self._model.fresh_carry(1)
+        )
+        return {
+            "tables": {"words": table, "bias": jnp.asarray(bias, jnp.float32)},
+            "model": model["params"],
+        }
 
     def fresh_carry(self) -> Carry:
         return self._model.fresh_carry(self._config.batch_size)
@@ -64,11 +77,15 @@ class LanguageModelTask:
 
     def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
         config, lengths = self._config, self._lengths(seed, epoch).tolist()
-        shapes = batching.padded_lengths(config.window) if config.random_windows else (config.window,)
+        shapes = (
+            batching.padded_lengths(config.window) if config.random_windows else (config.window,)
+        )
         rates = self._vocabulary.dropout_rates()
         start = sum(lengths[:cursor])
         for index, length in enumerate(lengths[cursor:], cursor):
-            window = batching.cut_window(self._streams, start, length, next(n for n in shapes if n >= length))
+            window = batching.cut_window(
+                self._streams, start, length, next(n for n in shapes if n >= length)
+            )
             if config.data.word_dropout:
                 draws = np.random.default_rng([seed, epoch, index, 1]).random(window.words.shape)
                 window.words[draws < rates[window.words]] = self._vocabulary.unk
@@ -79,15 +96,23 @@ class LanguageModelTask:
     def rows(self, examples: Any) -> dict[str, Array]:
         return {"words": examples.words[:, :-1]}
 
-    def apply(self, model: Any, vectors: dict[str, Array], examples: Any, carry: Carry, keys: Keys) -> Prediction:
+    def apply(
+        self, model: Any, vectors: dict[str, Array], examples: Any, carry: Carry, keys: Keys
+    ) -> Prediction:
         previous, targets = examples.words[:, :-1], examples.words[:, 1:]
-        reading: Any = self._model.apply({"params": model}, vectors["words"], previous, examples.lengths, carry, keys)
+        reading: Any = self._model.apply(
+            {"params": model}, vectors["words"], previous, examples.lengths, carry, keys
+        )
         weights = (jnp.arange(targets.shape[1]) < examples.lengths[:, None]).astype(jnp.float32)
-        return Prediction(reading.hidden, targets, weights, previous, reading.penalty, reading.carry)
+        return Prediction(
+            reading.hidden, targets, weights, previous, reading.penalty, reading.carry
+        )
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         result = measure(self._readout, weights, self._corpus.splits[split], split)
-        monitored = result["perplexity" if self._config.monitor == "raw" else "calibrated_perplexity"]
+        monitored = result[
+            "perplexity" if self._config.monitor == "raw" else "calibrated_perplexity"
+        ]
         return Evaluation(math.log(monitored), result, {name: result[name] for name in _FOLLOWED})
 
     def _lengths(self, seed: int, epoch: int) -> np.ndarray:

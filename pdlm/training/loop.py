@@ -28,13 +28,17 @@ _STEPS_BETWEEN_POLLS = 10
 def is_finished(config: Config, progress: Progress) -> bool:
     """Whether the run has reached `epochs` or `max_steps`, and validated there."""
     validated = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
-    return progress.epoch >= config.epochs or (validated and progress.step >= (config.max_steps or math.inf))
+    return progress.epoch >= config.epochs or (
+        validated and progress.step >= (config.max_steps or math.inf)
+    )
 
 
 class Loop:
     """Takes a run from its start, or from a checkpoint, to its end."""
 
-    def __init__(self, config: Config, task: Task, folder: RunFolder, resumed: Checkpoint | None) -> None:
+    def __init__(
+        self, config: Config, task: Task, folder: RunFolder, resumed: Checkpoint | None
+    ) -> None:
         self._config, self._task, self._folder = config, task, folder
         self._trainer = Trainer(config, task)
         state = self._trainer.initial_state(task.noise())
@@ -51,12 +55,24 @@ class Loop:
 
     def run(self) -> None:
         config, progress = self._config, self._progress
-        left = sum(self._task.steps(config.seed, epoch) for epoch in range(progress.epoch, config.epochs))
+        left = sum(
+            self._task.steps(config.seed, epoch) for epoch in range(progress.epoch, config.epochs)
+        )
         total = min(progress.step - progress.cursor + left, config.max_steps or math.inf)
-        options = {"initial": progress.step, "bar_format": _BAR, "smoothing": 0, "disable": not parallel.is_primary()}
-        with deferred_signals() as self._signals, progress_bar("", int(total), **options) as self._bar:
+        options = {
+            "initial": progress.step,
+            "bar_format": _BAR,
+            "smoothing": 0,
+            "disable": not parallel.is_primary(),
+        }
+        with (
+            deferred_signals() as self._signals,
+            progress_bar("", int(total), **options) as self._bar,
+        ):
             while not is_finished(config, progress):
-                self._bar.set_description_str(f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False)
+                self._bar.set_description_str(
+                    f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False
+                )
                 self._train_epoch()
                 self._validate()
                 self._save()
@@ -65,7 +81,9 @@ class Loop:
         config, progress = self._config, self._progress
         batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
         self._lap()
-        for batch in itertools.islice(batches, config.max_steps and config.max_steps - progress.step):
+        for batch in itertools.islice(
+            batches, config.max_steps and config.max_steps - progress.step
+        ):
             self._attend()
             self._state, loss = self._trainer.step(self._state, batch)
             progress.step += 1
@@ -86,7 +104,9 @@ class Loop:
             step, loss = self._unread.pop(0)
             total, count = np.asarray(loss).tolist()
             if not math.isfinite(total):
-                raise self._diverged(f"The loss turned {'NaN' if math.isnan(total) else 'infinite'} at step {step}")
+                raise self._diverged(
+                    f"The loss turned {'NaN' if math.isnan(total) else 'infinite'} at step {step}"
+                )
             progress.loss += total
             progress.tokens += count
             progress.seconds += self._lap()
@@ -151,7 +171,9 @@ class Loop:
     def _diverged(self, what: str) -> UserError:
         kept = "No checkpoint had been saved."
         if self._saved:
-            kept = f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
+            kept = (
+                f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
+            )
         return UserError(
             f"{what}, so training stopped. Lower optimizer.learning_rate={self._config.optimizer.learning_rate:g}, "
             f"set optimizer.clip_norm, or move loss.power={self._config.loss.power:g} towards 1. {kept}"
@@ -166,5 +188,7 @@ def _describe(row: dict[str, Any]) -> str:
     ]
     return (
         f"epoch {row['epoch']}, step {row['step']}: train loss {row['train_loss']:.3f}, "
-        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}" + " (averaged)" * row["averaging"]
+        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}"
+        + " (averaged)"
+        * row["averaging"]
     )

@@ -12,7 +12,9 @@ from pdlm.training.task import Params
 _FINAL_RATE = 0.01  # of the peak; not 0, so that a run can be extended past its horizon
 
 
-def build_optimizer(config: OptimizerConfig, horizon_steps: int, by_rows: bool) -> optax.GradientTransformationExtraArgs:
+def build_optimizer(
+    config: OptimizerConfig, horizon_steps: int, by_rows: bool
+) -> optax.GradientTransformationExtraArgs:
     """Clip, precondition, decay, step. Its `update` takes `rate`, which scales that one step."""
 
     def decayed(params: Params) -> Any:
@@ -30,7 +32,9 @@ def build_optimizer(config: OptimizerConfig, horizon_steps: int, by_rows: bool) 
     parts["rate"] = _scale_by_rate()
     schedule = _schedule(config, horizon_steps)
     if config.name == "asgd":
-        parts["asgd"] = optim.nt_asgd(schedule, patience=config.patience, restarts=int(config.restart_average))
+        parts["asgd"] = optim.nt_asgd(
+            schedule, patience=config.patience, restarts=int(config.restart_average)
+        )
     else:
         parts["schedule"] = optax.scale_by_learning_rate(schedule)
     return optax.named_chain(*parts.items())

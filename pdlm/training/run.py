@@ -69,7 +69,9 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
 
         loop = Loop(config, task, folder, resumed)
         del resumed
-        _say(f"{loop.parameters:,} parameters in {config.dtype}; objective: {objective.describe(config.loss)}")
+        _say(
+            f"{loop.parameters:,} parameters in {config.dtype}; objective: {objective.describe(config.loss)}"
+        )
         _warn(config, corpus)
         loop.run()
         del loop
@@ -113,13 +115,23 @@ def _begin(config: Config, corpus: Corpus, folder: RunFolder, resumed: Checkpoin
 def _warn(config: Config, corpus: Corpus) -> None:
     loss, optimizer, vocabulary = config.loss, config.optimizer, corpus.vocabulary
     if loss.estimator == "negative_sampling":
-        _say("Warning: negative_sampling gives no language model, so its perplexities mean little. Try nce.")
+        _say(
+            "Warning: negative_sampling gives no language model, so its perplexities mean little. Try nce."
+        )
     if loss.divergence == "kl" and loss.power != 1:
         _say(f"Note: kl has no power, so loss.power={loss.power:g} is ignored.")
     if optimizer.schedule != "constant" and config.epochs > (optimizer.horizon or config.epochs):
-        _say(f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later ones keep its last rate.")
-    if corpus.unknown["valid"] and not vocabulary.counts[vocabulary.unk] and not config.data.word_dropout:
-        _say("Note: training never sees <unk>, so unknown words will score badly. Try data.word_dropout=true.")
+        _say(
+            f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later ones keep its last rate."
+        )
+    if (
+        corpus.unknown["valid"]
+        and not vocabulary.counts[vocabulary.unk]
+        and not config.data.word_dropout
+    ):
+        _say(
+            "Note: training never sees <unk>, so unknown words will score badly. Try data.word_dropout=true."
+        )
 
 
 def _finish(task: Task, folder: RunFolder) -> dict[str, Any]:

@@ -26,7 +26,11 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

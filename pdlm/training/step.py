@@ -52,9 +52,13 @@ class Trainer:
             init_key, key = jax.random.split(jax.random.key(seed))
             params = self._task.init(init_key)
             optimizer, carry = self._optimizer.init(params), self._task.fresh_carry()
-            return State(params, optimizer, carry, jax.random.key_data(key), jnp.int32(0), power, None)  # type: ignore[arg-type]
+            return State(
+                params, optimizer, carry, jax.random.key_data(key), jnp.int32(0), power, None
+            )  # type: ignore[arg-type]
 
-        return initial(jnp.uint32(self._config.seed), jnp.float32(self._config.loss.power))._replace(noise=noise)
+        return initial(
+            jnp.uint32(self._config.seed), jnp.float32(self._config.loss.power)
+        )._replace(noise=noise)
 
     def weights(self, state: State) -> Weights:
         """What is evaluated: the average, once the optimiser keeps one."""
@@ -68,37 +72,55 @@ class Trainer:
         """The state for the epoch after number `epoch`, counted from 1."""
         if self._averages:
             half_way = epoch == self._horizon // 2
-            state = state._replace(optimizer=optim.observe(state.optimizer, monitored, restart=half_way))
+            state = state._replace(
+                optimizer=optim.observe(state.optimizer, monitored, restart=half_way)
+            )
         return parallel.replicate(state._replace(carry=self._task.fresh_carry()))
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Array]:
         """The next state, and the batch's loss as a sum and a count."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        gradients, carry, loss = self._gradients(state, batch.examples, Keys.for_shard(key, len(batch.rate)))
+        gradients, carry, loss = self._gradients(
+            state, batch.examples, Keys.for_shard(key, len(batch.rate))
+        )
         update = update_rows if self._by_rows else update_dense
-        params, optimizer = update(self._optimizer, state.params, state.optimizer, gradients, batch.rate[0])
-        state = state._replace(params=params, optimizer=optimizer, carry=parallel.gather(carry), step=state.step + 1)
+        params, optimizer = update(
+            self._optimizer, state.params, state.optimizer, gradients, batch.rate[0]
+        )
+        state = state._replace(
+            params=params, optimizer=optimizer, carry=parallel.gather(carry), step=state.step + 1
+        )
         return state, parallel.total(loss)
 
     def _gradients(self, state: State, examples: Any, keys: Keys) -> tuple[Gradients, Any, Array]:
         """Differentiates model and objective apart, as the rows to score depend on the targets."""
         task, tables, carry = self._task, state.params["tables"], parallel.own_part(state.carry)
+        model_keys, noise_keys = keys.split(2)
 
-        def predict(model: Any, vectors: dict[str, Array]) -> tuple[tuple[Array, Array], Prediction]:
-            prediction = task.apply(model, vectors, examples, carry, keys.fold(0))
+        def predict(
+            model: Any, vectors: dict[str, Array]
+        ) -> tuple[tuple[Array, Array], Prediction]:
+            prediction = task.apply(model, vectors, examples, carry, model_keys)
             return (prediction.hidden, prediction.extra_loss), prediction
 
         read = task.rows(examples)
         vectors = {name: tables[name][ids] for name, ids in read.items()}
-        (hidden, _), backward, prediction = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
+        (hidden, _), backward, prediction = jax.vjp(
+            predict, state.params["model"], vectors, has_aux=True
+        )
 
-        candidates = self._objective.draw(state.noise, keys.fold(1), prediction.targets, prediction.previous)
+        candidates = self._objective.draw(
+            state.noise, noise_keys, prediction.targets, prediction.previous
+        )
         output = [tables[name] for name in task.output]
         if self._by_rows:
             scored, candidates = candidates.compact()
             output = [table[scored] for table in output]
         loss = functools.partial(
-            self._objective.loss, candidates=candidates, weights=prediction.weights, power=state.power
+            self._objective.loss,
+            candidates=candidates,
+            weights=prediction.weights,
+            power=state.power,
         )
         total, loss_backward, count = jax.vjp(loss, hidden, *output, has_aux=True)
 

@@ -62,7 +62,9 @@ class Task(Protocol):
     def rows(self, examples: Any) -> dict[str, Array]:
         """The ids that the examples read in each table."""
 
-    def apply(self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys) -> Prediction:
+    def apply(
+        self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys
+    ) -> Prediction:
         """Runs `params["model"]` for training. `vectors` are the rows that `rows` asked for."""
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:

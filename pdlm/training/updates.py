@@ -28,7 +28,11 @@ class Gradients(NamedTuple):
 
 
 def update_dense(
-    optimizer: optax.GradientTransformationExtraArgs, params: Params, state: Any, gradients: Gradients, rate: Array
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: Params,
+    state: Any,
+    gradients: Gradients,
+    rate: Array,
 ) -> tuple[Params, Any]:
     """Updates every parameter, as decay and averaging need."""
     tables = jax.tree.map(jnp.zeros_like, params["tables"]) | gradients.tables
@@ -40,7 +44,11 @@ def update_dense(
 
 
 def update_rows(
-    optimizer: optax.GradientTransformationExtraArgs, params: Params, state: Any, gradients: Gradients, rate: Array
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: Params,
+    state: Any,
+    gradients: Gradients,
+    rate: Array,
 ) -> tuple[Params, Any]:
     """Runs the optimiser on tables of just the rows read, at a cost that ignores their size."""
     read, tables = {}, {}
@@ -60,7 +68,9 @@ def update_rows(
         return read[str(keys[-1])] if keys[-2:-1] == ["tables"] else None
 
     def take(path: tuple[Any, ...], whole: Array) -> Array:
-        return whole if (ids := ids_at(path)) is None else whole.at[ids].get(mode="fill", fill_value=0)
+        return (
+            whole if (ids := ids_at(path)) is None else whole.at[ids].get(mode="fill", fill_value=0)
+        )
 
     def put(path: tuple[Any, ...], whole: Array, part: Array) -> Array:
         return part if (ids := ids_at(path)) is None else whole.at[ids].set(part, mode="drop")
@@ -68,4 +78,6 @@ def update_rows(
     few_params, few_state = jax.tree.map_with_path(take, (params, state))
     summed = {"tables": tables, "model": parallel.total(gradients.model)}
     updates, few_state = optimizer.update(summed, few_state, few_params, rate=rate)
-    return jax.tree.map_with_path(put, (params, state), (optax.apply_updates(few_params, updates), few_state))
+    return jax.tree.map_with_path(
+        put, (params, state), (optax.apply_updates(few_params, updates), few_state)
+    )

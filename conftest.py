@@ -1,0 +1,46 @@
+"""What the tests and the doctests share: the CPU, scratch caches and no network."""
+
+import os
+import socket
+
+import hypothesis
+import pytest
+
+# Set before JAX loads, and inherited by the processes that tests start.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+# At these sizes, optimising machine code takes far longer than running it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    import jax
+
+    scratch = tmp_path_factory.getbasetemp()
+    # Workers and subprocesses compile the same few programs over and over.
+    compiled = str(
+        (scratch.parent if "PYTEST_XDIST_WORKER" in os.environ else scratch) / "compiled"
+    )
+    jax.config.update("jax_compilation_cache_dir", compiled)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        if host not in (None, "localhost", "127.0.0.1", "::1"):
+            pytest.fail(f"a test reached for {host}")
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PDLM_CACHE_DIR", str(scratch / "cache"))
+        patch.setenv("TFDS_DATA_DIR", str(scratch / "tfds"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        patch.setenv("no_proxy", "*")
+        patch.setattr(socket, "getaddrinfo", loopback_only)
+        yield

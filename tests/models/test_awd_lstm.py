@@ -1,0 +1,82 @@
+"""Each regulariser of the recipe, on its own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pdlm
+from pdlm.config import ModelConfig
+from pdlm.models import dropout
+from pdlm.models.awd_lstm import AWDLSTM
+from pdlm.parallel import Keys
+
+KEY = jax.random.key(0)
+KEYS = Keys(jax.random.split(KEY, 4))
+WORDS = jnp.arange(18).reshape(3, 6) % 7
+VECTORS = jax.random.normal(KEY, (7, 16))[WORDS]
+
+
+def read(keys=KEYS, lengths=(6, 6, 6), **fields):
+    model = AWDLSTM(ModelConfig(features=16, hidden=12, layers=2, **fields))
+    arguments = (VECTORS, WORDS, jnp.array(lengths), model.fresh_carry(3))
+    return jax.jit(lambda: model.apply(model.init(KEY, *arguments), *arguments, keys))()
+
+
+@pytest.mark.parametrize(
+    ("preset", "words", "millions"), [("ptb", 10_000, 24), ("wt2", 33_278, 34)]
+)
+def test_the_papers_presets_have_the_papers_size(preset, words, millions):
+    model = AWDLSTM(pdlm.load_config(preset).model)
+    shapes = jax.eval_shape(
+        model.init, KEY, jnp.zeros((3, 6, 400)), WORDS, jnp.ones(3, int), model.fresh_carry(3)
+    )
+    assert round((sum(x.size for x in jax.tree.leaves(shapes)) + words * 401) / 1e6) == millions
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        "row_dropout",
+        "embedding_noise",
+        "input_dropout",
+        "hidden_dropout",
+        "output_dropout",
+        "weight_dropout",
+    ],
+)
+def test_each_regulariser_acts_in_training_only(field):
+    plain = read().hidden
+    assert np.abs(read(**{field: 0.5}).hidden - plain).max() > 1e-3
+    np.testing.assert_allclose(read(None, **{field: 0.5}).hidden, plain, atol=1e-6)
+
+
+def test_a_locked_mask_is_fixed_in_time_and_differs_between_sequences():
+    dropped = np.asarray(read(output_dropout=0.5).hidden) == 0
+    assert (dropped == dropped[:, :1]).all()
+    assert len({tuple(mask) for mask in dropped[:, 0]}) == 3
+
+
+def test_a_dropped_row_is_dropped_wherever_its_word_occurs():
+    words = jnp.arange(4000).reshape(2, 2000) % 2000
+    scale = np.asarray(dropout.drop_rows(KEY, jnp.ones((2, 2000, 3)), words, 0.1))
+    assert (scale == scale[:1, :, :1]).all()
+    assert (scale == 0).mean() == pytest.approx(0.1, abs=0.02)
+    assert scale.max() == pytest.approx(1 / 0.9)
+
+
+@pytest.mark.parametrize("rate", [0.5, 0.25, 0.125, 0.4, 0.65])
+def test_packed_masks_have_their_rate_and_independent_rows(rate):
+    kept = np.asarray(dropout.drop(KEY, jnp.ones((45, 20_000)), rate))
+    np.testing.assert_allclose((kept == 0).mean(1), rate, atol=0.015)
+    assert kept.mean() == pytest.approx(1, abs=0.01)
+    assert np.abs(np.corrcoef(kept) - np.eye(45)).max() < 0.04
+
+
+def test_the_penalties_are_mean_squares_that_ignore_padding():
+    options = {"lengths": (4, 4, 4), "activation_penalty": 2.0, "temporal_penalty": 3.0}
+    undropped, reading = read(**options).hidden[:, :4], read(output_dropout=0.5, **options)
+    expected = 2 * np.mean(reading.hidden[:, :4] ** 2) + 3 * np.mean(
+        np.diff(undropped, axis=1) ** 2
+    )
+    assert reading.penalty / 12 == pytest.approx(float(expected), rel=1e-5)

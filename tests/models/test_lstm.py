@@ -1,0 +1,82 @@
+"""The LSTM against `torch.nn.LSTM`, with the same weights."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pdlm.models.lstm import LSTM, LSTMState
+
+TIME, BATCH, INPUTS, FEATURES = 7, 3, 5, 6
+
+
+def draw(*shapes, seed):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+GATES, STATE = 4 * FEATURES, (BATCH, FEATURES)
+# kernel, recurrent, bias, inputs, hidden, cell
+POINT = draw(
+    (INPUTS, GATES), (FEATURES, GATES), (GATES,), (TIME, BATCH, INPUTS), STATE, STATE, seed=0
+)
+COTANGENTS = draw((TIME, *STATE), STATE, STATE, seed=1)
+
+
+def ours(point, lengths, reverse, dtype=jnp.float32):
+    kernel, recurrent, bias, inputs, *state = point
+    params = {"params": {"kernel": kernel, "recurrent": recurrent, "bias": bias}}
+    outputs, state = LSTM(FEATURES, dtype=dtype).apply(
+        params, inputs, LSTMState(*state), np.array(lengths), reverse=reverse
+    )
+    return [outputs, *state]
+
+
+def pytorchs(lengths, reverse):
+    torch = pytest.importorskip("torch")
+    rnn = torch.nn.utils.rnn
+    kernel, recurrent, bias, inputs, h, c = point = [
+        torch.tensor(x, requires_grad=True) for x in POINT
+    ]
+    weights = {
+        "weight_ih": kernel.T,
+        "weight_hh": recurrent.T,
+        "bias_ih": bias,
+        "bias_hh": torch.zeros(GATES),
+    }
+    weights = {f"{name}_l0{side}": x for name, x in weights.items() for side in ("", "_reverse")}
+    packed = rnn.pack_padded_sequence(inputs, lengths, enforce_sorted=False)
+    state = (torch.stack([h, h]), torch.stack([c, c]))
+    outputs, (h, c) = torch.func.functional_call(
+        torch.nn.LSTM(INPUTS, FEATURES, bidirectional=True), weights, (packed, state)
+    )
+    side = int(reverse)
+    results = [
+        rnn.pad_packed_sequence(outputs, total_length=TIME)[0].split(FEATURES, -1)[side],
+        h[side],
+        c[side],
+    ]
+    gradients = torch.autograd.grad(results, point, list(map(torch.tensor, COTANGENTS)))
+    return [x.detach().numpy() for x in results], [x.numpy() for x in gradients]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("lengths", [[7, 7, 7], [6, 1, 4]])
+def test_outputs_and_gradients_equal_pytorchs(lengths, reverse):
+    results, backward = jax.vjp(lambda point: ours(point, lengths, reverse), POINT)
+    chex.assert_trees_all_close(
+        (results, *backward(COTANGENTS)), pytorchs(lengths, reverse), atol=1e-4, rtol=0
+    )
+
+
+def test_an_empty_sequence_keeps_its_state():
+    outputs, hidden, cell = ours(POINT, [0, 7, 7], False)
+    assert not outputs[:, 0].any()
+    np.testing.assert_array_equal([hidden[0], cell[0]], [POINT[4][0], POINT[5][0]])
+
+
+def test_bfloat16_products_keep_float32_state_and_gradients():
+    results, backward = jax.vjp(lambda point: ours(point, [6, 1, 4], False, "bfloat16"), POINT)
+    chex.assert_type(jax.tree.leaves((results, backward(COTANGENTS))), jnp.float32)
+    chex.assert_trees_all_close(results, ours(POINT, [6, 1, 4], False), atol=0.1)

@@ -1,0 +1,101 @@
+"""A toy language, and ways to train on it and to look into a run."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import pdlm
+from pdlm.runs.folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+WORDS = ["café", "naïve", *(f"w{i}" for i in range(28))]
+SMALL = {
+    "model.features": 16,
+    "model.hidden": 12,
+    "batch_size": 4,
+    "window": 10,
+    "loss.samples": 8,
+    "eval.streams": 3,
+}
+# Every source of randomness and of state that the recipe has.
+RECIPE = {
+    "model.layers": 2,
+    "model.row_dropout": 0.1,
+    "model.embedding_noise": 0.1,
+    "model.hidden_dropout": 0.2,
+    "model.weight_dropout": 0.5,
+    "model.activation_penalty": 2,
+    "model.temporal_penalty": 1,
+    "data.word_dropout": True,
+    "optimizer.name": "asgd",
+    "optimizer.learning_rate": 10,
+    "optimizer.clip_norm": 0.25,
+    "optimizer.weight_decay": 1e-5,
+    "optimizer.patience": 0,
+}
+
+
+def toy_text(lines, seed):
+    """Lines in which a word is mostly followed by its neighbour, and otherwise Zipfian."""
+    rng, text = np.random.default_rng(seed), []
+    for _ in range(lines):
+        line = [rng.integers(len(WORDS))]
+        for _ in range(rng.integers(3, 12)):
+            line.append((line[-1] + 1 if rng.random() < 0.8 else rng.zipf(1.5) - 1) % len(WORDS))
+        text.append(" ".join(WORDS[i] for i in line) + "\n")
+    return "".join(text)
+
+
+def write_corpus(folder, **texts):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, (split, lines) in enumerate({"train": 200, "valid": 30, "test": 30}.items()):
+        (folder / f"{split}.txt").write_bytes(texts.get(split, toy_text(lines, seed)).encode())
+    return folder
+
+
+def small_config(source, fields=None):
+    return pdlm.load_config("tiny", SMALL | {"data.source": source} | (fields or {}))
+
+
+def train_flags(source, workdir, fields=None):
+    fields = SMALL | {"data.source": source} | (fields or {})
+    return [
+        "train",
+        f"--workdir={workdir}",
+        "--config=tiny",
+        *(f"--config.{k}={v}" for k, v in fields.items()),
+    ]
+
+
+def start(arguments, devices=1, **options):
+    """The `pdlm` command in a process of its own."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    return subprocess.Popen(
+        [sys.executable, "-m", "pdlm", *arguments], env=environment, **pipes | options
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out, err
+
+
+def latest(workdir):
+    return RunFolder(workdir).checkpoints.latest()
+
+
+def metrics(workdir):
+    """The rows of `metrics.jsonl`, timings aside."""
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    return [
+        {name: value for name, value in row.items() if name != "tokens_per_second"} for row in rows
+    ]

@@ -1,0 +1,14 @@
+import re
+import runpy
+
+import pytest
+
+from tests.support import ROOT
+
+
+def test_the_transformer_learns_and_calibration_restores_the_odds(capsys):
+    runpy.run_path(str(ROOT / "examples" / "transformer.py"), run_name="__main__")
+    raw, raw_odds, calibrated, odds = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
+    assert calibrated == pytest.approx(0.7**-0.7 * 0.3**-0.3, rel=0.02) and calibrated < raw
+    assert odds == pytest.approx(0.7, abs=0.02)
+    assert raw_odds == pytest.approx(1 / (1 + (3 / 7) ** (1 / 1.5)), abs=0.03)

@@ -1,0 +1,225 @@
+"""Whole runs in this process: every objective, optimiser and kind of update."""
+
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import pdlm
+from pdlm import losses, parallel
+from pdlm.data.corpus import load_corpus
+from pdlm.training.language_model import LanguageModelTask
+from pdlm.training.step import Trainer
+from tests.support import RECIPE, latest, metrics, small_config, write_corpus
+
+
+def build(source, fields):
+    config = small_config(source, fields)
+    task = LanguageModelTask(config, load_corpus(config.data))
+    trainer = Trainer(config, task)
+    return task, trainer, parallel.replicate(trainer.initial_state(task.noise()))
+
+
+def assert_learns(corpus, workdir, fields):
+    results = pdlm.train(small_config(corpus, fields), workdir)
+    first, second = (row["valid_calibrated_perplexity"] for row in metrics(workdir))
+    assert second < first < 32 and results["valid"]["calibrated_perplexity"] == second  # 32 words
+
+
+@pytest.mark.parametrize("family", losses.DIVERGENCES)
+@pytest.mark.parametrize("estimator", losses.ESTIMATORS)
+def test_every_family_trains_with_every_estimator(corpus, tmp_path, capsys, estimator, family):
+    fields = {
+        "loss.divergence": family,
+        "loss.power": 1.1,
+        "loss.estimator": estimator,
+        "loss.samples": 32,
+    }
+    if estimator == "negative_sampling":
+        pdlm.train(small_config(corpus, fields), tmp_path)
+        assert metrics(tmp_path)[1]["train_loss"] < metrics(tmp_path)[0]["train_loss"]
+    else:
+        assert_learns(corpus, tmp_path, fields)
+    assert ("gives no language model" in capsys.readouterr().err) == (
+        estimator == "negative_sampling"
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loss.noise": "uniform", "loss.samples": 100, "loss.mask_hits": True},
+        {"loss.noise": "log_uniform", "loss.per_token": True, "dtype": "bfloat16"},
+        {"loss.noise": "bigram", "loss.distortion": 0.75, "loss.samples": 16},
+        {
+            "optimizer.updates": "rows",
+            "optimizer.weight_decay": 0.1,
+            "optimizer.schedule": "cosine",
+            "optimizer.warmup_steps": 5,
+        },
+    ],
+    ids=lambda fields: next(iter(fields.values())),
+)
+def test_other_noises_precisions_and_updates(corpus, tmp_path, fields):
+    sampled = {"loss.divergence": "alpha", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}
+    assert_learns(corpus, tmp_path, sampled | fields)
+    assert (
+        pdlm.evaluate(tmp_path)["calibrated_perplexity"]
+        == metrics(tmp_path)[-1]["valid_calibrated_perplexity"]
+    )
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
+    def params(updates):
+        fields = {
+            "optimizer.name": "sgd",
+            "optimizer.learning_rate": 1,
+            "optimizer.clip_norm": 0.1,
+            "optimizer.updates": updates,
+        }
+        task, trainer, state = build(
+            corpus,
+            fields | {"loss.estimator": "nce", "loss.per_token": per_token, "loss.samples": 9},
+        )
+        for batch in task.batches(0, 0, 30):
+            state, _ = trainer.step(state, batch)
+        return state.params
+
+    chex.assert_trees_all_close(params("rows"), params("dense"), atol=1e-5)
+
+
+def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
+    torch = pytest.importorskip("torch")
+    from benchmarks.torch_awd_lstm import Peer
+
+    no_masks = {
+        f"model.{name}_dropout": 0 for name in ("row", "input", "hidden", "output", "weight")
+    }
+    fields = (
+        RECIPE
+        | no_masks
+        | {"model.embedding_noise": 0, "optimizer.weight_decay": 0.01, "random_windows": True}
+    )
+    task, trainer, state = build(corpus, fields)
+    peer = Peer(small_config(corpus, fields), np.ones(32))
+
+    def as_torch(params):
+        named = {"table": params["tables"]["words"], "bias": params["tables"]["bias"]}
+        for i, layer in enumerate(params["model"].values()):
+            own = {
+                "weight_ih": layer["kernel"].T,
+                "weight_hh": layer["recurrent"].T,
+                "bias_ih": layer["bias"],
+            }
+            named |= {f"layers.{i}.{name}_l0": x for name, x in own.items()}
+        return {name: torch.tensor(np.array(x)) for name, x in named.items()}
+
+    peer.model.load_state_dict(as_torch(state.params), strict=False)
+    for layer in peer.model.layers:  # PyTorch has a second bias, which is redundant.
+        layer.bias_hh_l0.requires_grad_(False).zero_()
+    padded = (b for b in task.batches(0, 0, 0) if b.examples.words.shape[1] - 1 == 9)
+    for batch in [next(padded), next(padded), next(padded)]:
+        state, loss = trainer.step(state, batch)
+        expected = peer.step(batch.examples.words[:, : 1 + batch.examples.lengths[0]])
+        assert loss[0] / loss[1] == pytest.approx(expected, rel=1e-5)
+    for name, value in as_torch(state.params).items():
+        np.testing.assert_allclose(value, peer.model.state_dict()[name], atol=1e-5, err_msg=name)
+
+
+def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus):
+    task, trainer, state = build(corpus, {"random_windows": True})
+    tokens = 0
+    for epoch in range(3):
+        for batch in task.batches(0, epoch, 0):
+            state, loss = trainer.step(state, batch)
+            tokens += loss[1]
+    assert 1 < trainer.step.compilations <= 8
+    assert tokens == 3 * len(load_corpus(small_config(corpus).data).splits["train"])
+
+
+def test_the_power_and_the_seed_are_no_part_of_the_compiled_step(corpus):
+    def program(power, seed):
+        task, trainer, state = build(
+            corpus, {"loss.divergence": "beta", "loss.power": power, "seed": seed}
+        )
+        batch = jax.tree.map(lambda x: x[None], next(task.batches(seed, 0, 0)))
+        return trainer.step._pmap.lower(state, batch).as_text()
+
+    assert program(0.9, 1) == program(1.1, 2)
+
+
+def test_every_parameter_is_averaged_and_the_average_is_evaluated(corpus):
+    task, trainer, state = build(corpus, RECIPE)
+    state = trainer.end_epoch(trainer.end_epoch(state, 1, 1.0), 2, 2.0)
+    iterates = []
+    for batch in task.batches(0, 0, task.steps(0, 0) - 4):
+        state, _ = trainer.step(state, batch)
+        iterates.append(jax.tree.map(np.array, state.params))
+    mean = jax.tree.map(lambda *x: np.mean(x, 0), *iterates)
+    chex.assert_trees_all_close(jax.device_get(trainer.weights(state).params), mean, atol=1e-6)
+    assert (
+        np.abs(
+            mean["model"]["layer_0"]["recurrent"] - iterates[-1]["model"]["layer_0"]["recurrent"]
+        ).max()
+        > 1e-4
+    )
+
+
+def test_word_dropout_replaces_inputs_and_targets_and_enters_the_noise(tmp_path):
+    once, thrice = (" ".join(f"{name}{i}" for i in range(1000)) + "\n" for name in "ab")
+    source = write_corpus(tmp_path, train=once + 3 * thrice)
+    config = small_config(source, {"data.word_dropout": True})
+    corpus = load_corpus(config.data)
+    task, unk = LanguageModelTask(config, corpus), corpus.vocabulary.unk
+    dropped = sum((batch.examples.words[:, 1:] == unk).sum() for batch in task.batches(0, 0, 0))
+    assert dropped == pytest.approx(1000 / 2 + 3000 / 4, rel=0.06)
+    # The 1,000 halves that words seen once keep are floored at 1.
+    assert np.exp(task.noise().log_prob(unk)) == pytest.approx(1250 / (4004 + 500), rel=1e-4)
+
+
+def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_path):
+    other = write_corpus(tmp_path / "other", valid="unseen words\n" * 9)
+    fields = {
+        "max_steps": 3,
+        "loss.estimator": "nce",
+        "loss.divergence": "alpha",
+        "loss.power": 0.9,
+    }
+    plain, unseen = (
+        pdlm.train(small_config(c, fields), tmp_path / f"run{i}")
+        for i, c in enumerate((corpus, other))
+    )
+    chex.assert_trees_all_equal(latest(tmp_path / "run0").arrays, latest(tmp_path / "run1").arrays)
+    assert plain["test"] == unseen["test"]
+    assert unseen["valid"]["unknown"]["tokens"] == 18 and np.isfinite(
+        unseen["valid"]["calibrated_perplexity"]
+    )
+
+
+def test_the_best_epoch_is_reported_not_the_last(tmp_path):
+    source = write_corpus(tmp_path / "corpus", train="a b c\n" * 60, valid="c b a\n")
+    results = pdlm.train(small_config(source, {"epochs": 5, "monitor": "raw"}), tmp_path / "run")
+    perplexities = [row["valid_perplexity"] for row in metrics(tmp_path / "run")]
+    assert results["valid"]["perplexity"] == perplexities[0] < perplexities[-1]
+    assert sorted(path.name[-2:] for path in (tmp_path / "run" / "checkpoints").iterdir()) == [
+        "06",
+        "24",
+        "30",
+    ]
+
+
+def test_the_run_folder_holds_the_documented_fields(trained):
+    stored = json.loads((trained / "config.json").read_text())
+    assert stored["format_version"] == 1 and stored["versions"]["jax"] == jax.__version__
+    assert len(stored["corpus"]["checksum"]) == 64 and stored["optimizer"]["horizon"] == 3
+    rows = [json.loads(line) for line in (trained / "metrics.jsonl").read_text().splitlines()]
+    assert [row["epoch"] for row in rows] == [1, 2, 3] and all(
+        row["tokens_per_second"] > 0 for row in rows
+    )
+    # A sampled loss is far below a cross-entropy, and is never turned into a perplexity.
+    assert [
+        name for name in rows[0] if "perplexity" in name and not name.startswith("valid_")
+    ] == []
