@@ -5,15 +5,13 @@ taking turns. Only pdlm pads, and its padding counts against it.
 """
 
 import itertools
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from absl import app, flags
 
+from benchmarks.machine import processor
 from pdlm.allocator import keep_freed_memory
 
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "turns that each side takes", lower_bound=1)
@@ -21,17 +19,6 @@ _STEPS = flags.DEFINE_integer("steps", 4, "steps in a turn", lower_bound=1)
 _TUNED = flags.DEFINE_boolean(
     "tuned_allocator", True, "tune malloc for both, as the pdlm command does"
 )
-
-
-def processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if not cpuinfo.exists():
-        return platform.processor()
-    fields = dict(
-        re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(encoding="utf-8"), re.MULTILINE)
-    )
-    name, cores = fields.get("model name", platform.machine()), int(fields["processor"]) + 1
-    return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')}), {cores} cores"
 
 
 def seconds(work: Callable[[], None]) -> float:
@@ -55,7 +42,7 @@ def compare(estimator: str) -> str:
     corpus = load_corpus(config.data)
     task = LanguageModelTask(config, corpus)
     trainer, peer = Trainer(config, task), Peer(config, corpus.vocabulary.counts)
-    state = parallel.replicate(trainer.initial_state(task.noise()))
+    state = parallel.replicate(trainer.initial_state())
     batches = task.batches(config.seed, 0, 0)
 
     def ours() -> None:
@@ -78,7 +65,8 @@ def compare(estimator: str) -> str:
     del rates[0]  # The first round warms both up.
     ratios = [us / them for us, them in rates]
     us, them = map(statistics.median, zip(*rates, strict=True))
-    return f"| {estimator} | {us:,.0f} | {them:,.0f} | {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
+    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+    return f"| {estimator} | {us:,.0f} | {them:,.0f} | {ratio} |"
 
 
 def main(argv: Sequence[str]) -> None:

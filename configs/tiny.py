@@ -14,6 +14,7 @@ def get_config() -> Config:
             features=32,
             hidden=32,
             layers=1,
+            unigram_bias=True,
             input_dropout=0.1,
             output_dropout=0.1,
             weight_dropout=0.1,

@@ -9,6 +9,10 @@ class UserError(Exception):
     """Bad input or a bad environment. The message names the cause and the fix."""
 
 
+class HostLost(UserError):
+    """Another process of a run on several hosts has died."""
+
+
 def did_you_mean(name: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the nearest choice; failing that `otherwise`, or all choices."""
     choices = list(choices)

@@ -151,7 +151,7 @@ def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noi
 def restore_noise(arrays: dict[str, Any]) -> Noise:
     """The noise whose tables a checkpoint holds, by field name."""
     bigrams = noises._Bigrams(**arrays["bigrams"]) if "bigrams" in arrays else None
-    return Noise(**arrays | {"bigrams": bigrams})
+    return Noise(arrays["log_q"], arrays["threshold"], arrays["alias"], bigrams)
 
 
 def describe(loss: LossConfig) -> str:

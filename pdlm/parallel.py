@@ -4,8 +4,10 @@ State is replicated and has no device axis; only batches are split. So the same
 arrays serve, and the same checkpoint loads, on any number of devices.
 """
 
+import contextlib
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from pdlm.errors import UserError
+from pdlm.errors import HostLost, UserError
 
 _AXIS = "devices"
 
@@ -125,7 +127,8 @@ def device_count() -> int:
         return jax.device_count()
     except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"JAX cannot start its back end: {error} Install pdlm[cuda] or pdlm[tpu], or set JAX_PLATFORMS=cpu."
+            f"JAX cannot start its back end: {error} Install pdlm[cuda] or pdlm[tpu], or set "
+            "JAX_PLATFORMS=cpu."
         ) from error
 
 
@@ -148,9 +151,29 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         jax.distributed.initialize(coordinator, processes, process_id)
     except (ValueError, RuntimeError) as error:
         raise UserError(
-            f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside Slurm "
-            "or a TPU pod, give --coordinator=HOST:PORT, --processes and --process_id."
+            f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside "
+            "Slurm or a TPU pod, give --coordinator=HOST:PORT, --processes and --process_id."
         ) from error
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Words the two failures of a device that are no bug: no memory, and a lost host."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if isinstance(error, MemoryError) or re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
+            raise UserError(
+                "Out of memory. Lower batch_size, window, loss.samples or the model's size."
+            ) from error
+        if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE", str(error)):
+            raise HostLost(
+                "Lost contact with another process. The checkpoints are whole: start all "
+                "processes again to continue."
+            ) from error
+        raise
 
 
 def is_primary() -> bool:

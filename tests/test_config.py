@@ -34,7 +34,8 @@ def test_a_config_file(tmp_path):
     def load(line):
         path = tmp_path / "mine.py"
         path.write_text(
-            f"import pdlm\ndef get_config():\n    c = pdlm.load_config('tiny')\n    {line}\n    return c\n"
+            f"import pdlm\ndef get_config():\n    c = pdlm.load_config('tiny')\n    {line}\n    "
+            "return c\n"
         )
         return pdlm.load_config(path, {"seed": 4})
 

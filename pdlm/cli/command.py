@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from absl import flags
+from absl.flags import FlagValues
 
 from pdlm.errors import UserError, did_you_mean
 from pdlm.fields import Rule, find, settings
@@ -40,7 +41,7 @@ class Command:
 
     name: str
     summary: str
-    action: Callable[[flags.FlagValues], None]
+    action: Callable[[FlagValues], None]
     flags: Sequence[Flag]
 
     def run(self, arguments: Sequence[str]) -> None:
@@ -49,8 +50,8 @@ class Command:
         else:
             self.action(self._parse(arguments))
 
-    def _parse(self, arguments: Sequence[str]) -> flags.FlagValues:
-        values = flags.FlagValues()
+    def _parse(self, arguments: Sequence[str]) -> FlagValues:
+        values = FlagValues()
         for flag in self.flags:
             _DEFINE[flag.kind](flag.name, flag.default, flag.doc, flag_values=values)
         if CONFIG in self.flags:
@@ -79,7 +80,8 @@ class Command:
             raise UserError(f"{str(error).rstrip('.')}. {usage}") from None
         if extra:
             raise UserError(
-                f"pdlm {self.name} takes only flags, written --NAME=VALUE, not {extra[0]!r}. {usage}"
+                f"pdlm {self.name} takes only flags, written --NAME=VALUE, not {extra[0]!r}. "
+                f"{usage}"
             )
         for flag in self.flags:
             if flag.required and values[flag.name].value is None:
@@ -106,7 +108,7 @@ class Command:
         return "\n".join(lines)
 
 
-def config_from(values: flags.FlagValues) -> "Config":
+def config_from(values: FlagValues) -> "Config":
     """The config that `--config` and its `--config.FIELD` flags describe."""
     from pdlm.presets import load_config
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from pdlm import __version__
 from pdlm.allocator import keep_freed_memory
 from pdlm.cli.commands import COMMANDS
-from pdlm.errors import UserError, did_you_mean
+from pdlm.errors import HostLost, UserError, did_you_mean
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -22,7 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, HostLost):
+            os._exit(1)  # An orderly exit would wait minutes for the dead process.
         sys.exit(1)
     except KeyboardInterrupt as stop:
         print(str(stop) or "Interrupted.", file=sys.stderr)

@@ -85,7 +85,7 @@ def padded_lengths(window: int) -> tuple[int, ...]:
         for n in lengths
     }
 
-    # best[n]: the mean padded length of the windows up to n, and the shapes, ending in n, that give it.
+    # best[n]: the least mean padded length of windows up to n, and the shapes that give it.
     best: dict[int, tuple[float, tuple[int, ...]]] = {n: (n * below[n], (n,)) for n in lengths}
     for _ in range(MOST_SHAPES - 1):
         best = {

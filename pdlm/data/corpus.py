@@ -121,7 +121,8 @@ def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
     vocabulary = Vocabulary.select(words, counts, data.min_count, data.max_vocabulary)
     if len(vocabulary) == 2:
         raise UserError(
-            f"No word of {parts['train'].name} is left with data.min_count={data.min_count}. Lower it, or add text."
+            f"No word of {parts['train'].name} is left with data.min_count={data.min_count}. "
+            "Lower it, or add text."
         )
     final = WordIds(vocabulary.words).encode(words)
 
@@ -172,8 +173,8 @@ def _hold_out(spans: dict[str, range], data: DataConfig, draft: Path, name: str)
         size, stop = int(total * share), spans["train"].stop
         if size < 2:
             raise UserError(
-                f"{name} is too short to split: data.{split}_share={share} of its {total} tokens is "
-                "less than 2. Add text, raise the share, or give a folder of splits."
+                f"{name} is too short to split: data.{split}_share={share} of its {total} tokens "
+                "is less than 2. Add text, raise the share, or give a folder of splits."
             )
         cut = stop - size
         near = range(cut - 1, cut + min(size // 2, _CHUNK - 1) - 1)

@@ -59,8 +59,9 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
             before = error.object[: error.start].decode(encoding, "replace")
             line += newlines.decode(before, True).count("\n")
             raise UserError(
-                f"{name}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding}. "
-                f"Set {encoding_option} to the file's encoding (cp1252 and latin-1 are common), or save it as UTF-8."
+                f"{name}, line {line}: byte {error.object[error.start]:#04x} is not valid "
+                f"{encoding}. Set {encoding_option} to the file's encoding (cp1252 and latin-1 "
+                "are common), or save it as UTF-8."
             ) from None
         except UnicodeError as error:
             raise UserError(

@@ -102,8 +102,8 @@ def _split_files(folder: Path) -> dict[str, Path]:
             )
         if len(matches) > 1:
             raise UserError(
-                f"data.source={folder} has several {split} files: {', '.join(p.name for p in matches)}. "
-                "Keep one in the folder."
+                f"data.source={folder} has several {split} files: "
+                f"{', '.join(p.name for p in matches)}. Keep one in the folder."
             )
         chosen[split] = matches[0]
     return chosen

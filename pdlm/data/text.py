@@ -56,7 +56,8 @@ def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
         text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
         if re.search("[\ud800-\udfff]", text):
             raise UserError(
-                f"{name}, record {number}: the text holds half a Unicode character. Mend or remove it."
+                f"{name}, record {number}: the text holds half a Unicode character. Mend or "
+                "remove it."
             )
         chunks = _tokenize([text or "\n"], f"{name}, record {number}", data)
         if tokens := [EOS if token == LINE_END else token for chunk in chunks for token in chunk]:
@@ -96,8 +97,9 @@ def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> Tokens:
             for offset, line in enumerate([*lines, f"{rest} {held}"]):
                 if max(map(len, line.split()), default=0) > MAX_TOKEN_CHARACTERS:
                     raise UserError(
-                        f"{name}, line {number + offset}: a token is longer than {MAX_TOKEN_CHARACTERS:,} "
-                        "characters. Separate words with spaces, or remove the line."
+                        f"{name}, line {number + offset}: a token is longer than "
+                        f"{MAX_TOKEN_CHARACTERS:,} characters. Separate words with spaces, or "
+                        "remove the line."
                     )
         number += len(lines)
         yield tokens

@@ -36,8 +36,9 @@ def open_dataset(name: str, field: str) -> Any:
     except Exception as error:  # A builder is arbitrary code, and many of them need TensorFlow.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise UserError(
-            f"Cannot load data.source=tfds:{name} ({type(error).__name__}: {cause}). Build it elsewhere with "
-            f"`tfds build {name} --file_format=array_record`, and point TFDS_DATA_DIR at the result."
+            f"Cannot load data.source=tfds:{name} ({type(error).__name__}: {cause}). Build it "
+            f"elsewhere with `tfds build {name} --file_format=array_record`, and point "
+            "TFDS_DATA_DIR at the result."
         ) from error
     return builder
 
@@ -64,6 +65,6 @@ def texts(builder: Any, split: str, field: str) -> Iterator[str]:
             yield value if isinstance(value, str) else value.decode()
         except (AttributeError, UnicodeDecodeError):
             raise UserError(
-                f"tfds:{builder.name}, {split} example {number}: data.text_field={field!r} holds no "
-                "UTF-8 text. Name a text feature."
+                f"tfds:{builder.name}, {split} example {number}: data.text_field={field!r} holds "
+                "no UTF-8 text. Name a text feature."
             ) from None

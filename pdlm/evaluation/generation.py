@@ -48,9 +48,10 @@ class Generator:
     ) -> Iterator[int]:
         """The ids that follow `<eos>` and `prompt`, without end."""
         carry, rng = self._readout.model.fresh_carry(1), np.random.default_rng(seed)
-        *context, word = self._readout.vocabulary.eos, *prompt.tolist()
-        for earlier in context:
-            _, carry = self._advance(weights, earlier, carry)
+        word = self._readout.vocabulary.eos
+        for following in prompt.tolist():
+            _, carry = self._advance(weights, word, carry)
+            word = following
         while True:
             logits, carry = self._advance(weights, word, carry)
             probabilities = truncated(np.asarray(logits[calibrated]), temperature, top_k, top_p)

@@ -49,7 +49,7 @@ def calibrate_logits(
         return scaled
     if log_q is None:
         raise ValueError(f"calibrating {divergence} with {estimator} needs the noise: pass log_q")
-    return scaled + (1 - t) * finite_log_q(log_q)
+    return scaled + (1 - t) * finite_log_q(log_q, logits)
 
 
 def counterpart_perplexity(mean_loss: ArrayLike, *, divergence: str, power: ArrayLike) -> Array:

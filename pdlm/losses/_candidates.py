@@ -52,8 +52,10 @@ def candidates(
         live &= jnp.broadcast_to(jnp.asarray(where, bool), target.shape)
 
     return Candidates(
-        target=jnp.where(live, target - finite_log_q(target_log_q), 0),
-        noise=jnp.where(live[..., None], floored(noise - finite_log_q(noise_log_q), kept), 0),
+        target=jnp.where(live, target - finite_log_q(target_log_q, target), 0),
+        noise=jnp.where(
+            live[..., None], floored(noise - finite_log_q(noise_log_q, noise), kept), 0
+        ),
         kept=kept | ~live[..., None],
         live=live,
     )

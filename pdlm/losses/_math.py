@@ -32,9 +32,9 @@ def floored(x: Array, keep: ArrayLike = True) -> Array:
     return jnp.where(jnp.logical_and(keep, ~(x < RULED_OUT)), x, RULED_OUT)
 
 
-def finite_log_q(log_q: ArrayLike) -> Array:
-    """Noise log-probabilities, with a tiny probability in place of 0."""
-    log_q = widen(log_q)
+def finite_log_q(log_q: ArrayLike, like: Array) -> Array:
+    """Noise log-probabilities, in the scores' precision, with a tiny probability in place of 0."""
+    log_q = jnp.asarray(log_q, like.dtype)
     return jnp.where(jnp.isneginf(log_q), _NEVER_DRAWN, log_q)
 
 

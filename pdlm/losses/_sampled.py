@@ -111,7 +111,7 @@ def importance_loss(
     Arguments and result are those of `sampled_softmax_loss`, less `target_log_q`.
     """
     s = candidates(target_logits, noise_logits, 0.0, 0.0, noise_where, where)
-    log_kq = finite_log_q(noise_log_q) + math.log(s.noise.shape[-1])
+    log_kq = finite_log_q(noise_log_q, s.noise) + math.log(s.noise.shape[-1])
     log_kq = jnp.where(s.kept & s.live[..., None], log_kq, 0)
     top = jax.lax.stop_gradient(jnp.maximum(s.target, s.noise.max(-1)))
     target, noise = s.target - top, s.noise - top[..., None]

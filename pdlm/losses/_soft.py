@@ -30,7 +30,8 @@ def _difference(high: Array, low: Array, log_ratio: Array, t: Array) -> Array:
 def kl_divergence(log_a: ArrayLike, log_b: ArrayLike) -> Array:
     """Generalised Kullback-Leibler divergence, Σ [a log(a/b) - a + b].
 
-    >>> print(f"{kl_divergence(jnp.log(jnp.array([1.0, 0.0])), jnp.log(jnp.array([0.5, 0.5]))):.4f}")
+    >>> a, b = jnp.array([1.0, 0.0]), jnp.array([0.5, 0.5])
+    >>> print(f"{kl_divergence(jnp.log(a), jnp.log(b)):.4f}")
     0.6931
 
     Args:

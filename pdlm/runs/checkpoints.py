@@ -94,8 +94,8 @@ class Checkpoints:
             )
             raise UserError(
                 f"Cannot write the checkpoint of step {progress.step} in {self.folder}: "
-                f"{cause[0] if cause else str(error).splitlines()[0]}. Earlier checkpoints are whole. "
-                "Free some space, then run the same command again."
+                f"{cause[0] if cause else str(error).splitlines()[0]}. Earlier checkpoints are "
+                "whole. Free some space, then run the same command again."
             ) from error
         kept = {step for p in (progress, previous) if p for step in (p.step, p.best_step)}
         for step in set(self.steps()) - kept:
@@ -109,7 +109,8 @@ class Checkpoints:
             if checkpoint := self._read(step):
                 if step != steps[0]:
                     say(
-                        f"Warning: {self.path(steps[0])} is damaged. Falling back to the checkpoint of step {step}."
+                        f"Warning: {self.path(steps[0])} is damaged. Falling back to the "
+                        f"checkpoint of step {step}."
                     )
                 return checkpoint
         if steps:
@@ -132,7 +133,8 @@ class Checkpoints:
         if best := self._read(step):
             return best
         say(
-            f"Warning: the best checkpoint, {self.path(step)}, is damaged. Using that of step {latest.progress.step}."
+            f"Warning: the best checkpoint, {self.path(step)}, is damaged. Using that of step "
+            f"{latest.progress.step}."
         )
         return latest
 

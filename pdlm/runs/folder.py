@@ -60,7 +60,8 @@ class RunFolder:
                 lock.acquire()
             except filelock.Timeout:
                 raise UserError(
-                    f"Another process is training in {self.path}. Wait for it, stop it, or choose another --workdir."
+                    f"Another process is training in {self.path}. Wait for it, stop it, or choose "
+                    "another --workdir."
                 ) from None
         try:
             files.remove_partials(self.path)
@@ -83,8 +84,8 @@ class RunFolder:
             stored = json.loads(content)
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(
-                    f"{self.path} has format version {stored['format_version']}, and this pdlm reads up to "
-                    f"{FORMAT_VERSION}. Upgrade pdlm."
+                    f"{self.path} has format version {stored['format_version']}, and this pdlm "
+                    f"reads up to {FORMAT_VERSION}. Upgrade pdlm."
                 )
             try:
                 return Record(from_dict(stored), stored["corpus"]["checksum"])

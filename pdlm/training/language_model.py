@@ -26,6 +26,17 @@ _TABLE_BOUND = 0.1
 _FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
 
 
+def check_long_enough(config: Config, corpus: Corpus) -> None:
+    """Refuses a text that cannot give each sequence of a batch two tokens."""
+    tokens = len(corpus.splits["train"])
+    if tokens < 2 * config.batch_size:
+        raise UserError(
+            f"data.source={config.data.source} is too short: it has {tokens} training tokens, and "
+            f"batch_size={config.batch_size} needs {2 * config.batch_size}. Add text, or lower "
+            "batch_size."
+        )
+
+
 class LanguageModelTask:
     """Predicts each word of a corpus from those before it. See `Task` for the methods."""
 
@@ -33,12 +44,6 @@ class LanguageModelTask:
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self._config, self._corpus, self._vocabulary = config, corpus, corpus.vocabulary
-        tokens = len(corpus.splits["train"])
-        if tokens < 2 * config.batch_size:
-            raise UserError(
-                f"data.source={config.data.source} is too short: it has {tokens} training tokens, and "
-                f"batch_size={config.batch_size} needs {2 * config.batch_size}. Add text, or lower batch_size."
-            )
         self._streams = batching.split_streams(
             corpus.splits["train"], config.batch_size, self._vocabulary.eos
         )

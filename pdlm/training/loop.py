@@ -41,7 +41,7 @@ class Loop:
     ) -> None:
         self._config, self._task, self._folder = config, task, folder
         self._trainer = Trainer(config, task)
-        state = self._trainer.initial_state(task.noise())
+        state = self._trainer.initial_state()
         self._state = parallel.replicate(resumed.fill(state) if resumed else state)
         self._progress = resumed.progress if resumed else Progress()
         self._saved = copy.deepcopy(self._progress) if resumed else None
@@ -55,10 +55,6 @@ class Loop:
 
     def run(self) -> None:
         config, progress = self._config, self._progress
-        left = sum(
-            self._task.steps(config.seed, epoch) for epoch in range(progress.epoch, config.epochs)
-        )
-        total = min(progress.step - progress.cursor + left, config.max_steps or math.inf)
         options = {
             "initial": progress.step,
             "bar_format": _BAR,
@@ -67,7 +63,7 @@ class Loop:
         }
         with (
             deferred_signals() as self._signals,
-            progress_bar("", int(total), **options) as self._bar,
+            progress_bar("", self._last_step(), **options) as self._bar,
         ):
             while not is_finished(config, progress):
                 self._bar.set_description_str(
@@ -76,6 +72,14 @@ class Loop:
                 self._train_epoch()
                 self._validate()
                 self._save()
+
+    def _last_step(self) -> int:
+        config, step = self._config, self._progress.step - self._progress.cursor
+        for epoch in range(self._progress.epoch, config.epochs):
+            step += self._task.steps(config.seed, epoch)
+            if config.max_steps and step >= config.max_steps:
+                return config.max_steps
+        return step
 
     def _train_epoch(self) -> None:
         config, progress = self._config, self._progress
@@ -127,7 +131,8 @@ class Loop:
             self._lap()
         if stop:
             raise Stopped(
-                f"Stopped at step {progress.step}, with nothing lost. Run the same command to continue.",
+                f"Stopped at step {progress.step}, with nothing lost. Run the same command to "
+                "continue.",
                 self._signals[0] if self._signals else signal.SIGTERM,
             )
 
@@ -175,8 +180,10 @@ class Loop:
                 f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
             )
         return UserError(
-            f"{what}, so training stopped. Lower optimizer.learning_rate={self._config.optimizer.learning_rate:g}, "
-            f"set optimizer.clip_norm, or move loss.power={self._config.loss.power:g} towards 1. {kept}"
+            f"{what}, so training stopped. Lower "
+            f"optimizer.learning_rate={self._config.optimizer.learning_rate:g}, set "
+            f"optimizer.clip_norm, or move loss.power={self._config.loss.power:g} towards 1. "
+            f"{kept}"
         )
 
 

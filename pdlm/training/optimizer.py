@@ -49,7 +49,7 @@ def _scale_by_rate() -> optax.GradientTransformationExtraArgs:
 
 def _schedule(config: OptimizerConfig, horizon_steps: int) -> optax.Schedule:
     peak, warmup = config.learning_rate, config.warmup_steps
-    falling = max(horizon_steps - warmup, 1)
+    falling = min(max(horizon_steps - warmup, 1), 2**31 - 1)
     after_warmup = {
         "constant": optax.constant_schedule(peak),
         "linear": optax.linear_schedule(peak, peak * _FINAL_RATE, falling),

@@ -34,11 +34,13 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
             changes.append(f"{new.name}={new.value} (was {old.value})")
     if changes:
         raise UserError(
-            f"{workdir} holds a run with other settings: {', '.join(changes)}. Choose a new --workdir, "
-            f"or continue with --config={workdir / 'config.json'}; only epochs and max_steps may grow."
+            f"{workdir} holds a run with other settings: {', '.join(changes)}. Choose a new "
+            f"--workdir, or continue with --config={workdir / 'config.json'}; only epochs and "
+            "max_steps may grow."
         )
     if checksum != record.corpus_checksum:
         raise UserError(
-            f"The text of data.source={config.data.source} is not the text that the run in {workdir} was "
-            f"trained on, from {record.config.data.source}. Restore that text, or choose a new --workdir."
+            f"The text of data.source={config.data.source} is not the text that the run in "
+            f"{workdir} was trained on, from {record.config.data.source}. Restore that text, or "
+            "choose a new --workdir."
         )

@@ -15,7 +15,7 @@ from pdlm.presets import load_config
 from pdlm.runs.checkpoints import Checkpoint
 from pdlm.runs.folder import RunFolder
 from pdlm.training import resuming
-from pdlm.training.language_model import LanguageModelTask
+from pdlm.training.language_model import LanguageModelTask, check_long_enough
 from pdlm.training.loop import Loop, is_finished
 from pdlm.training.task import Task
 
@@ -49,16 +49,13 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
     _check_devices(config)
     _say(parallel.describe())
     corpus = load_corpus(config.data)
+    check_long_enough(config, corpus)
+    folder.find_record()  # Refuses another program's folder before a lock is left in it.
 
-    with contextlib.ExitStack() as stack:
-        # Built before the folder is touched, since it refuses a corpus that is too short.
-        record = folder.find_record()
-        stored = record.config if record and folder.checkpoints.steps() else None
-        task = LanguageModelTask(resuming.settle(config, stored), corpus)
-
+    with parallel.explained_failures(), contextlib.ExitStack() as stack:
         parallel.on_primary(lambda: stack.enter_context(folder.lock()))
         resumed = folder.checkpoints.latest()
-        config = resuming.settle(config, stored)
+        config = resuming.settle(config, folder.record().config if resumed else None)
         if resumed:
             resuming.check_continues(config, corpus.checksum, folder.record(), folder.path)
             if is_finished(config, resumed.progress) and (results := folder.find_results()):
@@ -67,10 +64,12 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         _say(corpus.describe())
         _begin(config, corpus, folder, resumed)
 
+        task = LanguageModelTask(config, corpus)
         loop = Loop(config, task, folder, resumed)
         del resumed
         _say(
-            f"{loop.parameters:,} parameters in {config.dtype}; objective: {objective.describe(config.loss)}"
+            f"{loop.parameters:,} parameters in {config.dtype}; objective: "
+            f"{objective.describe(config.loss)}"
         )
         _warn(config, corpus)
         loop.run()
@@ -116,13 +115,17 @@ def _warn(config: Config, corpus: Corpus) -> None:
     loss, optimizer, vocabulary = config.loss, config.optimizer, corpus.vocabulary
     if loss.estimator == "negative_sampling":
         _say(
-            "Warning: negative_sampling gives no language model, so its perplexities mean little. Try nce."
+            "Warning: negative_sampling gives no language model, so its perplexities mean "
+            "little. Try nce."
         )
+    if loss.estimator == "nce" and not config.model.unigram_bias:
+        _say("Note: nce starts slowly from unnormalised scores. Try model.unigram_bias=true.")
     if loss.divergence == "kl" and loss.power != 1:
         _say(f"Note: kl has no power, so loss.power={loss.power:g} is ignored.")
     if optimizer.schedule != "constant" and config.epochs > (optimizer.horizon or config.epochs):
         _say(
-            f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later ones keep its last rate."
+            f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later "
+            "ones keep its last rate."
         )
     if (
         corpus.unknown["valid"]
@@ -130,7 +133,8 @@ def _warn(config: Config, corpus: Corpus) -> None:
         and not config.data.word_dropout
     ):
         _say(
-            "Note: training never sees <unk>, so unknown words will score badly. Try data.word_dropout=true."
+            "Note: training never sees <unk>, so unknown words will score badly. Try "
+            "data.word_dropout=true."
         )
 
 

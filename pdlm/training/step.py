@@ -1,10 +1,10 @@
 """The state that lives on the devices, and one training step on it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pdlm import optim, parallel
@@ -39,26 +39,24 @@ class Trainer:
         self._by_rows = config.optimizer.updates == "rows" and config.loss.estimator != "exact"
         self._horizon = config.optimizer.horizon or config.epochs
         self._averages = config.optimizer.name == "asgd"
-        # Every epoch is as long as the first, give or take; a fixed seed keeps the step's code seed-free.
+        # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
         self.step = parallel.Sharded(self._step, donate=True)
 
-    def initial_state(self, noise: Noise) -> State:
+    def initial_state(self) -> State:
         """The state before the first step."""
 
         @jax.jit
-        def initial(seed: Array, power: Array) -> State:
+        def initial(seed: Array, power: Array, noise: Noise) -> State:
             init_key, key = jax.random.split(jax.random.key(seed))
-            params = self._task.init(init_key)
+            params, raw_key = self._task.init(init_key), jax.random.key_data(key)
             optimizer, carry = self._optimizer.init(params), self._task.fresh_carry()
-            return State(
-                params, optimizer, carry, jax.random.key_data(key), jnp.int32(0), power, None
-            )  # type: ignore[arg-type]
+            return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 
-        return initial(
-            jnp.uint32(self._config.seed), jnp.float32(self._config.loss.power)
-        )._replace(noise=noise)
+        config = self._config
+        seed, power = np.uint32(config.seed), np.float32(config.loss.power)
+        return initial(seed, power, self._task.noise())
 
     def weights(self, state: State) -> Weights:
         """What is evaluated: the average, once the optimiser keeps one."""
@@ -97,32 +95,24 @@ class Trainer:
         task, tables, carry = self._task, state.params["tables"], parallel.own_part(state.carry)
         model_keys, noise_keys = keys.split(2)
 
-        def predict(
-            model: Any, vectors: dict[str, Array]
-        ) -> tuple[tuple[Array, Array], Prediction]:
+        def predict(model: Any, vectors: Any) -> tuple[tuple[Array, Array], Prediction]:
             prediction = task.apply(model, vectors, examples, carry, model_keys)
             return (prediction.hidden, prediction.extra_loss), prediction
 
         read = task.rows(examples)
         vectors = {name: tables[name][ids] for name, ids in read.items()}
-        (hidden, _), backward, prediction = jax.vjp(
-            predict, state.params["model"], vectors, has_aux=True
-        )
+        _, backward, out = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
 
-        candidates = self._objective.draw(
-            state.noise, noise_keys, prediction.targets, prediction.previous
-        )
+        candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
         output = [tables[name] for name in task.output]
         if self._by_rows:
             scored, candidates = candidates.compact()
             output = [table[scored] for table in output]
-        loss = functools.partial(
-            self._objective.loss,
-            candidates=candidates,
-            weights=prediction.weights,
-            power=state.power,
-        )
-        total, loss_backward, count = jax.vjp(loss, hidden, *output, has_aux=True)
+
+        def loss(hidden: Array, table: Array, bias: Array) -> tuple[Array, Array]:
+            return self._objective.loss(hidden, table, bias, candidates, out.weights, state.power)
+
+        total, loss_backward, count = jax.vjp(loss, out.hidden, *output, has_aux=True)
 
         share = 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)
         d_hidden, *d_output = loss_backward(share)
@@ -131,4 +121,4 @@ class Trainer:
         whole = dict(zip(task.output, d_output, strict=True))
         if self._by_rows:
             rows += [RowGradient(name, scored, whole.pop(name)) for name in task.output]
-        return Gradients(d_model, whole, rows), prediction.carry, jnp.stack([total, count])
+        return Gradients(d_model, whole, rows), out.carry, jnp.stack([total, count])

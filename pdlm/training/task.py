@@ -57,7 +57,7 @@ class Task(Protocol):
         """The number of batches in an epoch."""
 
     def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
-        """An epoch's batches from number `cursor` on: a pure function, so resuming needs no replay."""
+        """An epoch's batches from number `cursor` on. It is pure, so resuming needs no replay."""
 
     def rows(self, examples: Any) -> dict[str, Array]:
         """The ids that the examples read in each table."""

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +19,7 @@ def test_windows_hold_every_token_once_after_the_word_before_it(tokens, count, w
         for words, real in zip(
             *batching.cut_window(streams, start, length, length + 2), strict=True
         ):
-            pairs += zip(words[:real], words[1 : real + 1], strict=True)
+            pairs += itertools.pairwise(words[: real + 1])
     assert sorted(pairs) == [(word, word + 1) for word in range(tokens)]
 
 

@@ -96,7 +96,7 @@ def test_a_bad_download_is_explained_and_not_cached(serve, tmp_path, name, behav
 
 
 def test_a_package_is_read_without_running_it_and_checked(serve, tmp_path, monkeypatch):
-    source = "raise SystemExit\na = 'the train text'\nb = 'the test text\\n\\n'\nc = 'another valid text'\n"
+    source = "raise SystemExit\na = 'the train text', 'the test text\\n\\n', 'a wrong valid text'"
     (tmp_path / "toybank.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     requests = serve("good/{split}", package="toybank")

@@ -97,7 +97,10 @@ def test_scores_match_a_numpy_model_across_windows(model, trained):
 @pytest.mark.parametrize("temperature", [1.0, 1.3])
 def test_perplexities_match_a_numpy_model(model, trained, tmp_path, temperature):
     (tmp_path / "text").write_text("w1 w2 w3 w4\nnew w6 w7\n")
-    ids = [model.words.index(word) for word in ["<eos>", "w1", "w2", "w3", "w4", "<eos>", "<unk>", "w6", "w7", "<eos>"]]
+    ids = [
+        model.words.index(word)
+        for word in ["<eos>", "w1", "w2", "w3", "w4", "<eos>", "<unk>", "w6", "w7", "<eos>"]
+    ]
     # Three streams of three tokens, each from a fresh state.
     logits = (
         np.concatenate([numpy_logits(trained, ids[at : at + 3]) for at in (0, 3, 6)], 1)

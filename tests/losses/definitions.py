@@ -1,4 +1,4 @@
-"""The objectives from their definitions, in probabilities and 60 digits. Shares no code with pdlm."""
+"""The objectives from their definitions, in probabilities and 60 digits."""
 
 import mpmath as mp
 import numpy as np

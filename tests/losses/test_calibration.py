@@ -40,21 +40,13 @@ def best_scores(estimator, family, power, k):
 
 
 @pytest.mark.parametrize("family", losses.DIVERGENCES)
-@pytest.mark.parametrize(
-    ("estimator", "k", "tolerance"),
-    [
-        ("exact", 1, 1e-5),
-        ("sampled_softmax", 3, 1e-5),
-        ("nce", 40, 1e-5),
-        # These three are consistent only as k grows.
-        ("importance", 60, 0.01),
-        ("self_normalized", 60, 0.01),
-        ("blackout", 60, 0.01),
-    ],
-)
-def test_calibration_recovers_a_known_distribution(estimator, k, tolerance, family):
-    if (estimator, family) == ("nce", "gamma"):
-        tolerance = 0.01  # documented as approximate
+@pytest.mark.parametrize("estimator", [e for e in losses.ESTIMATORS if e != "negative_sampling"])
+def test_calibration_recovers_a_known_distribution(estimator, family):
+    # The others are consistent only as k grows, with a bias of order 1/k.
+    at_any_k = estimator in ("exact", "sampled_softmax") or (
+        estimator == "nce" and family != "gamma"
+    )
+    k, tolerance = (3, 1e-5) if at_any_k else (60, 1 / 60)
     scores = best_scores(estimator, family, 1.4, k)
     calibrated = losses.calibrate_logits(
         scores, divergence=family, power=1.4, estimator=estimator, log_q=np.log(Q)

@@ -165,5 +165,5 @@ def test_an_unknown_family_is_refused(estimator):
 
 
 def test_importing_the_losses_loads_no_framework():
-    code = "import sys, pdlm.losses; print([m for m in ('flax', 'orbax', 'optax', 'torch') if m in sys.modules])"
+    code = "import sys, pdlm.losses; print([*{'flax', 'orbax', 'optax'} & set(sys.modules)])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

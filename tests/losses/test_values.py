@@ -63,7 +63,7 @@ def test_any_input_matches_the_definition(estimator, family, power, scores, kept
         assert_matches_definition(estimator, family, power, np.array(scores), kept, 1e-8)
 
 
-class VariantsTest(parameterized.TestCase, chex.TestCase):
+class VariantsTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=False)
     @parameterized.parameters(calls.OBJECTIVES)
     def test_value(self, estimator, family):

@@ -61,7 +61,8 @@ def test_every_ptb_token_is_counted_on_any_number_of_devices(tmp_path, devices):
 
 def test_a_batch_that_the_devices_do_not_divide_is_refused(corpus, tmp_path):
     process = start(train_flags(corpus, tmp_path / "run"), devices=3)
-    message = "Error: batch_size=4 cannot be split evenly over 3 devices. Use a multiple of 3, such as 3.\n"
+    message = "Error: batch_size=4 cannot be split evenly over 3 devices. "
+    message += "Use a multiple of 3, such as 3.\n"
     assert (process.communicate()[1], process.returncode) == (message, 1)
     assert not (tmp_path / "run").exists()
 

@@ -14,12 +14,14 @@ from pdlm.training.language_model import LanguageModelTask
 from pdlm.training.step import Trainer
 from tests.support import RECIPE, latest, metrics, small_config, write_corpus
 
+NO_MASKS = {f"model.{name}_dropout": 0 for name in ("row", "input", "hidden", "output", "weight")}
+
 
 def build(source, fields):
     config = small_config(source, fields)
     task = LanguageModelTask(config, load_corpus(config.data))
     trainer = Trainer(config, task)
-    return task, trainer, parallel.replicate(trainer.initial_state(task.noise()))
+    return task, trainer, parallel.replicate(trainer.initial_state())
 
 
 def assert_learns(corpus, workdir, fields):
@@ -36,7 +38,7 @@ def test_every_family_trains_with_every_estimator(corpus, tmp_path, capsys, esti
         "loss.power": 1.1,
         "loss.estimator": estimator,
         "loss.samples": 32,
-    }
+    } | NO_MASKS
     if estimator == "negative_sampling":
         pdlm.train(small_config(corpus, fields), tmp_path)
         assert metrics(tmp_path)[1]["train_loss"] < metrics(tmp_path)[0]["train_loss"]
@@ -95,12 +97,9 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_awd_lstm import Peer
 
-    no_masks = {
-        f"model.{name}_dropout": 0 for name in ("row", "input", "hidden", "output", "weight")
-    }
     fields = (
         RECIPE
-        | no_masks
+        | NO_MASKS
         | {"model.embedding_noise": 0, "optimizer.weight_decay": 0.01, "random_windows": True}
     )
     task, trainer, state = build(corpus, fields)
@@ -120,8 +119,9 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
     peer.model.load_state_dict(as_torch(state.params), strict=False)
     for layer in peer.model.layers:  # PyTorch has a second bias, which is redundant.
         layer.bias_hh_l0.requires_grad_(False).zero_()
-    padded = (b for b in task.batches(0, 0, 0) if b.examples.words.shape[1] - 1 == 9)
-    for batch in [next(padded), next(padded), next(padded)]:
+    batches = list(task.batches(0, 0, 0))
+    padded = next(b for b in batches if b.examples.lengths[0] + 1 < b.examples.words.shape[1])
+    for batch in [padded] * 3:
         state, loss = trainer.step(state, batch)
         expected = peer.step(batch.examples.words[:, : 1 + batch.examples.lengths[0]])
         assert loss[0] / loss[1] == pytest.approx(expected, rel=1e-5)
@@ -130,7 +130,7 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
 
 
 def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus):
-    task, trainer, state = build(corpus, {"random_windows": True})
+    task, trainer, state = build(corpus, NO_MASKS | {"random_windows": True})
     tokens = 0
     for epoch in range(3):
         for batch in task.batches(0, epoch, 0):

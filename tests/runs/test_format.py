@@ -1,0 +1,54 @@
+"""A run folder of every released format version opens, scores and continues."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pdlm
+from pdlm.runs.folder import FORMAT_VERSION
+from tests.support import metrics
+
+STORED = Path(__file__).parent / "stored"
+every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@every_version
+def test_a_stored_run_scores_as_it_did(version):
+    expected = json.loads((STORED / f"version-{version}.json").read_text())
+    scores = pdlm.load(STORED / f"version-{version}").score(list(expected))
+    assert scores == [pytest.approx(row, abs=1e-4) for row in expected.values()]
+
+
+@every_version
+def test_a_stored_run_continues(version, corpus, tmp_path):
+    run = shutil.copytree(STORED / f"version-{version}", tmp_path / "run")
+    before = metrics(run)
+    pdlm.train(
+        pdlm.load_config(run / "config.json", {"data.source": corpus, "epochs": len(before) + 1}),
+        run,
+    )
+    *kept, added = metrics(run)
+    assert kept == before and added["averaging"]
+    assert added["valid_perplexity"] == pytest.approx(before[-1]["valid_perplexity"], rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", json.dumps({"format_version": FORMAT_VERSION + 1}), "Upgrade pdlm"),
+        (
+            "config.json",
+            '{"format_version": 1, "loss": {"novel": 1}}',
+            "no config field loss.novel",
+        ),
+        ("config.json", "[", "config.json is damaged"),
+        ("vocabulary.json", "", "vocabulary.json is damaged"),
+        ("vocabulary.json", '{"words": ["a"], "counts": [1]}', "is not this run's"),
+    ],
+)
+def test_a_newer_or_damaged_folder_is_refused(run_copy, name, content, message):
+    (run_copy / name).write_text(content)
+    with pytest.raises(pdlm.UserError, match=message):
+        pdlm.load(run_copy)

@@ -1,0 +1,69 @@
+"""Every command and code block of the README and the docs runs."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pdlm import fields, load_config
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    for name in ("README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
+    recipes = {}
+    for line in blocks(ROOT / "README.md", "sh")[0].splitlines():
+        _, target = shlex.split(line, comments=True)
+        dry_run = ["make", "--dry-run", "--no-print-directory", "-C", ROOT, target]
+        recipes[target] = shlex.split(subprocess.check_output(dry_run, text=True).splitlines()[-1])
+    assert recipes.pop("test")[0].endswith("/pytest")
+    ((_, *arguments),) = recipes.values()
+    status, out, _ = cli(*arguments, f"--config.data.source={corpus}", "--config.model.features=8")
+    shown = blocks(ROOT / "README.md", "text")[0]
+    assert status == 0 and out.split()[:6] == shown.split()[:6]
+
+
+def test_the_readmes_commands(clone):
+    (script,) = blocks(ROOT / "README.md", "sh")[1:]
+    done = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Perplexity") == 2 and "\tsmall" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=page.name) for page in PAGES for code in blocks(page, "python")]
+)
+def test_python_blocks(clone, code):
+    names = {}
+    exec(code, names)
+    arrays = [value for value in names.values() if hasattr(value, "dtype")]
+    assert all((array == array).all() for array in arrays)  # no NaN
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_fields_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\((?!https)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    known = {one.name for one in fields.settings(load_config())}
+    assert set(re.findall(r"`((?:data|model|loss|optimizer|eval)\.\w+)[`=]", text)) <= known
