@@ -1,5 +1,6 @@
 """Progress and notes. They go to standard error, which leaves standard output to results."""
 
+import os
 import sys
 from typing import Any
 
@@ -9,6 +10,13 @@ from tqdm import tqdm
 def say(message: str) -> None:
     """Prints a line without breaking a progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def reserve_stdout() -> None:
+    """Sends what native libraries print, as Gloo does on connecting, to standard error."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
 
 
 def progress_bar(description: str, total: int | None, **options: Any) -> tqdm:

@@ -154,6 +154,9 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
             f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside "
             "Slurm or a TPU pod, give --coordinator=HOST:PORT, --processes and --process_id."
         ) from error
+    if jax.default_backend() == "cpu":
+        # With JAX's persistent cache on, relaunched CPU processes hang in their first step.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 @contextlib.contextmanager

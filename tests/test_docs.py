@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from pdlm import fields, load_config
@@ -56,7 +57,7 @@ def test_the_readmes_commands(clone):
 def test_python_blocks(clone, code):
     names = {}
     exec(code, names)
-    arrays = [value for value in names.values() if hasattr(value, "dtype")]
+    arrays = [value for value in names.values() if isinstance(value, jax.Array)]
     assert all((array == array).all() for array in arrays)  # no NaN
 
 

@@ -5,7 +5,7 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import tables
 from pdlm.cli.command import CONFIG, Command, Flag, config_from
-from pdlm.console import say
+from pdlm.console import reserve_stdout, say
 from pdlm.files import to_json
 
 WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
@@ -25,6 +25,7 @@ def _train(flags: FlagValues) -> None:
     config = config_from(flags)
     cluster = (flags.coordinator, flags.processes, flags.process_id)
     if flags.distributed or cluster != (None, None, None):
+        reserve_stdout()
         parallel.join(*cluster)
     results = pdlm.train(config, flags.workdir)
     if parallel.is_primary():

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from pdlm.errors import UserError
 
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES, _SAMPLE_BYTES = 2**20, 2**14
 
 _COMPRESSIONS: list[tuple[re.Pattern[bytes], Any]] = [
     (re.compile(rb"\x1f\x8b"), gzip.open),
@@ -79,7 +79,7 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
 
 def _binary(name: str) -> UserError:
     return UserError(
-        f"{name} is a binary file, not text. Give plain text or JSON Lines, which may be "
+        f"{name} is a binary file, or holds NUL characters. Give plain text or JSON Lines, which may be "
         "compressed with gzip, bzip2 or xz; unpack other archives first."
     )
 
@@ -123,19 +123,24 @@ def _sniff(head: bytes, fallback: str) -> str:
         if head.startswith(mark):
             return encoding
     if b"\0" in head:
-        # Without a mark, UTF-16 shows in the zero byte that each space or line end has on one side.
-        gaps = {}
-        for encoding in ("utf-16-le", "utf-16-be"):
-            with contextlib.suppress(UnicodeDecodeError):
-                text = codecs.getincrementaldecoder(encoding)().decode(head)
-                if not re.search("[\0-\x08]", text):
-                    gaps[encoding] = (
-                        text.count(" ") + text.count("\n") + sum(map(str.isascii, text[:200]))
-                    )
-        return max(gaps, key=gaps.__getitem__) if any(gaps.values()) else fallback
+        return _unmarked_utf16(head[:_SAMPLE_BYTES]) or fallback
     if _is_wide(fallback) or not head.isascii():
         # Text in another encoding is all but never valid UTF-8 by chance.
         with contextlib.suppress(UnicodeDecodeError):
             if not codecs.getincrementaldecoder("utf-8")().decode(head).isascii() or head.isascii():
                 return "utf-8"
     return fallback
+
+
+def _unmarked_utf16(sample: bytes) -> str | None:
+    """UTF-16 puts a zero byte beside every space and line end; a stray NUL meets few of them."""
+    needed = max(0.75 * (sample.count(b" ") + sample.count(b"\n")), 2)
+    ascii_characters = {}
+    for encoding in ("utf-16-le", "utf-16-be"):
+        with contextlib.suppress(UnicodeDecodeError):
+            text = codecs.getincrementaldecoder(encoding)().decode(sample)
+            if not re.search("[\0-\x08]", text):
+                ascii_characters[encoding] = sum(map(str.isascii, text))
+    if max(ascii_characters.values(), default=0) < needed:
+        return None
+    return max(ascii_characters, key=ascii_characters.__getitem__)

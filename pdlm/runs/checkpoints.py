@@ -1,17 +1,20 @@
 """Checkpoints: the whole state of a run, saved with Orbax under `checkpoints/step-N`."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import re
 import sys
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from absl import logging
 from flax import traverse_util
 
 from pdlm import files
@@ -83,11 +86,10 @@ class Checkpoints:
         )
         arrays["checksum",] = np.array(_checksum(arrays), np.uint32)
         try:
-            with files.atomically(self.path(progress.step)) as scratch:
+            with files.atomically(self.path(progress.step)) as scratch, _orbax() as orbax:
                 scratch.mkdir()
-                _orbax().save(scratch.absolute() / "state", traverse_util.unflatten_dict(arrays))
+                orbax.save(scratch.absolute() / "state", traverse_util.unflatten_dict(arrays))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            _ignore_abandoned_io()
             cause = re.search(
                 "No space left on device|Disk quota exceeded|File too large|Permission denied",
                 str(error),
@@ -149,7 +151,8 @@ class Checkpoints:
 
     def _read(self, step: int) -> Checkpoint | None:
         try:
-            stored = _orbax().restore(self.path(step).absolute() / "state")
+            with _orbax() as orbax:
+                stored = orbax.restore(self.path(step).absolute() / "state")
             arrays = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(stored).items()}
             if arrays.pop(("checksum",)) != _checksum(arrays):
                 return None
@@ -157,7 +160,6 @@ class Checkpoints:
         except MemoryError:
             raise
         except Exception:  # Orbax raises errors of many types, plain `Exception` among them.
-            _ignore_abandoned_io()
             return None
         return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
 
@@ -188,9 +190,17 @@ def _ignore_abandoned_io() -> None:
     sys.unraisablehook = hook
 
 
-def _orbax() -> ocp.Checkpointer:
+@contextlib.contextmanager
+def _orbax() -> Iterator[ocp.Checkpointer]:
+    """A checkpointer that raises its errors without also logging their tracebacks."""
     # Every process holds the whole state, so each acts as if it were alone.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    _ignore_abandoned_io()
+    logger = logging.get_absl_logger()
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+    finally:
+        logger.disabled = was_disabled

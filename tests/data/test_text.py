@@ -121,6 +121,7 @@ def test_one_line_of_millions_of_words_comes_in_bounded_chunks():
         ),
         ("a.txt", "a\nb\né".encode()[:-1], "line 3: byte 0xc3"),
         ("a.txt", bytes(range(256)) * 9, "binary file"),
+        ("a.txt", b"one stray\0\nis no UTF-16\0\n", "holds NUL characters"),
         ("a.txt", b"PK\x03\x04 archive", "binary file"),
         ("a.txt", b"a\nb " + b"x" * 10_001 + b" c\n", "line 2: a token is longer than 10,000"),
         ("a.gz", gzip.compress(CLEAN.encode() * 99)[:-9], "damaged or cut short"),

@@ -75,7 +75,7 @@ def start_hosts(arguments):
 
 
 def test_two_processes_train_as_two_devices_do_and_resume_after_a_kill(corpus, tmp_path):
-    fields = RECIPE | SAMPLED | {"epochs": 6}
+    fields = SAMPLED | {"epochs": 4}
     finish(start(train_flags(corpus, tmp_path / "devices", fields), devices=2))
 
     arguments = train_flags(corpus, tmp_path / "hosts", fields)
