@@ -1,85 +1,118 @@
 """Times the `ptb` preset's training step beside the same model in plain PyTorch.
 
-Both train in float32 on the same random windows of the Penn Treebank, in one process,
-taking turns. Only pdlm pads, and its padding counts against it.
+Each side has a process of its own, and they take turns on the same random windows of
+the Penn Treebank, in float32. Only pdlm pads, and its padding counts against it. The
+`pdlm` command tunes the C allocator, so PyTorch is timed both as it comes and with that
+same tuning.
 """
 
+import contextlib
+import importlib.metadata
 import itertools
+import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from absl import app, flags
 
+import pdlm
 from benchmarks.machine import processor
 from pdlm.allocator import keep_freed_memory
 
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "turns that each side takes", lower_bound=1)
-_STEPS = flags.DEFINE_integer("steps", 4, "steps in a turn", lower_bound=1)
-_TUNED = flags.DEFINE_boolean(
-    "tuned_allocator", True, "tune malloc for both, as the pdlm command does"
-)
+_ROUNDS = flags.DEFINE_integer("rounds", 14, "steps that each side takes", lower_bound=2)
+_WARM_UP = 2
+
+# In a worker: takes one step, and returns the seconds of it that were compilation.
+_step: Callable[[Any], float]
 
 
-def seconds(work: Callable[[], None]) -> float:
+def build_task(estimator: str) -> tuple[Any, Any, Any]:
+    # Imported late: a worker must tune its allocator before any library starts a thread.
+    from pdlm.data.corpus import load_corpus
+    from pdlm.training.language_model import LanguageModelTask
+
+    config = pdlm.load_config("ptb", {"loss.estimator": estimator})
+    corpus = load_corpus(config.data)
+    return config, corpus, LanguageModelTask(config, corpus)
+
+
+def start_pdlm(estimator: str) -> None:
+    keep_freed_memory()
+    import jax
+
+    from pdlm import parallel
+    from pdlm.training.step import Trainer
+
+    config, _, task = build_task(estimator)
+    trainer = Trainer(config, task)
+    state = parallel.replicate(trainer.initial_state())
+
+    def step(batch: Any) -> float:
+        nonlocal state
+        compiling = trainer.step.compile_seconds
+        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        return trainer.step.compile_seconds - compiling
+
+    global _step
+    _step = step
+
+
+def start_pytorch(estimator: str) -> None:
+    from benchmarks.torch_awd_lstm import Peer
+
+    config, corpus, _ = build_task(estimator)
+    peer = Peer(config, corpus.vocabulary.counts)
+
+    def step(batch: Any) -> float:
+        peer.step(batch.examples.words[:, : 1 + batch.examples.lengths[0]])
+        return 0.0
+
+    global _step
+    _step = step
+
+
+def start_tuned_pytorch(estimator: str) -> None:
+    keep_freed_memory()
+    start_pytorch(estimator)
+
+
+def timed_step(batch: Any) -> float:
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    compiling = _step(batch)
+    return time.perf_counter() - start - compiling
 
 
 def compare(estimator: str) -> str:
     """One row of the table."""
-    import jax
+    config, _, task = build_task(estimator)
+    batches = list(itertools.islice(task.batches(config.seed, 0, 0), _WARM_UP + _ROUNDS.value))
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        sides = [
+            stack.enter_context(ProcessPoolExecutor(1, spawn, start, (estimator,)))
+            for start in (start_pdlm, start_pytorch, start_tuned_pytorch)
+        ]
+        rounds = [[side.submit(timed_step, batch).result() for side in sides] for batch in batches]
 
-    import pdlm
-    from benchmarks.torch_awd_lstm import Peer
-    from pdlm import parallel
-    from pdlm.data.corpus import load_corpus
-    from pdlm.training.language_model import LanguageModelTask
-    from pdlm.training.step import Trainer
-
-    config = pdlm.load_config("ptb", {"loss.estimator": estimator})
-    corpus = load_corpus(config.data)
-    task = LanguageModelTask(config, corpus)
-    trainer, peer = Trainer(config, task), Peer(config, corpus.vocabulary.counts)
-    state = parallel.replicate(trainer.initial_state())
-    batches = task.batches(config.seed, 0, 0)
-
-    def ours() -> None:
-        nonlocal state
-        for batch in turn:
-            state, _ = trainer.step(state, batch)
-        jax.block_until_ready(state)
-
-    def theirs() -> None:
-        for batch in turn:
-            peer.step(batch.examples.words[:, : 1 + batch.examples.lengths[0]])
-
-    rates = []
-    for _ in range(1 + _ROUNDS.value):
-        turn = list(itertools.islice(batches, _STEPS.value))
-        tokens = sum(int(batch.examples.lengths.sum()) for batch in turn)
-        compiling = trainer.step.compile_seconds
-        our_seconds = seconds(ours) - (trainer.step.compile_seconds - compiling)
-        rates.append((tokens / our_seconds, tokens / seconds(theirs)))
-    del rates[0]  # The first round warms both up.
-    ratios = [us / them for us, them in rates]
-    us, them = map(statistics.median, zip(*rates, strict=True))
-    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-    return f"| {estimator} | {us:,.0f} | {them:,.0f} | {ratio} |"
+    tokens = sum(int(batch.examples.lengths.sum()) for batch in batches[_WARM_UP:])
+    ours, *peers = zip(*rounds[_WARM_UP:], strict=True)
+    cells = [estimator, f"{tokens / sum(ours):,.0f}"]
+    for theirs in peers:
+        low, _, high = statistics.quantiles([b / a for a, b in zip(ours, theirs, strict=True)])
+        cells.append(f"{sum(theirs) / sum(ours):.2f}× ({low:.2f}-{high:.2f})")
+    return f"| {' | '.join(cells)} |"
 
 
 def main(argv: Sequence[str]) -> None:
-    if _TUNED.value:
-        keep_freed_memory()  # before either library starts its threads
-    import jax
-    import torch
-
-    jax.config.update("jax_platforms", "cpu")
-    print(f"{processor()}; JAX {jax.__version__}, PyTorch {torch.__version__}\n")
-    print(
-        "| loss | pdlm, tokens/s | PyTorch, tokens/s | ratio: median (range) |\n|---|---|---|---|"
-    )
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch"))
+    print(f"{processor()}; {versions}. Ratios are of totals, with single steps' quartiles.\n")
+    print("| loss | pdlm, tokens/s | against PyTorch | against PyTorch with pdlm's allocator |")
+    print("|---|---|---|---|")
     for estimator in ("exact", "sampled_softmax"):
         print(compare(estimator), flush=True)
 

@@ -79,8 +79,8 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
 
 def _binary(name: str) -> UserError:
     return UserError(
-        f"{name} is a binary file, or holds NUL characters. Give plain text or JSON Lines, which may be "
-        "compressed with gzip, bzip2 or xz; unpack other archives first."
+        f"{name} is a binary file, or holds NUL characters. Give plain text or JSON Lines, which "
+        "may be compressed with gzip, bzip2 or xz; unpack other archives first."
     )
 
 
