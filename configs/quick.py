@@ -1,4 +1,10 @@
-"""Quick."""
+"""The default: a one-layer LSTM that learns the Penn Treebank on a CPU.
+
+    pdlm train --workdir=runs/quick
+
+About eight minutes on 2 cores, for a calibrated perplexity of 92 on validation and 87
+on test. `docs/performance.md` gives the method, and the comparison with kl.
+"""
 
 from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig
 

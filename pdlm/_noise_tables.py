@@ -1,14 +1,12 @@
 """Building the tables of `pdlm.noise` on the host, without a Python loop over words."""
 
-import itertools
-
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
-# Tokens that are held in memory at a time, give or take a word's occurrences.
-_CHUNK = 2**22
+# Few enough that most pages of a memory-mapped text are never read.
+_STRETCHES = 64
 
 
 def alias_tables(
@@ -37,28 +35,11 @@ def alias_tables(
     return (filled / capacity).astype(np.float32), alias
 
 
-def count_pairs(tokens: NDArray[np.integer], size: int, most: int) -> tuple[Integers, ...]:
-    """The `most` frequent pairs of neighbours, in order, in bounded memory.
-
-    Returns their first words, second words and counts, and how often each word comes first.
-    """
-    chunks = [tokens[start : start + _CHUNK + 1] for start in range(0, len(tokens) - 1, _CHUNK)]
-    totals = np.zeros(size, np.int64)
-    for chunk in chunks:
-        totals += np.bincount(chunk[:-1], minlength=size)
-
-    # Each pass counts the pairs of one range of first words, so its counts are final.
-    edges = np.searchsorted(np.cumsum(totals), np.arange(2 * _CHUNK, len(tokens), 2 * _CHUNK))
-    pairs, counts = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    for low, high in itertools.pairwise(np.unique([0, *edges, size]).tolist()):
-        found = []
-        for chunk in chunks:
-            at = np.flatnonzero((chunk[:-1] >= low) & (chunk[:-1] < high))
-            found.append(chunk[at].astype(np.int64) * size + chunk[at + 1].astype(np.int64))
-        new_pairs, new_counts = np.unique(np.concatenate(found), return_counts=True)
-        del found
-        pairs, counts = np.concatenate([pairs, new_pairs]), np.concatenate([counts, new_counts])
-        if len(pairs) > most:
-            kept = np.sort(np.argsort(-counts, kind="stable")[:most])
-            pairs, counts = pairs[kept], counts[kept]
-    return pairs // size, pairs % size, counts, totals
+def neighbours(tokens: NDArray[np.integer], most: int) -> Integers:
+    """Each word beside the next, `[2, pairs]`; of a long text, from evenly spaced stretches."""
+    pairs = len(tokens) - 1
+    firsts = np.arange(min(pairs, most))
+    if pairs > most:
+        stretch = firsts * _STRETCHES // most
+        firsts += stretch * (pairs - most) // (_STRETCHES - 1)
+    return np.stack([tokens[firsts], tokens[firsts + 1]]).astype(np.int64)

@@ -1,10 +1,11 @@
-"""Making the C allocator keep the memory that each step frees and asks for again."""
+"""When the C allocator keeps the memory that steps free, and when it hands it back."""
 
 import ctypes
 import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def keep_freed_memory() -> None:
@@ -14,8 +15,14 @@ def keep_freed_memory() -> None:
     large blocks afresh, and faulting their pages in takes up to a fifth of the step.
     """
     chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not chosen:
+    if _IS_GLIBC and not chosen:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas cannot hold a block above 64 MiB.
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Hands freed pages back, so that one phase's temporaries do not add to the next one's."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

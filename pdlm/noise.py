@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from numpy.typing import ArrayLike as HostArrayLike
 from numpy.typing import NDArray
 
-from pdlm._noise_tables import alias_tables, count_pairs
+from pdlm._noise_tables import alias_tables, neighbours
 
 __all__ = ["Noise", "bigram", "from_weights", "log_uniform", "uniform", "unigram"]
 
@@ -165,22 +165,21 @@ def bigram(
         tokens: The training text, as ids.
         base: The distribution to interpolate with, usually `unigram`.
         weight: The bigram's share, at least 0 and below 1.
-        max_pairs: Bounds memory. Beyond it the rarest pairs give their mass to `base`.
+        max_pairs: Bounds time and memory. Of a longer text, this many pairs are counted, in
+            evenly spaced stretches.
     """
     ids, size = np.asarray(tokens), len(base.log_q)
     if not 0 <= weight < 1:
         raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
-    if (
-        ids.ndim != 1
-        or ids.dtype.kind not in "iu"
-        or len(ids) < 2
-        or ids.min() < 0
-        or ids.max() >= size
-    ):
-        raise ValueError(f"tokens must be a sequence of two or more ids from 0 to {size - 1}")
-    previous, words, counts, totals = count_pairs(ids, size, max_pairs)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or min(len(ids) - 1, max_pairs) < 1:
+        raise ValueError("tokens must be a sequence of two or more ids, and max_pairs above 0")
+    first, second = seen = neighbours(ids, max_pairs)
+    if seen.min() < 0 or seen.max() >= size:
+        raise ValueError(f"tokens must be ids from 0 to {size - 1}, as in `base`")
+    pairs, counts = np.unique(first * size + second, return_counts=True)
+    previous, words = np.divmod(pairs, size)
     offsets = np.searchsorted(previous, np.arange(size + 1))
-    mass = weight * counts / totals[previous]
+    mass = weight * counts / np.bincount(first)[previous]
     rows = (
         offsets.astype(np.int32),
         np.bincount(previous, mass, size),

@@ -68,11 +68,6 @@ class Sharded:
         self._shapes: set[tuple[Any, ...]] = set()
         self.compile_seconds = 0.0
 
-    @property
-    def compilations(self) -> int:
-        """How many shapes of batch have been met."""
-        return len(self._shapes)
-
     def __call__(self, replicated: Any, batch: Any) -> Any:
         """Runs on a host batch whose leading axis is global and divides by the devices."""
         batch = jax.tree.map(_local_shards, batch)

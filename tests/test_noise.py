@@ -1,4 +1,3 @@
-import collections
 import itertools
 
 import jax
@@ -93,7 +92,7 @@ def test_bigram_noise_is_the_interpolated_count_table():
         built.sample(KEY, (3,))
 
 
-def test_pruned_bigram_noise_is_still_a_distribution():
+def test_bigram_noise_of_part_of_a_text_is_still_a_distribution():
     tokens = np.random.default_rng(1).integers(9, size=300)
     built = noise.bigram(tokens, noise.uniform(9), max_pairs=10)
     q = np.exp(np.asarray(built.log_probs(jnp.arange(9)), float))
@@ -101,15 +100,11 @@ def test_pruned_bigram_noise_is_still_a_distribution():
     assert_drawn_from(built.sample(KEY, (50_000,), 2), q[2] / q[2].sum())
 
 
-@given(st.lists(st.integers(0, 6), min_size=2, max_size=80), st.integers(1, 50))
-def test_pairs_are_counted_alike_in_small_chunks(tokens, most):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_noise_tables, "_CHUNK", 3)
-        first, second, counts, totals = _noise_tables.count_pairs(np.array(tokens), 7, most)
-    expected = collections.Counter(itertools.pairwise(tokens))
-    assert all(expected[a, b] == n for a, b, n in zip(first, second, counts, strict=True))
-    assert sorted(counts, reverse=True) == [n for _, n in expected.most_common(most)]
-    assert totals.tolist() == np.bincount(tokens[:-1], minlength=7).tolist()
+@given(st.integers(2, 3000), st.integers(64, 500))
+def test_pairs_come_once_each_from_the_whole_of_a_long_text(length, most):
+    first, second = _noise_tables.neighbours(np.arange(length), most)
+    assert len(set(first)) == len(first) == min(length - 1, most) and (second == first + 1).all()
+    assert (first[0], second[-1]) == (0, length - 1)
 
 
 @pytest.mark.parametrize("weights", [[], [0, 0], [1, -1], [1, np.nan], [[1, 2]]])

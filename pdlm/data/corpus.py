@@ -14,8 +14,8 @@ from pdlm import files
 from pdlm.config import DataConfig
 from pdlm.console import progress_bar
 from pdlm.data import sources
+from pdlm.data.numbering import Numbering
 from pdlm.data.sources import SPLITS, Part
-from pdlm.data.text import EOS, UNK
 from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.errors import UserError, os_errors
 
@@ -109,7 +109,7 @@ def _open(folder: Path) -> Corpus | None:
 
 def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
     """One pass over the text numbers words as they come; one over those ids renumbers them."""
-    draft, seen = folder / "draft", WordIds([EOS, UNK])
+    draft, seen = folder / "draft", Numbering()
     spans = _write_draft(parts, seen, draft)
     _hold_out(spans, data, draft, parts["train"].name)
 
@@ -142,7 +142,7 @@ def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
     )
 
 
-def _write_draft(parts: dict[str, Part], seen: WordIds, draft: Path) -> dict[str, range]:
+def _write_draft(parts: dict[str, Part], seen: Numbering, draft: Path) -> dict[str, range]:
     spans, stop = {}, 0
     with (
         draft.open("wb") as file,
@@ -150,11 +150,10 @@ def _write_draft(parts: dict[str, Part], seen: WordIds, draft: Path) -> dict[str
     ):
         for split in filter(parts.__contains__, SPLITS):
             start, has_words = stop, False
-            for tokens in parts[split].read():
-                ids = seen.encode(tokens)
+            for ids in seen.encode(parts[split].read()):
                 file.write(ids.astype(_ID).tobytes())
                 stop += len(ids)
-                has_words = has_words or bool((ids != seen[EOS]).any())
+                has_words = has_words or bool(ids.any())
                 bar.update(len(ids))
             if not has_words:
                 raise UserError(

@@ -93,16 +93,20 @@ def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> Tokens:
         tokens += words
         has_words |= bool(words)
 
-        if max(map(len, [held, *tokens])) > MAX_TOKEN_CHARACTERS:
-            for offset, line in enumerate([*lines, f"{rest} {held}"]):
-                if max(map(len, line.split()), default=0) > MAX_TOKEN_CHARACTERS:
-                    raise UserError(
-                        f"{name}, line {number + offset}: a token is longer than "
-                        f"{MAX_TOKEN_CHARACTERS:,} characters. Separate words with spaces, or "
-                        "remove the line."
-                    )
+        _check_tokens([*lines, f"{rest} {held}"], name, number)
         number += len(lines)
         yield tokens
+
+
+def _check_tokens(lines: list[str], name: str, first_line: int) -> None:
+    if max(map(len, lines)) <= MAX_TOKEN_CHARACTERS:
+        return
+    for number, line in enumerate(lines, first_line):
+        if max(map(len, line.split()), default=0) > MAX_TOKEN_CHARACTERS:
+            raise UserError(
+                f"{name}, line {number}: a token is longer than {MAX_TOKEN_CHARACTERS:,} "
+                "characters. Separate words with spaces, or remove the line."
+            )
 
 
 def _with_final_newline(blocks: Iterable[str]) -> Iterator[str]:

@@ -24,10 +24,6 @@ class WordIds(dict[str, int]):
         self[word] = number = len(self) - 1
         return number
 
-    @property
-    def words(self) -> list[str]:
-        return [word for word in self if word != LINE_END]
-
     def encode(self, tokens: Sequence[str]) -> Ids:
         return np.fromiter(map(self.__getitem__, tokens), np.int32, len(tokens))
 

@@ -103,7 +103,7 @@ class Readout:
             )
 
         # The largest block within the bound that divides the window's tokens.
-        most = max(_BLOCK_SCORES // len(self.vocabulary), 32)
+        most = max(_BLOCK_SCORES // len(self.vocabulary), 8)
         size = max(n for n in range(1, min(most, targets.size) + 1) if targets.size % n == 0)
         blocks = [x.reshape(-1, size, *x.shape[2:]) for x in (hidden, previous, targets)]
         values = jax.lax.map(read_block, tuple(blocks))

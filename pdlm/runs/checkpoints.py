@@ -18,6 +18,7 @@ from absl import logging
 from flax import traverse_util
 
 from pdlm import files
+from pdlm.allocator import release_freed_memory
 from pdlm.console import say
 from pdlm.errors import UserError
 
@@ -150,6 +151,7 @@ class Checkpoints:
                 self.path(later).rename(aside)
 
     def _read(self, step: int) -> Checkpoint | None:
+        release_freed_memory()
         try:
             with _orbax() as orbax:
                 stored = orbax.restore(self.path(step).absolute() / "state")
@@ -161,6 +163,7 @@ class Checkpoints:
             raise
         except Exception:  # Orbax raises errors of many types, plain `Exception` among them.
             return None
+        release_freed_memory()
         return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from pdlm import parallel
+from pdlm.allocator import release_freed_memory
 from pdlm.config import Config
 from pdlm.console import progress_bar, say
 from pdlm.errors import UserError
@@ -69,9 +70,9 @@ class Loop:
                 self._bar.set_description_str(
                     f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False
                 )
-                self._train_epoch()
-                self._validate()
-                self._save()
+                for phase in (self._train_epoch, self._validate, self._save):
+                    release_freed_memory()
+                    phase()
 
     def _last_step(self) -> int:
         config, step = self._config, self._progress.step - self._progress.cursor
@@ -85,9 +86,8 @@ class Loop:
         config, progress = self._config, self._progress
         batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
         self._lap()
-        for batch in itertools.islice(
-            batches, config.max_steps and config.max_steps - progress.step
-        ):
+        allowed = config.max_steps and config.max_steps - progress.step
+        for batch in itertools.islice(batches, allowed):
             self._attend()
             self._state, loss = self._trainer.step(self._state, batch)
             progress.step += 1
@@ -193,9 +193,8 @@ def _describe(row: dict[str, Any]) -> str:
         for name, value in row.items()
         if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
     ]
+    averaged = " (averaged)" if row["averaging"] else ""
     return (
         f"epoch {row['epoch']}, step {row['step']}: train loss {row['train_loss']:.3f}, "
-        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}"
-        + " (averaged)"
-        * row["averaging"]
+        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}{averaged}"
     )

@@ -4,6 +4,8 @@ import contextlib
 import os
 from typing import Any
 
+import jax
+
 from pdlm import objective, parallel
 from pdlm.config import Config, checked
 from pdlm.console import say
@@ -52,7 +54,8 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
     check_long_enough(config, corpus)
     folder.find_record()  # Refuses another program's folder before a lock is left in it.
 
-    with parallel.explained_failures(), contextlib.ExitStack() as stack:
+    # A notebook may have float64 on; a run is the same either way.
+    with jax.enable_x64(False), parallel.explained_failures(), contextlib.ExitStack() as stack:
         parallel.on_primary(lambda: stack.enter_context(folder.lock()))
         resumed = folder.checkpoints.latest()
         config = resuming.settle(config, folder.record().config if resumed else None)
@@ -127,11 +130,8 @@ def _warn(config: Config, corpus: Corpus) -> None:
             f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later "
             "ones keep its last rate."
         )
-    if (
-        corpus.unknown["valid"]
-        and not vocabulary.counts[vocabulary.unk]
-        and not config.data.word_dropout
-    ):
+    trains_unk = vocabulary.counts[vocabulary.unk] or config.data.word_dropout
+    if corpus.unknown["valid"] and not trains_unk:
         _say(
             "Note: training never sees <unk>, so unknown words will score badly. Try "
             "data.word_dropout=true."

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from pdlm import optim, parallel
+from pdlm.allocator import release_freed_memory
 from pdlm.config import Config
 from pdlm.evaluation.readout import Weights
 from pdlm.noise import Noise
@@ -56,7 +57,9 @@ class Trainer:
 
         config = self._config
         seed, power = np.uint32(config.seed), np.float32(config.loss.power)
-        return initial(seed, power, self._task.noise())
+        noise = self._task.noise()
+        release_freed_memory()
+        return initial(seed, power, noise)
 
     def weights(self, state: State) -> Weights:
         """What is evaluated: the average, once the optimiser keeps one."""

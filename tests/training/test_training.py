@@ -1,5 +1,6 @@
 """Whole runs in this process: every objective, optimiser and kind of update."""
 
+import asyncio
 import json
 
 import chex
@@ -129,15 +130,31 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
         np.testing.assert_allclose(value, peer.model.state_dict()[name], atol=1e-5, err_msg=name)
 
 
-def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus):
-    task, trainer, state = build(corpus, NO_MASKS | {"random_windows": True})
+def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus, caplog):
+    task, trainer, state = build(
+        corpus, NO_MASKS | {"random_windows": True, "optimizer.name": "asgd"}
+    )
     tokens = 0
     for epoch in range(3):
         for batch in task.batches(0, epoch, 0):
-            state, loss = trainer.step(state, batch)
+            with jax.log_compiles():
+                state, loss = trainer.step(state, batch)
             tokens += loss[1]
-    assert 1 < trainer.step.compilations <= 8
+        state = trainer.end_epoch(state, epoch + 1, 1.0)
+    assert 1 < caplog.text.count("Compiling jit(") <= 8
     assert tokens == 3 * len(load_corpus(small_config(corpus).data).splits["train"])
+
+
+def test_a_notebook_with_an_event_loop_and_float64_gets_the_same_run(trained, tmp_path):
+    async def cell():
+        with jax.enable_x64(True):
+            return pdlm.train(pdlm.load(trained).config, tmp_path), pdlm.load(tmp_path).score(
+                "w1 w2"
+            )
+
+    results, scores = asyncio.run(cell())
+    assert results == json.loads((trained / "results.json").read_text())
+    assert scores == [pytest.approx(pdlm.load(trained).score("w1 w2")[0])]
 
 
 def test_the_power_and_the_seed_are_no_part_of_the_compiled_step(corpus):
