@@ -31,3 +31,10 @@ def progress_bar(description: str, total: int | None, **options: Any) -> tqdm:
         maxinterval=2 * interval + 10,
         **options,
     )
+
+
+def number(value: float | None, digits: int) -> str:
+    """A figure that stays short when it is huge. `None` is JSON's stand-in for infinity."""
+    if value is None:
+        return "inf"
+    return f"{value:.{digits}f}" if abs(value) < 1e9 else f"{value:.2e}"

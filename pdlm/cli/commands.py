@@ -38,7 +38,11 @@ def _evaluate(flags: FlagValues) -> None:
     model = pdlm.load(flags.workdir)
     say(parallel.describe())
     result = model.evaluate(
-        split=flags.split, text=flags.text, temperature=flags.temperature, encoding=flags.encoding
+        split=flags.split,
+        text=flags.text,
+        temperature=flags.temperature,
+        buckets=flags.buckets,
+        encoding=flags.encoding,
     )
     name = "text" if flags.text is not None else flags.split or "valid"
     print(to_json(result) if flags.json else tables.results({name: result}))
@@ -101,6 +105,7 @@ _ALL = [
             Flag("split", str, None, "valid (the default) or test", "NAME"),
             Flag("text", str, None, "a file to read in place of a split", "FILE"),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
+            Flag("buckets", str, None, "a number of buckets, or counts at their edges", "N|A,B"),
             ENCODING,
             JSON,
         ],

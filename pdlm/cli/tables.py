@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdlm.data.text import EOS
+from pdlm.console import number
 
 Result = Mapping[str, Any]
 
@@ -12,7 +12,7 @@ def results(by_split: Mapping[str, Result]) -> str:
     """Each split's three perplexities, then its cross-entropy by bucket."""
     names = ("perplexity", "calibrated_perplexity", "counterpart_perplexity")
     overall = [
-        [split, f"{result['tokens']:,}", *(_number(result[name], 2) for name in names)]
+        [split, f"{result['tokens']:,}", *(number(result[name], 2) for name in names)]
         for split, result in by_split.items()
     ]
     parts = [_table("Perplexity", ["split", "tokens", "raw", "calibrated", "counterpart"], overall)]
@@ -48,6 +48,8 @@ def score(row: Result) -> str:
 
 def generated(prompt: str, words: Sequence[str]) -> str:
     """The prompt and its continuation, with a line break for each `<eos>`."""
+    from pdlm.data.text import EOS  # It brings JAX, which must not load before `main` runs.
+
     lines = [[prompt.strip()] if prompt.strip() else []]
     for word in words:
         if word == EOS:
@@ -60,14 +62,8 @@ def generated(prompt: str, words: Sequence[str]) -> str:
 def _bucket(name: str, bucket: Result) -> list[str]:
     counts = "{:,}-{:,}".format(*bucket["counts"]) if bucket["counts"] else "-"
     entropies = [bucket["cross_entropy"], bucket["calibrated_cross_entropy"]]
-    shown = [_number(value, 3) if bucket["tokens"] else "empty" for value in entropies]
+    shown = [number(value, 3) if bucket["tokens"] else "empty" for value in entropies]
     return [name, counts, f"{bucket['types']:,}", f"{bucket['tokens']:,}", *shown]
-
-
-def _number(value: float | None, digits: int) -> str:
-    if value is None:  # JSON's stand-in for infinity
-        return "inf"
-    return f"{value:.{digits}f}" if value < 1e9 else f"{value:.2e}"
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -20,7 +20,7 @@ from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.errors import UserError, os_errors
 
 # Part of the cache's key: raise it when the same text would be encoded differently.
-_ENCODER_VERSION = 1
+_ENCODER_VERSION = 2
 _CHUNK = 2**22
 _ID = np.dtype("<i4")
 

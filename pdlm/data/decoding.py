@@ -50,7 +50,7 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
 
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    line, last = 1, ""
     while True:
         final = not block
         try:
@@ -70,11 +70,22 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
         if "\0" in text:
             raise _binary(name)
         line += text.count("\n")
-        # Joined files have marks in the middle too; DOS ends a file with Ctrl-Z.
-        yield text.replace("\ufeff", "").replace("\x1a", "")
+        yield without_marks(text, last).replace("\x1a", "")  # DOS ends a file with Ctrl-Z.
+        last = text[-1:] or last
         if final:
             return
         block = next(blocks, b"")
+
+
+def without_marks(text: str, before: str = "") -> str:
+    """Drops byte-order marks, which joined files have in the middle too.
+
+    One that follows a space is no mark but a word, as it is in WikiText's vocabulary.
+    """
+    if "\ufeff" not in text:
+        return text
+    space = " " if before == " " else ""
+    return re.sub("(?<! )\ufeff", "", space + text)[len(space) :]
 
 
 def _binary(name: str) -> UserError:

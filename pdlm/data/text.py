@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from pdlm.config import DataConfig
-from pdlm.data.decoding import decode
+from pdlm.data.decoding import decode, without_marks
 from pdlm.errors import UserError, did_you_mean, os_errors
 
 EOS, UNK = "<eos>", "<unk>"
@@ -53,7 +53,11 @@ def read_stream(stream: IO[bytes], name: str, data: DataConfig, encoding_option:
 def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
     """The tokens of each text. A line end within one is an `EOS`; `LINE_END` closes it."""
     for number, text in enumerate(texts, 1):
-        text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+        if not isinstance(text, str):
+            raise UserError(
+                f"{name}: expected a string, not a {type(text).__name__}. Join words with spaces."
+            )
+        text = without_marks(text).replace("\r\n", "\n").replace("\r", "\n")
         if re.search("[\ud800-\udfff]", text):
             raise UserError(
                 f"{name}, record {number}: the text holds half a Unicode character. Mend or "

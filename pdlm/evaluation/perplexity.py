@@ -13,7 +13,12 @@ from pdlm.evaluation.readout import Readout, Weights
 
 
 def measure(
-    readout: Readout, weights: Weights, ids: Ids, name: str, temperature: float = 1.0
+    readout: Readout,
+    weights: Weights,
+    ids: Ids,
+    name: str,
+    temperature: float = 1.0,
+    buckets: int | tuple[int, ...] | None = None,
 ) -> dict[str, Any]:
     """One result of `results.json`. Every token counts once, on any number of devices."""
     config, vocabulary = readout.config, readout.vocabulary
@@ -38,7 +43,7 @@ def measure(
                 raw,
                 ids,
                 vocabulary.counts,
-                buckets=config.eval.buckets,
+                buckets=buckets or config.eval.buckets,
                 calibrated_log_probs=calibrated,
             ),
         }

@@ -21,7 +21,7 @@ from pdlm.errors import UserError, did_you_mean
 from pdlm.evaluation.generation import Generator
 from pdlm.evaluation.perplexity import measure
 from pdlm.evaluation.readout import Readout, Weights
-from pdlm.fields import NOT_NEGATIVE, POSITIVE, Rule
+from pdlm.fields import NOT_NEGATIVE, POSITIVE, Rule, find
 from pdlm.objective import restore_noise
 from pdlm.runs.checkpoints import Checkpoint
 from pdlm.runs.folder import RunFolder
@@ -52,7 +52,8 @@ class LanguageModel:
         folder = RunFolder(workdir)
         self._record = folder.record()
         parallel.device_count()
-        self._weights = parallel.replicate(weights_of(folder.checkpoints.best()))
+        best = folder.checkpoints.best()
+        self._step, self._weights = best.progress.step, parallel.replicate(weights_of(best))
         self._vocabulary = folder.vocabulary()
         if len(self._vocabulary) != len(self._weights.params["tables"]["bias"]):
             raise UserError(
@@ -83,17 +84,22 @@ class LanguageModel:
         split: str | None = None,
         text: PathLike | None = None,
         temperature: float = 1.0,
+        buckets: int | Sequence[int] | str | None = None,
         encoding: str | None = None,
     ) -> dict[str, Any]:
         """Perplexities and buckets, as one entry of `results.json`.
 
         Args:
             split: "valid" (the default) or "test", from the run's corpus.
-            text: A file to read in place of a split; "-" is standard input.
+            text: The path of a file to read in place of a split; "-" is standard input.
             temperature: Divides the raw and the calibrated scores.
+            buckets: In place of the run's `eval.buckets`.
             encoding: That of `text`, if it differs from the run's `data.encoding`.
         """
         _require("temperature", temperature, POSITIVE)
+        config = self.config
+        if buckets is not None:
+            find(config, "eval.buckets").assign(buckets)
         if text is None:
             name = split or "valid"
             ids = self._split(name)
@@ -104,7 +110,8 @@ class LanguageModel:
             ids = np.concatenate([np.zeros(0, np.int32), *map(self._ids.encode, chunks)])
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
-        return measure(self._readout, self._weights, ids, name, temperature)
+        result = measure(self._readout, self._weights, ids, name, temperature, config.eval.buckets)
+        return result | {"step": self._step}
 
     def score(
         self, lines: str | Iterable[str], *, per_token: bool = False, calibrated: bool = True
@@ -205,7 +212,7 @@ class LanguageModel:
         if encoding is not None:
             check_encoding(encoding, "--encoding")
             data = dataclasses.replace(data, encoding=encoding)
-        option = "--encoding (by default the run's data.encoding)"
+        option = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
         if text == "-":
             return reader.read_stream(sys.stdin.buffer, "standard input", data, option)
         return reader.read_file(Path(text).expanduser(), data, option)
@@ -258,9 +265,10 @@ def evaluate(
     split: str | None = None,
     text: PathLike | None = None,
     temperature: float = 1.0,
+    buckets: int | Sequence[int] | str | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """What `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
     return load(workdir).evaluate(
-        split=split, text=text, temperature=temperature, encoding=encoding
+        split=split, text=text, temperature=temperature, buckets=buckets, encoding=encoding
     )

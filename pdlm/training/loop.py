@@ -13,7 +13,7 @@ import numpy as np
 from pdlm import parallel
 from pdlm.allocator import release_freed_memory
 from pdlm.config import Config
-from pdlm.console import progress_bar, say
+from pdlm.console import number, progress_bar, say
 from pdlm.errors import UserError
 from pdlm.runs.checkpoints import Checkpoint, Progress
 from pdlm.runs.folder import RunFolder
@@ -179,22 +179,23 @@ class Loop:
             kept = (
                 f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
             )
-        return UserError(
-            f"{what}, so training stopped. Lower "
-            f"optimizer.learning_rate={self._config.optimizer.learning_rate:g}, set "
-            f"optimizer.clip_norm, or move loss.power={self._config.loss.power:g} towards 1. "
-            f"{kept}"
-        )
+        optimizer, loss = self._config.optimizer, self._config.loss
+        fixes = [f"Lower optimizer.learning_rate={optimizer.learning_rate:g}"]
+        if optimizer.clip_norm is None:
+            fixes.append("set optimizer.clip_norm")
+        if loss.divergence != "kl" and loss.power != 1:
+            fixes.append(f"move loss.power={loss.power:g} towards 1")
+        return UserError(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
 
 
 def _describe(row: dict[str, Any]) -> str:
     valid = [
-        f"{name.removeprefix('valid_').replace('_', ' ')} {value:.2f}"
+        f"{name.removeprefix('valid_').replace('_', ' ')} {number(value, 2)}"
         for name, value in row.items()
         if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
     ]
     averaged = " (averaged)" if row["averaging"] else ""
     return (
-        f"epoch {row['epoch']}, step {row['step']}: train loss {row['train_loss']:.3f}, "
+        f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
         f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}{averaged}"
     )

@@ -77,7 +77,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         _warn(config, corpus)
         loop.run()
         del loop
-        return _finish(task, folder)
+        return _finish(task, folder, len(corpus.vocabulary))
 
 
 def _resolved(config: Config | str) -> Config:
@@ -121,6 +121,8 @@ def _warn(config: Config, corpus: Corpus) -> None:
             "Warning: negative_sampling gives no language model, so its perplexities mean "
             "little. Try nce."
         )
+    if loss.estimator == "self_normalized":
+        _say("Note: self_normalized is unbounded below. If validation worsens, raise loss.samples.")
     if loss.estimator == "nce" and not config.model.unigram_bias:
         _say("Note: nce starts slowly from unnormalised scores. Try model.unigram_bias=true.")
     if loss.divergence == "kl" and loss.power != 1:
@@ -138,8 +140,17 @@ def _warn(config: Config, corpus: Corpus) -> None:
         )
 
 
-def _finish(task: Task, folder: RunFolder) -> dict[str, Any]:
-    weights = parallel.replicate(weights_of(folder.checkpoints.best()))
-    results = {split: task.evaluate(weights, split).result for split in ("valid", "test")}
+def _finish(task: Task, folder: RunFolder, words: int) -> dict[str, Any]:
+    best = folder.checkpoints.best()
+    step, epoch = best.progress.step, best.progress.rows[-1]["epoch"]
+    weights = parallel.replicate(weights_of(best))
+    del best
+    _say(f"Evaluating the checkpoint of epoch {epoch}, step {step}.")
+    results = {s: task.evaluate(weights, s).result | {"step": step} for s in ("valid", "test")}
     parallel.on_primary(lambda: folder.write_results(results))
+    if results["valid"]["calibrated_perplexity"] > words:
+        _say(
+            f"Warning: this model is worse than guessing evenly among its {words:,} words. If the "
+            "text is long enough, try a lower optimizer.learning_rate or another objective."
+        )
     return results

@@ -9,7 +9,7 @@ import pytest
 
 import pdlm
 from pdlm.cli.commands import COMMANDS
-from tests.support import ROOT, start, train_flags, write_corpus
+from tests.support import ROOT, latest, start, train_flags, write_corpus
 
 
 def test_train_prints_progress_to_stderr_and_the_table_to_stdout(corpus, tmp_path, cli):
@@ -43,6 +43,18 @@ def test_evaluate_takes_a_split_and_a_temperature(trained, cli):
     assert json.loads(out)["perplexity"] == pytest.approx(
         32, rel=1e-3
     )  # uniform over the vocabulary
+
+
+def test_evaluate_takes_other_buckets_and_names_its_checkpoint(trained, cli):
+    result = json.loads(cli("evaluate", f"--workdir={trained}", "--buckets=50,", "--json")[1])
+    frequent, rare = result["buckets"]
+    assert frequent["counts"][0] >= 50 > rare["counts"][1]
+    assert result["step"] == latest(trained).progress.best_step
+
+
+def test_the_command_starts_without_jax_so_an_early_ctrl_c_is_caught():
+    code = "import sys, pdlm.cli.main; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_score_reads_standard_input_as_utf8_in_any_locale(trained):
@@ -147,6 +159,7 @@ def test_a_mistake_gets_one_message_before_any_compilation(
         ("evaluate --workdir={run} --split=tset", "Did you mean test?"),
         ("evaluate --workdir={run} --temperature=0", "temperature=0.0 is not valid"),
         ("evaluate --workdir={run} --split=test --text=x", "Choose one"),
+        ("evaluate --workdir={run} --buckets=0", "eval.buckets=0 is not valid"),
         ("score --workdir={run} --text=missing.txt", "Cannot read missing.txt"),
         ("generate --workdir={run} --top_p=2", "top_p=2.0 is not valid"),
         ("generate --workdir={run} --seed=x", "--seed=x"),

@@ -87,6 +87,12 @@ def test_any_bytes_give_tokens_or_a_message(content, magic):
         assert all(token == "\n" or token.split() == [token] for chunk in chunks for token in chunk)
 
 
+@pytest.mark.parametrize("block", [4, 5, 6, 99])
+def test_a_zero_width_space_that_stands_as_a_word_is_one(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", block)
+    assert read(tmp_path, "\ufeffa \ufeff b".encode()) == ["a", "\ufeff", "b", "\n"]
+
+
 def test_lower_casing_and_punctuation(tmp_path):
     tokens = read(
         tmp_path, "«Oui», DON'T <unk>! हिन्दी।".encode(), lowercase=True, split_punctuation=True

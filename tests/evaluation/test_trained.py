@@ -133,6 +133,11 @@ def test_a_line_scores_the_same_alone_and_among_others(model):
     assert model.score("w1\r\n\nw2\n") == model.score(["w1", "", "w2\n"])
 
 
+def test_a_list_of_words_is_refused_where_a_line_is_expected(model):
+    with pytest.raises(pdlm.UserError, match="Join words with spaces"):
+        model.generate(["w1", "w2"])
+
+
 def test_every_way_of_saving_a_text_scores_alike(model, tmp_path):
     def scored(name):
         (tmp_path / name).write_bytes(SAVED[name])

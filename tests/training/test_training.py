@@ -216,11 +216,13 @@ def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_pat
     )
 
 
-def test_the_best_epoch_is_reported_not_the_last(tmp_path):
+def test_the_best_epoch_is_reported_not_the_last(tmp_path, capsys):
     source = write_corpus(tmp_path / "corpus", train="a b c\n" * 60, valid="c b a\n")
     results = pdlm.train(small_config(source, {"epochs": 5, "monitor": "raw"}), tmp_path / "run")
     perplexities = [row["valid_perplexity"] for row in metrics(tmp_path / "run")]
     assert results["valid"]["perplexity"] == perplexities[0] < perplexities[-1]
+    assert results["test"]["step"] == 6
+    assert "checkpoint of epoch 1, step 6" in capsys.readouterr().err
     assert sorted(path.name[-2:] for path in (tmp_path / "run" / "checkpoints").iterdir()) == [
         "06",
         "24",
