@@ -110,13 +110,18 @@ def test_an_unmasked_nan_is_not_hidden(estimator, family):
     np.testing.assert_array_equal(np.isnan(each), changed(~EVERY_TOKEN, (0, 0), True))
 
 
-@every_objective
-def test_half_precision_is_reduced_in_float32(estimator, family):
+@pytest.mark.parametrize("estimator", losses.ESTIMATORS)
+def test_half_precision_is_reduced_in_float32(estimator):
+    family = "beta"  # It uses both of an estimator's sums.
     half = jnp.asarray(SCORES, jnp.bfloat16)
     got = jax.jit(functools.partial(calls.loss, estimator, family, 1.3))(half, LOG_Q)
     assert got.dtype == jnp.float32
     expected = run(estimator, family, 1.3, np.asarray(half, np.float32), LOG_Q, ALL, EVERY_TOKEN)[0]
     np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
+
+
+@every_objective
+def test_the_loss_is_as_wide_as_its_input_and_at_least_float32(estimator, family):
     with jax.enable_x64(True):
         for given, wanted in [
             ("float16", "float32"),

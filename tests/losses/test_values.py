@@ -87,15 +87,26 @@ class VariantsTest(chex.TestCase):
 
 @pytest.mark.parametrize(("estimator", "family"), calls.OBJECTIVES)
 def test_continuous_at_power_one_where_it_is_kl(estimator, family):
-    powers = jnp.array([1 - 1e-4, 1 - 1e-7, 1, 1 + 1e-7, 1 + 1e-4])
-    values, (slopes, _) = jax.vmap(compiled(estimator, family), (0, None, None, None))(
-        powers, SCORES, LOG_Q, None
-    )
+    powers = [1 - 1e-4, 1 - 1e-7, 1.0, 1 + 1e-7, 1 + 1e-4]
+    results = [compiled(estimator, family)(t, SCORES, LOG_Q, np.ones(4, bool)) for t in powers]
+    values, slopes = zip(*((value, slopes[0]) for value, slopes in results), strict=True)
     np.testing.assert_allclose(values, np.full(5, values[2]), rtol=1e-3)
     np.testing.assert_allclose(slopes, np.tile(slopes[2], (5, 1)), atol=1e-3)
     kl = definitions.loss(estimator, "kl", 1, SCORES, LOG_Q, [True] * 4)
     binary_gamma = family == "gamma" and estimator in ("nce", "blackout", "negative_sampling")
     assert (abs(values[2] - float(kl)) < 1e-5) != binary_gamma
+
+
+@pytest.mark.parametrize(
+    ("estimator", "family"),
+    list(zip(losses.ESTIMATORS, ["beta", "alpha", "gamma"] * 3, strict=False)),
+)
+def test_vmap_over_the_power(estimator, family):
+    function, powers = compiled(estimator, family), [0.8, 1.0, 1.2]
+    arguments = (SCORES, LOG_Q, np.ones(4, bool))
+    got = jax.vmap(lambda power: function(power, *arguments))(jnp.array(powers))
+    expected = jax.tree.map(lambda *x: np.stack(x), *(function(t, *arguments) for t in powers))
+    chex.assert_trees_all_close(got, expected, rtol=1e-4, atol=1e-6)
 
 
 def test_hand_worked_values():
