@@ -22,13 +22,22 @@ def exact_loss(
         where = jnp.broadcast_to(jnp.asarray(where, bool), labels.shape)
         logits, labels = jnp.where(where[..., None], logits, 0), jnp.where(where, labels, 0)
 
+    target, scores = shift(logits, labels)
+    loss = shifted_loss(divergence, target, floored(scores), power)
+    return loss if where is None else jnp.where(where, loss, 0)
+
+
+def shift(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The target's score and all scores, less the highest. A bad label's score is NaN."""
     labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     target = (jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top)[..., 0]
-    target = jnp.where((labels >= 0) & (labels < logits.shape[-1]), target, jnp.nan)
-    scores = floored(logits - top)
-    loss = softmax_shaped(divergence, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
-    return loss if where is None else jnp.where(where, loss, 0)
+    return jnp.where((labels >= 0) & (labels < logits.shape[-1]), target, jnp.nan), logits - top
+
+
+def shifted_loss(divergence: str, target: Array, scores: Array, power: ArrayLike) -> Array:
+    """The per-token loss of what `shift` gives, with no score at -inf."""
+    return softmax_shaped(divergence, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
 
 
 def kl_loss(logits: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None) -> Array:

@@ -11,12 +11,12 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from pdlm.losses._exact import exact_loss
+from pdlm.losses._exact import shift, shifted_loss
 from pdlm.losses._families import checked_power, family_named
-from pdlm.losses._math import widen
+from pdlm.losses._math import RULED_OUT, widen
 
 # A block holds about this many scores, but enough tokens to keep its products efficient.
-_BLOCK_SCORES = 2**22
+_BLOCK_SCORES = 2**23
 _FEWEST_BLOCK_TOKENS, _MOST_BLOCK_TOKENS = 128, 512
 
 
@@ -67,6 +67,7 @@ def fused_loss(
     total = weights.sum()
     shares = weights / jnp.where(total == 0, 1, total)
     hidden = jnp.where(weights[..., None] != 0, hidden, 0)
+    chex.assert_type(labels, int)
 
     most = min(max(_BLOCK_SCORES // len(table), _FEWEST_BLOCK_TOKENS), _MOST_BLOCK_TOKENS)
     blocks = max(-(-labels.size // most), 1)
@@ -77,17 +78,22 @@ def fused_loss(
         x = jnp.pad(x, [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(blocks, size, *x.shape[1:])
 
-    return _total(
-        divergence, table.astype(dtype), bias, t, split(hidden), split(shares), split(labels)
-    )
+    # Masked tokens have zero vectors by now; the likeliest word gives them a finite loss.
+    shares = split(shares)
+    targets = jnp.where(shares != 0, split(labels), jnp.argmax(bias))
+    return _total(divergence, table.astype(dtype), bias, t, split(hidden), shares, targets)
+
+
+def _block_scores(vectors: Array, rows: Array, bias: Array, labels: Array) -> tuple[Array, Array]:
+    logits = jnp.einsum("td,vd->tv", vectors, rows, preferred_element_type=bias.dtype) + bias
+    target, scores = shift(logits, labels)
+    return target, jnp.maximum(scores, RULED_OUT)
 
 
 def _block_loss(
-    divergence: str, scores: Array, bias: Array, power: Array, shares: Array, labels: Array
+    divergence: str, target: Array, scores: Array, power: Array, shares: Array
 ) -> Array:
-    # Masked tokens have zero vectors by now; the likeliest word gives them a finite loss.
-    labels = jnp.where(shares != 0, labels, jnp.argmax(bias))
-    loss = exact_loss(scores + bias, labels, divergence, power, None)
+    loss = shifted_loss(divergence, target, scores, power)
     return jnp.sum(jnp.where(shares != 0, shares * loss, 0))
 
 
@@ -101,12 +107,11 @@ def _total(
     shares: Array,
     labels: Array,
 ) -> Array:
-    columns = table.T.astype(hidden.dtype)
+    rows = table.astype(hidden.dtype)
 
     def block(inputs: tuple[Array, Array, Array]) -> Array:
         vectors, shares, labels = inputs
-        scores = jnp.matmul(vectors, columns, preferred_element_type=table.dtype)
-        return _block_loss(divergence, scores, bias, power, shares, labels)
+        return _block_loss(divergence, *_block_scores(vectors, rows, bias, labels), power, shares)
 
     return jax.lax.map(block, (hidden, shares, labels)).sum()
 
@@ -116,21 +121,22 @@ def _total_jvp(
 ) -> tuple[Array, Array]:
     table, bias, power, hidden, shares, labels = primals
     rows = table.astype(hidden.dtype)
-    columns = rows.T
     product = functools.partial(jnp.matmul, preferred_element_type=table.dtype)
 
     def block(sums: tuple[Array, ...], inputs: tuple[Array, Array, Array]) -> Any:
         vectors, shares, labels = inputs
-        # Varying like the block, or `shard_map` would sum their gradients over devices twice.
-        local = [x + jnp.zeros_like(shares, shape=()) for x in (bias, power)]
-        loss, (d_scores, d_bias, d_power, d_shares) = jax.value_and_grad(_block_loss, (1, 2, 3, 4))(
-            divergence, product(vectors, columns), local[0], local[1], shares, labels
-        )
-        d_scores = d_scores.astype(hidden.dtype)
+        # Varying like the block, or `shard_map` would sum its gradient over devices twice.
+        local_power = power + jnp.zeros_like(shares, shape=())
+        loss, (d_target, d_scores, d_power, d_shares) = jax.value_and_grad(
+            _block_loss, (1, 2, 3, 4)
+        )(divergence, *_block_scores(vectors, rows, bias, labels), local_power, shares)
+        # A comparison fuses with the pass before it; a scatter would need a matrix of zeros.
+        d_scores += (jnp.arange(len(rows)) == labels[:, None]) * d_target[:, None]
+        d_bias, d_scores = d_scores.sum(0), d_scores.astype(hidden.dtype)
         added = (product(vectors.T, d_scores), d_bias, d_power)
         return jax.tree.map(jnp.add, sums, added), (loss, product(d_scores, rows), d_shares)
 
-    zeros = tuple(jnp.zeros_like(shares, shape=x.shape) for x in (columns, bias, power))
+    zeros = tuple(jnp.zeros_like(shares, shape=x.shape) for x in (rows.T, bias, power))
     (d_columns, d_bias, d_power), (losses, d_hidden, d_shares) = jax.lax.scan(
         block, zeros, (hidden, shares, labels)
     )
