@@ -7,7 +7,8 @@ import hypothesis
 import pytest
 
 # Set before JAX loads, and inherited by the processes that tests start.
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("PDLM_TEST_PLATFORM", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share one GPU.
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # At these sizes, optimising machine code takes far longer than running it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -39,4 +39,5 @@ def get_config() -> Config:
         batch_size=20,
         window=70,
         random_windows=True,
+        dtype="auto",
     )

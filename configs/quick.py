@@ -31,4 +31,5 @@ def get_config() -> Config:
         epochs=8,
         batch_size=64,
         window=24,
+        dtype="auto",
     )

@@ -7,9 +7,9 @@ arrays serve, and the same checkpoint loads, on any number of devices.
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,11 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from pdlm.compilation import processor_features
 from pdlm.errors import HostLost, UserError
 
 _AXIS = "devices"
+_T = TypeVar("_T")
 
 
 class Keys(NamedTuple):
@@ -65,20 +67,44 @@ class Sharded:
         self._pmap = jax.pmap(
             traced, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate else ()
         )
-        self._shapes: set[tuple[Any, ...]] = set()
+        self.programs: dict[tuple[Any, ...], Any] = {}
         self.compile_seconds = 0.0
 
     def __call__(self, replicated: Any, batch: Any) -> Any:
         """Runs on a host batch whose leading axis is global and divides by the devices."""
-        batch = jax.tree.map(_local_shards, batch)
-        shapes = tuple(x.shape for x in jax.tree.leaves(batch))
-        if shapes not in self._shapes:
-            jax.block_until_ready(replicated)  # A step in flight is not compilation time.
-            start = time.perf_counter()
-            self._pmap.lower(replicated, batch).compile()  # The call below finds it cached.
-            self.compile_seconds += time.perf_counter() - start
-            self._shapes.add(shapes)
-        return self._pmap(replicated, batch)
+        self.compile(replicated, [batch])
+        return self._pmap(replicated, jax.tree.map(_local_shards, batch))  # It finds its program.
+
+    def compile(self, replicated: Any, batches: Iterable[Any]) -> None:
+        """Compiles for each new shape among `batches`, side by side."""
+        new = {key: batch for batch in batches if (key := shapes(batch)) not in self.programs}
+        if not new:
+            return
+        jax.block_until_ready(replicated)  # A step in flight is not compilation time.
+        start = time.perf_counter()
+        with ThreadPoolExecutor() as pool:
+            jobs = {
+                key: pool.submit(
+                    self._pmap.lower(replicated, jax.tree.map(_local_shards, batch)).compile
+                )
+                for key, batch in new.items()
+            }
+        self.programs |= {key: job.result() for key, job in jobs.items()}
+        self.compile_seconds += time.perf_counter() - start
+
+
+def shapes(batch: Any) -> tuple[Any, ...]:
+    """What tells batches that need different programs apart."""
+    return tuple(x.shape for x in jax.tree.leaves(batch))
+
+
+def one_ahead(results: Iterable[_T]) -> Iterator[_T]:
+    """Yields each result once the next is under way, so that devices never wait for the host."""
+    waiting: list[_T] = []
+    for result in results:
+        yield from waiting
+        waiting = [result]
+    yield from waiting
 
 
 def _local_shards(x: np.ndarray) -> np.ndarray:
@@ -131,9 +157,7 @@ def native_dtype() -> str:
     """bfloat16 where the hardware multiplies it natively, else float32."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        cpuinfo = Path("/proc/cpuinfo")
-        flags = cpuinfo.read_text(encoding="utf-8").split() if cpuinfo.exists() else []
-        native = "amx_bf16" in flags or "avx512_bf16" in flags
+        native = not {"amx_bf16", "avx512_bf16"}.isdisjoint(processor_features())
     else:
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         native = device.platform == "tpu" or (major.isdigit() and int(major) >= 8)

@@ -31,7 +31,7 @@ class Flag(NamedTuple):
 
 
 CONFIG = Flag(
-    "config", str, "quick", "tiny, quick, ptb, wt2, a .py file or a run's config.json", "NAME"
+    "config", str, "quick", "tiny, quick, hour, ptb, wt2, a .py file or a run's config.json", "NAME"
 )
 
 
@@ -48,7 +48,11 @@ class Command:
         if {"--help", "-h", "--helpfull"} & set(arguments):
             print(self._help(full="--helpfull" in arguments))
         else:
-            self.action(self._parse(arguments))
+            values = self._parse(arguments)
+            from pdlm.compilation import keep_compiled_programs  # It brings JAX.
+
+            keep_compiled_programs()
+            self.action(values)
 
     def _parse(self, arguments: Sequence[str]) -> FlagValues:
         values = FlagValues()

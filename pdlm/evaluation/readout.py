@@ -1,6 +1,6 @@
 """The one per-token readout, which perplexity, buckets and scoring all use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,9 @@ from pdlm.noise import Noise
 from pdlm.objective import Objective, scores
 
 _WINDOW = 32
-_BLOCK_SCORES = 2**22
+# A long text is read about this many tokens at a time, since each window lays out the weights anew.
+_LONG_WINDOW_TOKENS = 8192
+_BLOCK_SCORES = 2**23
 
 
 class Weights(NamedTuple):
@@ -57,16 +59,22 @@ class Readout:
         rows = -(-self.config.eval.streams // devices) * devices
         padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
         longest = max(len(stream.ids) for stream in streams)
-        weights, carry = parallel.replicate((weights, self.model.fresh_carry(rows)))
+        weights, carry, divisor = parallel.replicate(
+            (weights, self.model.fresh_carry(rows), np.float32(temperature))
+        )
+
+        def launch() -> Iterator[tuple[slice, Array, int]]:
+            nonlocal carry
+            for start, length in _windows(longest, self.config.eval.streams):
+                words, lengths = cut_window(padded, start, length, length)
+                window = Window(self.vocabulary.known(words), lengths)
+                carry, part = self._sharded((weights, carry, divisor), window)
+                yield slice(start, start + length), part, int(lengths.sum())
 
         values = np.empty((rows, longest + _WINDOW, len(TokenScores._fields)), np.float32)
-        for start in range(0, longest, _WINDOW):
-            words, lengths = cut_window(padded, start, _WINDOW, _WINDOW)
-            window = Window(self.vocabulary.known(words), lengths)
-            carry, values[:, start : start + _WINDOW] = self._sharded(
-                (weights, carry, np.float32(temperature)), window
-            )
-            on_tokens(int(lengths.sum()))
+        for place, part, tokens in parallel.one_ahead(launch()):
+            values[:, place] = part
+            on_tokens(tokens)
         return [
             TokenScores(*values[row, : len(stream.ids)].T) for row, stream in enumerate(streams)
         ]
@@ -108,3 +116,13 @@ class Readout:
         blocks = [x.reshape(-1, size, *x.shape[2:]) for x in (hidden, previous, targets)]
         values = jax.lax.map(read_block, tuple(blocks))
         return parallel.gather((carry, values.reshape(*targets.shape, -1)))
+
+
+def _windows(total: int, streams: int) -> list[tuple[int, int]]:
+    """The start and length of each window: long ones while they fit, then short ones."""
+    long = max(_LONG_WINDOW_TOKENS // streams // _WINDOW, 1) * _WINDOW
+    # A second length is a second compilation, which a short text would not repay.
+    tail = total - total % long if total >= 4 * long else 0
+    return [(start, long) for start in range(0, tail, long)] + [
+        (start, _WINDOW) for start in range(tail, total, _WINDOW)
+    ]

@@ -81,7 +81,11 @@ def _activate(gates: Array) -> tuple[Array, ...]:
 def _forward(
     dtype: Any, reverse: bool, recurrent: Array, driven: Array, state: LSTMState, live: Array
 ) -> tuple[tuple[Array, LSTMState], tuple[Array, ...]]:
-    weights = recurrent.astype(dtype).T
+    features = len(recurrent)
+    # Gate by gate, XLA transposes in one pass; a plain `.T` takes two.
+    weights = (
+        recurrent.astype(dtype).reshape(features, 4, -1).transpose(1, 2, 0).reshape(-1, features)
+    )
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
         (h, c), (drive, on) = carry, inputs

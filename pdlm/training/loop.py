@@ -1,14 +1,17 @@
 """The training loop: steps, validation and checkpoints, for any task."""
 
 import copy
+import functools
 import itertools
 import math
 import signal
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from pdlm import parallel
 from pdlm.allocator import release_freed_memory
@@ -17,13 +20,15 @@ from pdlm.console import number, progress_bar, say
 from pdlm.errors import UserError
 from pdlm.runs.checkpoints import Checkpoint, Progress
 from pdlm.runs.folder import RunFolder
+from pdlm.training.dispatch import Dispatch
 from pdlm.training.signals import Stopped, deferred_signals
 from pdlm.training.step import Trainer
 from pdlm.training.task import Task
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
-_STEPS_BETWEEN_POLLS = 10
+_DISPATCHES_BETWEEN_POLLS = 4
+_LOOK_AHEAD = 200  # dispatches, among which nearly every shape of batch turns up
 
 
 def is_finished(config: Config, progress: Progress) -> bool:
@@ -44,10 +49,11 @@ class Loop:
         self._trainer = Trainer(config, task)
         state = self._trainer.initial_state()
         self._state = parallel.replicate(resumed.fill(state) if resumed else state)
-        self._progress = resumed.progress if resumed else Progress()
-        self._saved = copy.deepcopy(self._progress) if resumed else None
+        self.progress = resumed.progress if resumed else Progress()
+        self._saved = copy.deepcopy(self.progress) if resumed else None
         self._saved_at = time.monotonic()
-        self._unread: list[tuple[int, jax.Array]] = []  # steps whose loss the host has not seen
+        self._unread: list[tuple[range, jax.Array]] = []  # losses that the host has not seen
+        self._signals: list[int] = []
         self._clock = 0.0
 
     @property
@@ -55,7 +61,8 @@ class Loop:
         return sum(x.size for x in jax.tree.leaves(self._state.params))
 
     def run(self) -> None:
-        config, progress = self._config, self._progress
+        config, progress = self._config, self.progress
+        self.compile_ahead()
         options = {
             "initial": progress.step,
             "bar_format": _BAR,
@@ -64,65 +71,76 @@ class Loop:
         }
         with (
             deferred_signals() as self._signals,
-            progress_bar("", self._last_step(), **options) as self._bar,
+            progress_bar("", self._last_step(), **options) as bar,
         ):
             while not is_finished(config, progress):
-                self._bar.set_description_str(
+                bar.set_description_str(
                     f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False
                 )
-                for phase in (self._train_epoch, self._validate, self._save):
+                for phase in (functools.partial(self.train_epoch, bar), self._validate, self._save):
                     release_freed_memory()
                     phase()
 
     def _last_step(self) -> int:
-        config, step = self._config, self._progress.step - self._progress.cursor
-        for epoch in range(self._progress.epoch, config.epochs):
+        config, step = self._config, self.progress.step - self.progress.cursor
+        for epoch in range(self.progress.epoch, config.epochs):
             step += self._task.steps(config.seed, epoch)
             if config.max_steps and step >= config.max_steps:
                 return config.max_steps
         return step
 
-    def _train_epoch(self) -> None:
-        config, progress = self._config, self._progress
+    def _dispatches(self) -> Iterator[Dispatch]:
+        """What is left of this epoch."""
+        config, progress = self._config, self.progress
         batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
-        self._lap()
         allowed = config.max_steps and config.max_steps - progress.step
-        for batch in itertools.islice(batches, allowed):
-            self._attend()
-            self._state, loss = self._trainer.step(self._state, batch)
-            progress.step += 1
-            progress.cursor += 1
-            self._unread.append((progress.step, loss))
-            # One step stays in flight, so that the devices never wait for the host.
+        return self._trainer.dispatches(self._state, itertools.islice(batches, allowed))
+
+    def compile_ahead(self) -> None:
+        """Compiles for all shapes of batch at once. On a CPU, each alone fills the cores."""
+        if jax.default_backend() != "cpu":
+            ahead = itertools.islice(self._dispatches(), _LOOK_AHEAD)
+            self._trainer.advance.compile(self._state, ahead)
+
+    def train_epoch(self, bar: tqdm) -> None:
+        """Takes the steps that are left of this epoch."""
+        progress, self._bar = self.progress, bar
+        self._lap()
+        for index, dispatch in enumerate(self._dispatches()):
+            if jax.process_count() == 1 or index % _DISPATCHES_BETWEEN_POLLS == 0:
+                self._attend()
+            self._state, losses = self._trainer.advance(self._state, dispatch)
+            self._unread.append((range(progress.step, progress.step + dispatch.steps), losses))
+            progress.step += dispatch.steps
+            progress.cursor += dispatch.steps
+            # One dispatch stays in flight, so that the devices never wait for the host.
             self._read_losses(leave=1)
         self._read_losses()
 
     def _lap(self) -> float:
         """The seconds since the last call, less those of compilation."""
-        before, self._clock = self._clock, time.perf_counter() - self._trainer.step.compile_seconds
-        return self._clock - before
+        now = time.perf_counter() - self._trainer.advance.compile_seconds
+        before, self._clock = self._clock, now
+        return now - before
 
     def _read_losses(self, leave: int = 0) -> None:
-        progress = self._progress
+        progress = self.progress
         while len(self._unread) > leave:
-            step, loss = self._unread.pop(0)
-            total, count = np.asarray(loss).tolist()
-            if not math.isfinite(total):
-                raise self._diverged(
-                    f"The loss turned {'NaN' if math.isnan(total) else 'infinite'} at step {step}"
-                )
-            progress.loss += total
-            progress.tokens += count
+            steps, losses = self._unread.pop(0)
+            for step, (total, count) in zip(steps, np.asarray(losses).tolist(), strict=False):
+                if not math.isfinite(total):
+                    kind = "NaN" if math.isnan(total) else "infinite"
+                    raise self._diverged(f"The loss turned {kind} at step {step + 1}")
+                progress.loss += total
+                progress.tokens += count
             progress.seconds += self._lap()
             speed, mean = progress.tokens / progress.seconds, progress.loss / progress.tokens
             self._bar.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s", refresh=False)
-            self._bar.update()
+            self._bar.update(len(steps))
 
     def _attend(self) -> None:
         """Saves when it is time to, or on a signal; on a signal, then stops."""
-        progress = self._progress
-        if jax.process_count() > 1 and progress.cursor % _STEPS_BETWEEN_POLLS:
-            return
+        progress = self.progress
         due = time.monotonic() - self._saved_at >= 60 * self._config.checkpoint_minutes
         due, stop = parallel.on_any_host([due, bool(self._signals)])
         if (due or stop) and progress.step > (self._saved.step if self._saved else 0):
@@ -137,7 +155,7 @@ class Loop:
             )
 
     def _validate(self) -> None:
-        progress, trainer = self._progress, self._trainer
+        progress, trainer = self.progress, self._trainer
         evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
         if not math.isfinite(evaluation.monitored):
             raise self._diverged(f"The validation loss is NaN or infinite at step {progress.step}")
@@ -161,7 +179,7 @@ class Loop:
             self._state = trainer.end_epoch(self._state, progress.epoch, evaluation.monitored)
 
     def _save(self) -> None:
-        progress, state = self._progress, self._state
+        progress, state = self.progress, self._state
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(state.params)):
             raise self._diverged(f"The parameters turned NaN or infinite at step {progress.step}")
 

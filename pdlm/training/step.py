@@ -1,5 +1,7 @@
-"""The state that lives on the devices, and one training step on it."""
+"""The state that lives on the devices, and the training steps on it."""
 
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +16,8 @@ from pdlm.evaluation.readout import Weights
 from pdlm.noise import Noise
 from pdlm.objective import Objective
 from pdlm.parallel import Keys
+from pdlm.training import dispatch
+from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
 from pdlm.training.task import Batch, Params, Prediction, Task
 from pdlm.training.updates import Gradients, RowGradient, update_dense, update_rows
@@ -43,7 +47,17 @@ class Trainer:
         # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
-        self.step = parallel.Sharded(self._step, donate=True)
+        self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
+
+    def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
+        """The batches, grouped for `advance`."""
+        config, table = self._config, state.params["tables"][self._task.output[0]]
+        if config.random_windows:  # Neighbours seldom have one shape.
+            return dispatch.grouped(batches, 1)
+        scored = len(table) if config.loss.estimator == "exact" else config.loss.samples
+        model = sum(x.size for x in jax.tree.leaves(state.params["model"]))
+        operations = 6 * config.batch_size * config.window * (model + scored * table.shape[1])
+        return dispatch.grouped(batches, dispatch.room_for(operations))
 
     def initial_state(self) -> State:
         """The state before the first step."""

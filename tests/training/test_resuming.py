@@ -100,10 +100,10 @@ def test_a_signal_saves_and_the_same_command_continues(
 ):
     arguments, handler = train_flags(corpus, tmp_path, FIELDS), signal.getsignal(number)
     with monkeypatch.context() as patch:
-        before_batch(patch, 4, 7, lambda batch: signal.raise_signal(number))
+        before_batch(patch, 4, 11, lambda batch: signal.raise_signal(number))
         status, out, err = cli(*arguments)
     assert (status, out) == (128 + number, "") and "Run the same command to continue" in err
-    assert (latest(tmp_path).progress.epoch, latest(tmp_path).progress.cursor) == (4, 7)
+    assert (latest(tmp_path).progress.epoch, latest(tmp_path).progress.cursor) == (4, 8)
     assert signal.getsignal(number) == handler
     assert cli(*arguments)[0] == 0
     assert_same_run(tmp_path, unbroken)

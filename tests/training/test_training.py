@@ -25,6 +25,11 @@ def build(source, fields):
     return task, trainer, parallel.replicate(trainer.initial_state())
 
 
+def step(trainer, state, batch):
+    state, losses = trainer.advance(state, next(trainer.dispatches(state, [batch])))
+    return state, losses[0]
+
+
 def assert_learns(corpus, workdir, fields):
     results = pdlm.train(small_config(corpus, fields), workdir)
     first, second = (row["valid_calibrated_perplexity"] for row in metrics(workdir))
@@ -88,7 +93,7 @@ def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
             fields | {"loss.estimator": "nce", "loss.per_token": per_token, "loss.samples": 9},
         )
         for batch in task.batches(0, 0, 30):
-            state, _ = trainer.step(state, batch)
+            state, _ = step(trainer, state, batch)
         return state.params
 
     chex.assert_trees_all_close(params("rows"), params("dense"), atol=1e-5)
@@ -123,9 +128,9 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
     batches = list(task.batches(0, 0, 0))
     padded = next(b for b in batches if b.examples.lengths[0] + 1 < b.examples.words.shape[1])
     for batch in [padded] * 3:
-        state, loss = trainer.step(state, batch)
+        state, loss = step(trainer, state, batch)
         expected = peer.step(batch.examples.words[:, : 1 + batch.examples.lengths[0]])
-        assert loss[0] / loss[1] == pytest.approx(expected, rel=1e-5)
+        assert loss[0] / loss[1] == pytest.approx(expected.item(), rel=1e-5)
     for name, value in as_torch(state.params).items():
         np.testing.assert_allclose(value, peer.model.state_dict()[name], atol=1e-5, err_msg=name)
 
@@ -138,7 +143,7 @@ def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpu
     for epoch in range(3):
         for batch in task.batches(0, epoch, 0):
             with jax.log_compiles():
-                state, loss = trainer.step(state, batch)
+                state, loss = step(trainer, state, batch)
             tokens += loss[1]
         state = trainer.end_epoch(state, epoch + 1, 1.0)
     assert 1 < caplog.text.count("Compiling jit(") <= 8
@@ -162,8 +167,10 @@ def test_the_power_and_the_seed_are_no_part_of_the_compiled_step(corpus):
         task, trainer, state = build(
             corpus, {"loss.divergence": "beta", "loss.power": power, "seed": seed}
         )
-        batch = jax.tree.map(lambda x: x[None], next(task.batches(seed, 0, 0)))
-        return trainer.step._pmap.lower(state, batch).as_text()
+        dispatch = next(trainer.dispatches(state, task.batches(seed, 0, 0)))
+        return trainer.advance._pmap.lower(
+            state, jax.tree.map(lambda x: x[None], dispatch)
+        ).as_text()
 
     assert program(0.9, 1) == program(1.1, 2)
 
@@ -173,7 +180,7 @@ def test_every_parameter_is_averaged_and_the_average_is_evaluated(corpus):
     state = trainer.end_epoch(trainer.end_epoch(state, 1, 1.0), 2, 2.0)
     iterates = []
     for batch in task.batches(0, 0, task.steps(0, 0) - 4):
-        state, _ = trainer.step(state, batch)
+        state, _ = step(trainer, state, batch)
         iterates.append(jax.tree.map(np.array, state.params))
     mean = jax.tree.map(lambda *x: np.mean(x, 0), *iterates)
     chex.assert_trees_all_close(jax.device_get(trainer.weights(state).params), mean, atol=1e-6)
