@@ -19,8 +19,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.large_corpus
+	$(BIN)/python -m benchmarks $(if $(ROWS),--rows=$(ROWS))
 
 # Pins the newest releases, for every supported Python at once. Needs uv.
 PIN := uv pip compile --quiet --universal --python-version=3.11 --no-annotate --custom-compile-command="make requirements"

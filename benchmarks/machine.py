@@ -1,9 +1,56 @@
-"""What a figure was measured on."""
+"""What a figure was measured on, and how fast that machine can multiply matrices."""
 
+import functools
+import importlib.metadata
 import os
 import platform
 import re
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.turns import Laps, Side, Turn, stopwatch
+
+
+class Machine(NamedTuple):
+    """The device that JAX picks."""
+
+    name: str
+    device: str  # as PyTorch calls it
+    dtype: str  # what `dtype=auto` means on it
+
+    @classmethod
+    def find(cls) -> "Machine":
+        import jax
+
+        from pdlm import parallel
+
+        on_cpu = jax.default_backend() == "cpu"
+        name = processor() if on_cpu else jax.devices()[0].device_kind
+        return cls(name, "cpu" if on_cpu else "cuda", parallel.native_dtype())
+
+    @property
+    def peer_dtypes(self) -> list[str]:
+        """PyTorch's bfloat16 LSTM fails on processors without that arithmetic."""
+        return sorted({"float32", self.dtype})
+
+    def describe(self) -> str:
+        versions = (f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch"))
+        return (
+            f"{self.name}; {self.dtype}; Python {platform.python_version()}, {', '.join(versions)}"
+        )
+
+    def peak_sides(self) -> dict[str, Side]:
+        """A large product in each library, to take turns with what is measured."""
+        size, repeats = (2048, 2) if self.device == "cpu" else (8192, 20)
+        return {
+            f"peak {side.__name__}": functools.partial(side, self, size, repeats)
+            for side in (_jax_product, _torch_product)
+        }
+
+
+def peak(timed: dict[str, Laps]) -> float:
+    """Operations a second in the best turn of any of `peak_sides`."""
+    return max(max(laps.rates) for name, laps in timed.items() if name.startswith("peak "))
 
 
 def processor() -> str:
@@ -15,3 +62,27 @@ def processor() -> str:
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
     return f"{name}, {os.cpu_count()} cores"
+
+
+def _jax_product(machine: Machine, size: int, repeats: int) -> Turn:
+    import jax
+
+    x, product = (
+        jax.random.normal(jax.random.key(0), (size, size), machine.dtype),
+        jax.jit(jax.numpy.matmul),
+    )
+    return stopwatch(
+        2 * size**3 * repeats,
+        lambda: jax.block_until_ready([product(x, x) for _ in range(repeats)]),
+    )
+
+
+def _torch_product(machine: Machine, size: int, repeats: int) -> Turn:
+    import torch
+
+    x = torch.randn(size, size, dtype=getattr(torch, machine.dtype), device=machine.device)
+    out = torch.empty_like(x)
+    return stopwatch(
+        2 * size**3 * repeats,
+        lambda: [torch.matmul(x, x, out=out) for _ in range(repeats)][-1][0, 0].item(),
+    )

@@ -1,6 +1,8 @@
-"""The peer: the same AWD-LSTM and training step in plain PyTorch, in float32."""
+"""The peer: the same AWD-LSTM and training step in plain PyTorch."""
 
 import itertools
+import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,9 @@ from torch.nn import functional
 from pdlm.config import Config
 
 State = list[tuple[Tensor, Tensor]]
+
+# DropConnect makes new weights at each step, so cuDNN has to copy them.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 def locked_dropout(x: Tensor, rate: float) -> Tensor:
@@ -28,7 +33,7 @@ class Model(nn.Module):
     def forward(self, words: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         """The dropped last layer, the two penalties, and the new state."""
         config = self.config
-        rows = functional.dropout(torch.ones(len(self.table), 1), config.row_dropout)
+        rows = functional.dropout(self.table.new_ones(len(self.table), 1), config.row_dropout)
         x = functional.embedding(words, self.table) * rows[words]
         x = x + config.embedding_noise * torch.randn_like(x)
         new_state = []
@@ -49,20 +54,21 @@ class Model(nn.Module):
 class Peer:
     """Trains with SGD. It keeps no average, which spares it a pass that pdlm makes."""
 
-    def __init__(self, config: Config, counts: np.ndarray) -> None:
-        self.config, self.model = config, Model(config, len(counts))
-        self.q = torch.tensor(counts / counts.sum(), dtype=torch.float32)
+    def __init__(self, config: Config, counts: np.ndarray, device: str = "cpu") -> None:
+        self.config, self.device = config, device
+        self.model = Model(config, len(counts)).to(device)
+        self.q = torch.tensor(counts / counts.sum(), dtype=torch.float32, device=device)
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), weight_decay=config.optimizer.weight_decay
         )
-        zeros = [torch.zeros(1, config.batch_size, width) for width in self.model.widths[1:]]
-        self.state = [(z, z) for z in zeros]
+        self.state: list[Any] = [None] * config.model.layers
 
-    def step(self, window: np.ndarray) -> float:
+    def step(self, window: np.ndarray) -> Tensor:
         """One update on `[batch, 1 + time]` words, with no padding."""
-        words, optimizer = torch.from_numpy(window.T.astype(np.int64)), self.config.optimizer
-        hidden, penalty, self.state = self.model(words[:-1], self.state)
-        loss = self._loss(hidden.flatten(0, 1), words[1:].flatten())
+        words, optimizer = self._words(window), self.config.optimizer
+        with self._autocast():
+            hidden, penalty, self.state = self.model(words[:-1], self.state)
+            loss = self._loss(hidden.flatten(0, 1), words[1:].flatten())
         self.optimizer.zero_grad()
         (loss + penalty).backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), optimizer.clip_norm or np.inf)
@@ -70,7 +76,28 @@ class Peer:
             optimizer.learning_rate * len(hidden) / self.config.window
         )
         self.optimizer.step()
-        return loss.item()
+        return loss.detach()
+
+    @torch.no_grad()
+    def cross_entropy(self, streams: np.ndarray) -> float:
+        """The mean over `[streams, 1 + time]` words, read a window at a time."""
+        model, text, total = self.model, self._words(streams), torch.zeros((), device=self.device)
+        state: list[Any] = [None] * len(model.layers)
+        with self._autocast():
+            for start in range(0, len(text) - 1, self.config.window):
+                words = text[start : start + self.config.window + 1]
+                x = functional.embedding(words[:-1], model.table)
+                for index, layer in enumerate(model.layers):
+                    x, state[index] = layer(x, state[index])
+                logits = functional.linear(x.flatten(0, 1), model.table, model.bias)
+                total += functional.cross_entropy(logits, words[1:].flatten(), reduction="sum")
+        return total.item() / text[1:].numel()
+
+    def _words(self, window: np.ndarray) -> Tensor:
+        return torch.from_numpy(window.T.astype(np.int64)).to(self.device, non_blocking=True)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.config.dtype == "bfloat16")
 
     def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         table, bias = self.model.table, self.model.bias

@@ -1,0 +1,121 @@
+"""The rows that time whole programs from their launch, compilation and all."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import sides
+from benchmarks.machine import Machine
+from benchmarks.steps import Row
+from benchmarks.turns import Lap, Laps
+
+_GOAL = 110
+# The real command, ended when its first step is done.
+_FIRST_STEP = """
+import os
+from pdlm.allocator import keep_freed_memory
+keep_freed_memory()
+from pdlm.cli.main import main
+from pdlm.training.loop import Loop
+Loop._validate = lambda loop: os._exit(0)
+main()
+"""
+
+
+def race(machine: Machine) -> Iterator[Row]:
+    """The wall time to a validation perplexity. pdlm runs before the peer and after it."""
+    _, corpus, _ = sides.build("quick", {})
+    with tempfile.TemporaryDirectory() as folder:
+        files = [f"{folder}/{split}.npy" for split in ("train", "valid")]
+        for file in files:
+            np.save(file, corpus.splits[Path(file).stem])
+
+        def ours(name: str) -> tuple[float, str]:
+            command = ["pdlm", "train", "--config.epochs=3", f"--workdir={folder}/{name}"]
+            return _time_to_goal(command, JAX_COMPILATION_CACHE_DIR=f"{folder}/compiled-{name}")
+
+        before, _ = ours("before")
+        peer, peer_reached = min(
+            _time_to_goal(["benchmarks.torch_example", machine.device, dtype, *files])
+            for dtype in machine.peer_dtypes
+        )
+        after, reached = ours("after")
+    low, high = sorted([peer / before, peer / after])
+    yield (
+        f"time to perplexity {_GOAL}",
+        f"{2 * peer / (before + after):.1f}× ({low:.1f}-{high:.1f}) sooner: "
+        f"{(before + after) / 2:.0f} s to {reached}, against {peer:.0f} s to {peer_reached}",
+    )
+
+
+def start_up(machine: Machine) -> Iterator[Row]:
+    """A first launch, with an empty cache, against a second."""
+    from pdlm.data.named import fetch
+
+    source = fetch("ptb")["train"].parent
+    for preset in ("quick", "ptb"):
+        first, second = Laps([]), Laps([])
+        for _ in range(3 if machine.device == "cpu" else 2):
+            with tempfile.TemporaryDirectory() as folder:
+                environment = os.environ | {"PDLM_CACHE_DIR": folder}
+                environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+                for name, launches in {"first": first, "second": second}.items():
+                    flags = [f"--config={preset}", f"--config.data.source={source}"]
+                    flags += ["--config.max_steps=1", f"--workdir={folder}/{name}"]
+                    start = time.perf_counter()
+                    _output(["-c", _FIRST_STEP, "train", *flags], environment)
+                    launches.laps.append(Lap(1, time.perf_counter() - start))
+        yield (
+            f"`{preset}`, second launch",
+            f"{second.against(first)} sooner: {1 / second.rate:.1f} s against {1 / first.rate:.1f}",
+        )
+
+
+def precision(machine: Machine) -> Iterator[Row]:
+    """What bfloat16 costs the `quick` preset, where `dtype=auto` would pick it."""
+    result = "not run: no bfloat16 hardware"
+    if machine.dtype == "bfloat16":
+        with tempfile.TemporaryDirectory() as folder:
+            single, half = (_quick(folder, dtype) for dtype in ("float32", "bfloat16"))
+        result = f"{half / single - 1:+.2%}: validation perplexity {half:.2f} against {single:.2f}"
+    yield "`quick` in bfloat16", result
+
+
+def _quick(folder: str, dtype: str) -> float:
+    flags = ["--json", f"--config.dtype={dtype}", f"--workdir={folder}/{dtype}"]
+    return json.loads(_output(["-m", "pdlm", "train", *flags]))["valid"]["calibrated_perplexity"]
+
+
+def _output(arguments: list[str], environment: dict[str, str] | None = None) -> str:
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, encoding="utf-8"
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def _time_to_goal(module: list[str], **variables: str) -> tuple[float, str]:
+    """Runs a module until a line of its output ends in a perplexity within the goal."""
+    start, line = time.perf_counter(), ""
+    with subprocess.Popen(
+        [sys.executable, "-m", *module],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    ) as process:
+        for line in process.stdout or ():
+            found = re.search(r"epoch (\d+).* perplexity ([\d.]+)$", line)
+            if found and float(found[2]) <= _GOAL:
+                process.kill()
+                return time.perf_counter() - start, f"{found[2]} at epoch {found[1]}"
+    sys.exit(f"{module[0]} ended before it reached perplexity {_GOAL}: {line}")

@@ -1,0 +1,62 @@
+"""`fused_loss` against Optax's cross-entropy, with the gradients of vectors, table and bias."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from benchmarks import sides
+from benchmarks.machine import Machine, peak
+from benchmarks.steps import POWERS, Row
+from benchmarks.turns import Turn, stopwatch, take_turns
+
+_TOKENS, _WORDS, _FEATURES = 4096, 33_278, 400
+
+
+def fused(machine: Machine) -> Iterator[Row]:
+    """Each family's speed and temporary memory."""
+    contest = {name: partial(_side, machine, name) for name in ("optax", *POWERS)}
+    timed = take_turns({**contest, **machine.peak_sides()}, 6)
+    memory = {
+        name: _compiled(machine, name)[0].memory_analysis().temp_size_in_bytes for name in contest
+    }
+    for family in POWERS:
+        share = timed[family].rate * 6 * _WORDS * _FEATURES / peak(timed)
+        yield (
+            f"`fused_loss`, {family}",
+            f"{timed[family].against(timed['optax'])} Optax, in "
+            f"1/{memory['optax'] / memory[family]:.1f} of its memory; {share:.1%} of peak",
+        )
+
+
+def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
+    import jax
+    import numpy as np
+    import optax
+
+    from pdlm import losses
+
+    def loss(hidden: Any, table: Any, bias: Any, labels: Any, power: Any) -> Any:
+        if name != "optax":
+            return losses.fused_loss(hidden, table, labels, bias=bias, divergence=name, power=power)
+        logits = jax.numpy.matmul(hidden, table.T.astype(hidden.dtype), preferred_element_type="f")
+        return optax.softmax_cross_entropy_with_integer_labels(logits + bias, labels).mean()
+
+    rng = np.random.default_rng(0)
+    hidden, table = (0.3 * rng.standard_normal((n, _FEATURES), "f") for n in (_TOKENS, _WORDS))
+    labels, power = rng.integers(_WORDS, size=_TOKENS), np.float32(POWERS.get(name, 1))
+    arguments = jax.device_put(
+        (hidden.astype(machine.dtype), table, np.zeros(_WORDS, "f"), labels, power)
+    )
+    return jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*arguments).compile(), arguments
+
+
+def _side(machine: Machine, name: str) -> Turn:
+    sides.as_the_command()
+    import jax
+
+    compiled, arguments = _compiled(machine, name)
+    repeats = 1 if machine.device == "cpu" else 30
+    return stopwatch(
+        _TOKENS * repeats,
+        lambda: jax.block_until_ready([compiled(*arguments) for _ in range(repeats)]),
+    )

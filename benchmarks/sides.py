@@ -1,0 +1,117 @@
+"""pdlm and its PyTorch peer, as sides that train or evaluate a preset.
+
+Libraries are imported late: a side must tune its allocator before any of them starts a thread.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import pdlm
+from benchmarks.machine import Machine
+from benchmarks.turns import Lap, Turn, stopwatch
+from pdlm.allocator import keep_freed_memory
+
+Fields = Mapping[str, Any]
+
+
+def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
+    """The config, as a run would settle it, with its corpus and its task."""
+    from pdlm.data.corpus import load_corpus
+    from pdlm.data.sources import resolve
+    from pdlm.training.language_model import LanguageModelTask
+    from pdlm.training.resuming import settle
+
+    config = settle(pdlm.load_config(preset, fields), None)
+    config.data = resolve(config.data)
+    corpus = load_corpus(config.data)
+    return config, corpus, LanguageModelTask(config, corpus)
+
+
+def operations(config: Any, words: int, training: bool = True) -> float:
+    """The floating-point operations of one real token's matrix products."""
+    model = config.model
+    widths = [model.features, *[model.hidden] * (model.layers - 1), model.features]
+    weights = sum(4 * (a + b) * b for a, b in itertools.pairwise(widths))
+    sampled = training and config.loss.estimator != "exact"
+    weights += model.features * (config.loss.samples + 1 if sampled else words)
+    return (6 if training else 2) * weights
+
+
+def as_the_command() -> None:
+    """Sets this process up as `pdlm` does."""
+    keep_freed_memory()
+    from pdlm.compilation import keep_compiled_programs
+
+    keep_compiled_programs()
+
+
+def training(preset: str, fields: Fields, steps: int) -> Turn:
+    """The loop of a real run, `steps` at a time, by its own count of tokens and seconds."""
+    as_the_command()
+    from pdlm.console import progress_bar
+    from pdlm.runs.folder import RunFolder
+    from pdlm.training.loop import Loop
+
+    config, _, task = build(preset, {**fields, "checkpoint_minutes": 1e6})
+    loop = Loop(config, task, RunFolder(tempfile.gettempdir()), None)  # It saves nothing.
+    loop.compile_ahead()
+    progress, quiet = loop.progress, progress_bar("", None, disable=True)
+
+    def turn() -> Lap:
+        if progress.cursor + steps > task.steps(config.seed, 0):
+            progress.cursor = 0
+        config.max_steps, progress.tokens, progress.seconds = progress.step + steps, 0, 0
+        loop.train_epoch(quiet)
+        return Lap(progress.tokens, progress.seconds)
+
+    return turn
+
+
+def peer_training(
+    machine: Machine, dtype: str, preset: str, fields: Fields, steps: int, tuned: bool = False
+) -> Turn:
+    """PyTorch on the same windows, unpadded. If `tuned`, with the command's allocator."""
+    if tuned:
+        keep_freed_memory()
+    from benchmarks.torch_awd_lstm import Peer
+
+    config, corpus, task = build(preset, {**fields, "dtype": dtype})
+    peer = Peer(config, corpus.vocabulary.counts, machine.device)
+    examples = [batch.examples for batch in task.batches(config.seed, 0, 0)]
+    windows = [words[:, : 1 + lengths[0]] for words, lengths in examples]
+    starts = itertools.cycle(range(0, len(windows) - steps + 1, steps))
+
+    def turn() -> Lap:
+        own = windows[(start := next(starts)) : start + steps]
+        tokens = sum(window[:, 1:].size for window in own)
+        return stopwatch(tokens, lambda: [peer.step(window) for window in own][-1].item())()
+
+    return turn
+
+
+def evaluation(preset: str, tokens: int | None) -> Turn:
+    """All that a validation measures, on its first `tokens`."""
+    as_the_command()
+    from pdlm import parallel
+    from pdlm.evaluation.perplexity import measure
+    from pdlm.evaluation.readout import Readout
+    from pdlm.training.step import Trainer
+
+    config, corpus, task = build(preset, {})
+    trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
+    weights = parallel.replicate(trainer.weights(trainer.initial_state()))
+    ids = corpus.splits["valid"][:tokens]
+    return stopwatch(len(ids), lambda: measure(readout, weights, ids, "valid"))
+
+
+def peer_evaluation(machine: Machine, dtype: str, preset: str, tokens: int | None) -> Turn:
+    """PyTorch's plain perplexity of the same text, in as many streams."""
+    from benchmarks.torch_awd_lstm import Peer
+
+    config, corpus, _ = build(preset, {"dtype": dtype})
+    peer = Peer(config, corpus.vocabulary.counts, machine.device)
+    ids, count = corpus.splits["valid"][:tokens], config.eval.streams
+    streams = ids[: len(ids) - len(ids) % count].reshape(count, -1)
+    return stopwatch(streams[:, 1:].size, lambda: peer.cross_entropy(streams))

@@ -1,0 +1,125 @@
+"""The rows that time training steps and evaluation."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import sides
+from benchmarks.machine import Machine, peak
+from benchmarks.turns import Laps, Side, take_turns
+
+Row = tuple[str, str]  # the measure, and its result
+POWERS = {"kl": 1.0, "alpha": 1.1, "beta": 1.1, "gamma": 1.1}
+
+
+def ptb(machine: Machine) -> Iterator[Row]:
+    """The `ptb` step against the peer, and each family against kl."""
+    steps, rounds = (1, 8) if machine.device == "cpu" else (60, 8)
+    for estimator in ("exact", "sampled_softmax"):
+        fields = {"loss.estimator": estimator}
+        contest: dict[str, Side] = {
+            family: partial(
+                sides.training,
+                "ptb",
+                fields | {"loss.divergence": family, "loss.power": power},
+                steps,
+            )
+            for family, power in POWERS.items()
+        }
+        for dtype in machine.peer_dtypes:
+            contest[dtype] = partial(sides.peer_training, machine, dtype, "ptb", fields, steps)
+        if machine.device == "cpu":
+            contest["tuned"] = partial(contest[machine.dtype], tuned=True)  # type: ignore[call-arg]
+        timed = take_turns(contest | machine.peak_sides(), rounds)
+
+        work = _operations("ptb", fields)
+        peer = _faster_peer(machine, timed)
+        yield f"`ptb`, {estimator}: PyTorch in {peer}", _speed(timed[peer], work, timed)
+        for family in POWERS:
+            ours = timed[family]
+            result = f"{ours.against(timed[peer])} PyTorch; {_speed(ours, work, timed)}"
+            if family != "kl":
+                result += f"; {timed['kl'].against(ours)} kl's time"
+            elif "tuned" in timed:
+                result += f"; {ours.against(timed['tuned'])} PyTorch with pdlm's allocator"
+            yield f"`ptb`, {estimator}: {family}", result
+
+
+def wt2(machine: Machine) -> Iterator[Row]:
+    """What sampling saves at WikiText-2's vocabulary."""
+    steps, rounds = (1, 4) if machine.device == "cpu" else (30, 8)
+    # Both sides would pad alike, so one window length spares 14 compilations.
+    fields = {
+        estimator: {"loss.estimator": estimator, "random_windows": False}
+        for estimator in ("exact", "sampled_softmax")
+    }
+    contest = {name: partial(sides.training, "wt2", own, steps) for name, own in fields.items()}
+    timed = take_turns({**contest, **machine.peak_sides()}, rounds)
+    exact, sampled = (
+        _speed(timed[name], _operations("wt2", fields[name]), timed) for name in fields
+    )
+    yield "`wt2`, exact", exact
+    yield (
+        "`wt2`, sampled",
+        f"{timed['exact'].against(timed['sampled_softmax'])} exact's time; {sampled}",
+    )
+
+
+def vocabulary(machine: Machine) -> Iterator[Row]:
+    """`quick` with `rows` updates, on a small vocabulary and a huge one."""
+    with tempfile.TemporaryDirectory() as folder:
+        fields = {
+            name: {
+                "data.source": _zipf_corpus(Path(folder, name), size),
+                "optimizer.updates": "rows",
+            }
+            for name, size in {"small": 10_000, "huge": 1_000_000}.items()
+        }
+        steps = 8 if machine.device == "cpu" else 128
+        contest = {
+            name: partial(sides.training, "quick", own, steps) for name, own in fields.items()
+        }
+        timed = take_turns({**contest, **machine.peak_sides()}, 8)
+        speed = _speed(timed["huge"], _operations("quick", fields["small"]), timed)
+    ratio = timed["small"].against(timed["huge"])
+    yield "`quick` by rows, 1,000,000 words", f"{ratio} the time at 10,000; {speed}"
+
+
+def evaluation(machine: Machine) -> Iterator[Row]:
+    """The `ptb` model on validation text."""
+    tokens, rounds = (32_768, 3) if machine.device == "cpu" else (None, 8)
+    contest: dict[str, Side] = {"pdlm": partial(sides.evaluation, "ptb", tokens)}
+    for dtype in machine.peer_dtypes:
+        contest[dtype] = partial(sides.peer_evaluation, machine, dtype, "ptb", tokens)
+    timed = take_turns(contest | machine.peak_sides(), rounds)
+    ours, peer = timed["pdlm"], _faster_peer(machine, timed)
+    speed = _speed(ours, _operations("ptb", {}, training=False), timed)
+    yield "evaluation", f"{ours.against(timed[peer])} PyTorch in {peer}; {speed}"
+
+
+def _faster_peer(machine: Machine, timed: dict[str, Laps]) -> str:
+    return max(machine.peer_dtypes, key=lambda dtype: timed[dtype].rate)
+
+
+def _operations(preset: str, fields: sides.Fields, training: bool = True) -> float:
+    config, corpus, _ = sides.build(preset, fields)
+    return sides.operations(config, len(corpus.vocabulary), training)
+
+
+def _speed(laps: Laps, operations: float, timed: dict[str, Laps]) -> str:
+    share = laps.rate * operations / peak(timed)
+    return f"{laps.rate:,.0f} tokens/s, {share:.1%} of {peak(timed) / 1e9:,.0f} GFLOP/s"
+
+
+def _zipf_corpus(folder: Path, words: int) -> str:
+    """Two million tokens, shuffled: every word once, and Zipf draws for the rest."""
+    rng = np.random.default_rng(0)
+    ids = np.r_[np.arange(words), (words ** rng.random(2_000_000 - words)).astype(int) - 1]
+    lines = [" ".join(map(str, line)) + "\n" for line in rng.permutation(ids).reshape(-1, 20)]
+    folder.mkdir()
+    for split, own in {"train": lines, "valid": lines[:9], "test": lines[:9]}.items():
+        (folder / f"{split}.txt").write_text("".join(own), encoding="utf-8")
+    return str(folder)
