@@ -11,7 +11,7 @@ quickstart: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist=loadfile $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist=worksteal $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

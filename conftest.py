@@ -29,7 +29,7 @@ def isolated(tmp_path_factory):
         (scratch.parent if "PYTEST_XDIST_WORKER" in os.environ else scratch) / "compiled"
     )
     jax.config.update("jax_compilation_cache_dir", compiled)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     resolve = socket.getaddrinfo
 
     def loopback_only(host, *args, **kwargs):
@@ -41,7 +41,7 @@ def isolated(tmp_path_factory):
         patch.setenv("PDLM_CACHE_DIR", str(scratch / "cache"))
         patch.setenv("TFDS_DATA_DIR", str(scratch / "tfds"))
         patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
         patch.setenv("no_proxy", "*")
         patch.setattr(socket, "getaddrinfo", loopback_only)
         yield

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import launches, output_layer, steps
 from benchmarks.machine import Machine
@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> None:
     # The sides share one device, as the peer cannot use more.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    logging.set_verbosity(logging.WARNING)
     machine = Machine.find()
     print(f"{machine.describe()}\n\n| measure | result (quartiles) |\n|---|---|", flush=True)
     try:

@@ -13,6 +13,7 @@ from pdlm import noise as noises
 from pdlm.config import LossConfig
 from pdlm.noise import Noise
 from pdlm.parallel import Keys
+from pdlm.products import product
 
 # Gathering a value costs about as much as this many columns of a matrix product.
 _GATHER_COST = 4
@@ -121,8 +122,9 @@ class Objective:
 
 
 def scores(hidden: Array, rows: Array) -> Array:
-    """`hidden @ rows.T` in the precision of `hidden`, summed in that of `rows`."""
-    return jnp.matmul(hidden, rows.T.astype(hidden.dtype), preferred_element_type=rows.dtype)
+    """`hidden @ rows.T` in the precision of `hidden`."""
+    flat = product(hidden.dtype, hidden.reshape(-1, hidden.shape[-1]), rows, (1, 1))
+    return flat.reshape(*hidden.shape[:-1], len(rows))
 
 
 def _sample_scores(hidden: Array, table: Array, samples: Array) -> Array:

@@ -12,7 +12,7 @@ from pdlm.config import Config, checked, from_dict
 from pdlm.errors import UserError, did_you_mean
 from pdlm.fields import find
 
-PRESETS = ("tiny", "quick", "ptb", "wt2")
+PRESETS = ("tiny", "quick", "hour", "ptb", "wt2")
 
 
 def load_config(
@@ -24,7 +24,7 @@ def load_config(
     1.1
 
     Args:
-        name: A preset (`tiny`, `quick`, `ptb`, `wt2`), a Python file whose
+        name: A preset (`tiny`, `quick`, `hour`, `ptb`, `wt2`), a Python file whose
             `get_config()` returns a `Config`, or a run folder's `config.json`.
         overrides: Values by dotted field name. Text is parsed as on the command line.
     """

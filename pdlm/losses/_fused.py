@@ -121,7 +121,8 @@ def _total_jvp(
 ) -> tuple[Array, Array]:
     table, bias, power, hidden, shares, labels = primals
     rows = table.astype(hidden.dtype)
-    product = functools.partial(jnp.matmul, preferred_element_type=table.dtype)
+    # Axes are named, since after a `.T` XLA multiplies in float32 on CPUs.
+    product = functools.partial(jnp.tensordot, preferred_element_type=table.dtype)
 
     def block(sums: tuple[Array, ...], inputs: tuple[Array, Array, Array]) -> Any:
         vectors, shares, labels = inputs
@@ -133,8 +134,8 @@ def _total_jvp(
         # A comparison fuses with the pass before it; a scatter would need a matrix of zeros.
         d_scores += (jnp.arange(len(rows)) == labels[:, None]) * d_target[:, None]
         d_bias, d_scores = d_scores.sum(0), d_scores.astype(hidden.dtype)
-        added = (product(vectors.T, d_scores), d_bias, d_power)
-        return jax.tree.map(jnp.add, sums, added), (loss, product(d_scores, rows), d_shares)
+        added = (product(vectors, d_scores, (0, 0)), d_bias, d_power)
+        return jax.tree.map(jnp.add, sums, added), (loss, product(d_scores, rows, (1, 0)), d_shares)
 
     zeros = tuple(jnp.zeros_like(shares, shape=x.shape) for x in (rows.T, bias, power))
     (d_columns, d_bias, d_power), (losses, d_hidden, d_shares) = jax.lax.scan(

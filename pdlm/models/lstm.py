@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdlm.models.dropout import drop
+from pdlm.products import product
 
 
 class LSTMState(NamedTuple):
@@ -54,7 +55,7 @@ class LSTM(nn.Module):
             recurrent = drop(key, recurrent, self.weight_dropout)
 
         steps, batch, _ = inputs.shape
-        driven = _product(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
+        driven = product(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
         live = jnp.arange(steps)[:, None] < lengths
         return _recur(
             self.dtype, reverse, recurrent, driven.reshape(steps, batch, gates), state, live
@@ -64,11 +65,6 @@ class LSTM(nn.Module):
 def uniform(bound: float) -> nn.initializers.Initializer:
     """Initial weights drawn evenly from ±`bound`."""
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
-
-
-def _product(dtype: Any, a: Array, b: Array) -> Array:
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
 
 
 def _activate(gates: Array) -> tuple[Array, ...]:
@@ -89,7 +85,7 @@ def _forward(
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
         (h, c), (drive, on) = carry, inputs
-        gates = drive + _product(dtype, weights, h)
+        gates = drive + product(dtype, weights, h)
         i, f, g, o = _activate(gates)
         new_c = f * c + i * g
         new_h = o * jnp.tanh(new_c)
@@ -130,7 +126,7 @@ def _backward(
             d_new_h * squashed * o * (1 - o),
         ]
         d_gates = jnp.concatenate([jnp.where(on, part, 0) for part in parts])
-        d_h = jnp.where(on, _product(dtype, weights, d_gates), d_h)
+        d_h = jnp.where(on, product(dtype, weights, d_gates), d_h)
         return (d_h, jnp.where(on, d_new_c * f, d_c)), d_gates.T
 
     (d_h, d_c), d_driven = jax.lax.scan(
@@ -140,7 +136,7 @@ def _backward(
         reverse=not reverse,
     )
     features, gates = recurrent.shape
-    d_recurrent = _product(dtype, before.reshape(-1, features).T, d_driven.reshape(-1, gates))
+    d_recurrent = product(dtype, before.reshape(-1, features), d_driven.reshape(-1, gates), (0, 0))
     return d_recurrent, d_driven, LSTMState(d_h.T, d_c.T), None
 
 

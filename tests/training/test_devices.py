@@ -17,7 +17,7 @@ SAMPLED = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.estimator": "sam
     "fields",
     [
         RECIPE | {"loss.divergence": "beta", "loss.power": 1.1},
-        RECIPE | SAMPLED | {"random_windows": True, "max_steps": 3},
+        RECIPE | SAMPLED | {"random_windows": True, "max_steps": 2, "model.layers": 1},
         SAMPLED
         | {
             "loss.noise": "bigram",

@@ -27,12 +27,11 @@ from tests.support import (
     write_corpus,
 )
 
-FIELDS = (
-    RECIPE | GAMMA | {"epochs": 6, "optimizer.learning_rate": 30, "optimizer.restart_average": True}
-)
-OFTEN = {"checkpoint_minutes": 1e-4}
 # The full check is PDLM_KILLS=20.
 KILLS = int(os.environ.get("PDLM_KILLS", 3))
+FIELDS = RECIPE | GAMMA | {"optimizer.learning_rate": 30, "optimizer.restart_average": True}
+FIELDS["epochs"] = max(6, KILLS)
+OFTEN = {"checkpoint_minutes": 1e-4}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +58,7 @@ def wait_for_step(process, workdir, step):
 def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(corpus, unbroken, tmp_path):
     rng, half_written = random.Random(0), 0
     arguments = train_flags(corpus, tmp_path, FIELDS | OFTEN)
-    last = latest(unbroken).progress.step - 20
+    last = latest(unbroken).progress.step - 50
     for kill, step in enumerate(sorted(rng.sample(range(1, last, 8), KILLS))):
         process = start(arguments)
         wait_for_step(
@@ -103,6 +102,7 @@ def test_a_signal_saves_and_the_same_command_continues(
         before_batch(patch, 4, 11, lambda batch: signal.raise_signal(number))
         status, out, err = cli(*arguments)
     assert (status, out) == (128 + number, "") and "Run the same command to continue" in err
+    # The dispatch that batch 11 was to be part of is never sent.
     assert (latest(tmp_path).progress.epoch, latest(tmp_path).progress.cursor) == (4, 8)
     assert signal.getsignal(number) == handler
     assert cli(*arguments)[0] == 0

@@ -99,6 +99,21 @@ def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
     chex.assert_trees_all_close(params("rows"), params("dense"), atol=1e-5)
 
 
+def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
+    task, trainer, state = build(corpus, RECIPE)
+    batches = list(task.batches(0, 0, 0))[:5]
+    (together,) = trainer.dispatches(state, batches)
+    got, got_losses = trainer.advance(state, together)
+
+    plain = parallel.Sharded(trainer._step)
+    expected = parallel.replicate(trainer.initial_state())
+    for batch, got_loss in zip(batches, got_losses, strict=False):
+        expected, loss = plain(expected, batch)
+        np.testing.assert_allclose(got_loss, loss, rtol=1e-5)
+    assert got.step == 5 < len(got_losses)
+    chex.assert_trees_all_close(got, expected, atol=1e-5)
+
+
 def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_awd_lstm import Peer

@@ -1,0 +1,37 @@
+"""The command keeps what it compiles, and a bad cache costs only time."""
+
+import jax
+import pytest
+
+from pdlm import compilation
+from tests.support import start
+
+
+def test_a_second_launch_reads_the_cache_and_shrugs_off_a_damaged_entry(trained, tmp_path):
+    def evaluate(**variables):
+        variables |= {"JAX_COMPILATION_CACHE_DIR": "", "PDLM_CACHE_DIR": str(tmp_path)}
+        process = start(["evaluate", f"--workdir={trained}"], env=variables)
+        out, err = process.communicate()
+        assert process.returncode == 0, err
+        return out, err
+
+    first, _ = evaluate()
+    damaged, *whole = sorted(tmp_path.glob("compiled/*/*-cache"), key=lambda p: p.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:20])
+    second, log = evaluate(JAX_LOG_COMPILES="1")
+    assert second == first and "Error reading" not in log
+    assert log.count("Persistent compilation cache hit") >= len(whole) > 0
+
+
+@pytest.mark.parametrize("chosen", [None, "elsewhere"])
+def test_a_chosen_folder_is_kept_and_an_unusable_one_is_skipped(tmp_path, monkeypatch, chosen):
+    if not chosen:
+        (tmp_path / "compiled").write_text("a file is in the way")
+    monkeypatch.setenv("PDLM_CACHE_DIR", str(tmp_path))
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", chosen)
+    try:
+        compilation.keep_compiled_programs()
+        assert jax.config.jax_compilation_cache_dir == chosen
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
