@@ -18,6 +18,20 @@ from benchmarks.steps import Row
 from benchmarks.turns import Lap, Laps
 
 _GOAL = 110
+# `quick` for a run too short to overfit.
+_SPRINT = {
+    "epochs": 2,
+    "window": 16,
+    "model.input_dropout": 0,
+    "model.output_dropout": 0,
+    "model.weight_dropout": 0,
+    "model.temporal_penalty": 0.75,
+    "loss.power": 1.4,
+    "loss.samples": 256,
+    "loss.distortion": 0.6,
+    "optimizer.learning_rate": 0.0095,
+    "optimizer.weight_decay": 0.17,
+}
 # The real command, ended when its first step is done.
 _FIRST_STEP = """
 import os
@@ -39,7 +53,8 @@ def race(machine: Machine) -> Iterator[Row]:
             np.save(file, corpus.splits[Path(file).stem])
 
         def ours(name: str) -> tuple[float, str]:
-            command = ["pdlm", "train", "--config.epochs=3", f"--workdir={folder}/{name}"]
+            command = ["pdlm", "train", f"--workdir={folder}/{name}"]
+            command += [f"--config.{field}={value}" for field, value in _SPRINT.items()]
             return _time_to_goal(command, JAX_COMPILATION_CACHE_DIR=f"{folder}/compiled-{name}")
 
         before, _ = ours("before")

@@ -15,7 +15,7 @@ _TOKENS, _WORDS, _FEATURES = 4096, 33_278, 400
 def fused(machine: Machine) -> Iterator[Row]:
     """Each family's speed and temporary memory."""
     contest = {name: partial(_side, machine, name) for name in ("optax", *POWERS)}
-    timed = take_turns({**contest, **machine.peak_sides()}, 6)
+    timed = take_turns({**contest, **machine.peak_sides()}, 12)
     memory = {
         name: _compiled(machine, name)[0].memory_analysis().temp_size_in_bytes for name in contest
     }
@@ -34,11 +34,12 @@ def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
     import optax
 
     from pdlm import losses
+    from pdlm.products import product
 
     def loss(hidden: Any, table: Any, bias: Any, labels: Any, power: Any) -> Any:
         if name != "optax":
             return losses.fused_loss(hidden, table, labels, bias=bias, divergence=name, power=power)
-        logits = jax.numpy.matmul(hidden, table.T.astype(hidden.dtype), preferred_element_type="f")
+        logits = product(hidden.dtype, hidden, table, (1, 1))  # as narrow as ours, in both passes
         return optax.softmax_cross_entropy_with_integer_labels(logits + bias, labels).mean()
 
     rng = np.random.default_rng(0)

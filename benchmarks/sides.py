@@ -42,9 +42,10 @@ def operations(config: Any, words: int, training: bool = True) -> float:
 def as_the_command() -> None:
     """Sets this process up as `pdlm` does."""
     keep_freed_memory()
-    from pdlm.compilation import keep_compiled_programs
+    from pdlm import compilation
 
-    keep_compiled_programs()
+    compilation.make_gpus_repeatable()
+    compilation.keep_compiled_programs()
 
 
 def training(preset: str, fields: Fields, steps: int) -> Turn:

@@ -17,7 +17,7 @@ POWERS = {"kl": 1.0, "alpha": 1.1, "beta": 1.1, "gamma": 1.1}
 
 def ptb(machine: Machine) -> Iterator[Row]:
     """The `ptb` step against the peer, and each family against kl."""
-    steps, rounds = (1, 8) if machine.device == "cpu" else (60, 8)
+    steps, rounds = (1, 8) if machine.device == "cpu" else (30, 8)
     for estimator in ("exact", "sampled_softmax"):
         fields = {"loss.estimator": estimator}
         contest: dict[str, Side] = {

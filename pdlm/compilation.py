@@ -1,6 +1,10 @@
-"""Keeping compiled programs between launches."""
+"""How the command has its programs compiled and kept.
+
+These settings hold for a whole process, so `pdlm.train` leaves them to its caller.
+"""
 
 import hashlib
+import importlib.util
 import os
 import platform
 import re
@@ -12,10 +16,20 @@ import jax
 from pdlm import files
 
 _CACHE_BYTES = 2**31
+# Atomic sums and kernels picked by timing would make a resumed run differ. And the search among
+# Triton kernels takes minutes for `ptb`.
+_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_enable_triton_gemm=false"
+
+
+def make_gpus_repeatable() -> None:
+    """Asks XLA for the same bits on every launch. Call it before the back end starts."""
+    own = os.environ.get("XLA_FLAGS", "")
+    if importlib.util.find_spec("jax_plugins") and _GPU_FLAGS not in own:
+        os.environ["XLA_FLAGS"] = f"{_GPU_FLAGS} {own}".strip()  # The later flag wins.
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache for the whole process, so only our own programs call it."""
+    """Turns on JAX's persistent cache, unless the user has."""
     if jax.config.jax_compilation_cache_dir:
         return
     # A cluster's nodes share a home, and code compiled for one processor can crash another.

@@ -13,6 +13,7 @@ from pdlm.runs.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 WORDS = ["café", "naïve", *(f"w{i}" for i in range(28))]
+ON_CPU = {"JAX_PLATFORMS": "cpu"}  # Only there can several devices be simulated.
 SMALL = {
     "model.features": 16,
     "model.hidden": 12,
@@ -73,7 +74,9 @@ def train_flags(source, workdir, fields=None):
 
 def start(arguments, devices=1, **options):
     """The `pdlm` command in a process of its own."""
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
+    environment = os.environ | options.pop("env", {})
+    if devices > 1:
+        environment |= ON_CPU | {"JAX_NUM_CPU_DEVICES": str(devices)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     return subprocess.Popen(
         [sys.executable, "-m", "pdlm", *arguments], env=environment, **pipes | options

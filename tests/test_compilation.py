@@ -1,5 +1,7 @@
 """The command keeps what it compiles, and a bad cache costs only time."""
 
+import os
+
 import jax
 import pytest
 
@@ -35,3 +37,13 @@ def test_a_chosen_folder_is_kept_and_an_unusable_one_is_skipped(tmp_path, monkey
         assert jax.config.jax_compilation_cache_dir == chosen
     finally:
         jax.config.update("jax_compilation_cache_dir", before)
+
+
+def test_gpu_flags_are_added_once_and_the_users_come_last(tmp_path, monkeypatch):
+    (tmp_path / "jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
+    compilation.make_gpus_repeatable()
+    compilation.make_gpus_repeatable()
+    given = [flag.split("=") for flag in os.environ["XLA_FLAGS"].split()]
+    assert [value for name, value in given if "deterministic_ops" in name] == ["true", "false"]

@@ -49,9 +49,10 @@ class Command:
             print(self._help(full="--helpfull" in arguments))
         else:
             values = self._parse(arguments)
-            from pdlm.compilation import keep_compiled_programs  # It brings JAX.
+            from pdlm import compilation  # It brings JAX.
 
-            keep_compiled_programs()
+            compilation.make_gpus_repeatable()
+            compilation.keep_compiled_programs()
             self.action(values)
 
     def _parse(self, arguments: Sequence[str]) -> FlagValues:

@@ -1,6 +1,7 @@
 """The output layer and its exact loss in one pass over blocks of tokens."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,8 @@ def fused_loss(
     hidden = jnp.where(weights[..., None] != 0, hidden, 0)
     chex.assert_type(labels, int)
 
-    most = min(max(_BLOCK_SCORES // len(table), _FEWEST_BLOCK_TOKENS), _MOST_BLOCK_TOKENS)
+    most = 2 ** round(math.log2(_BLOCK_SCORES / len(table)))  # divides the usual batches
+    most = min(max(most, _FEWEST_BLOCK_TOKENS), _MOST_BLOCK_TOKENS)
     blocks = max(-(-labels.size // most), 1)
     size = max(-(-labels.size // blocks), 1)
 

@@ -8,7 +8,7 @@ import chex
 import pytest
 
 import pdlm
-from tests.support import RECIPE, finish, latest, metrics, small_config, start, train_flags
+from tests.support import ON_CPU, RECIPE, finish, latest, metrics, small_config, start, train_flags
 
 SAMPLED = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}
 
@@ -71,7 +71,7 @@ def start_hosts(arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    return [start([*arguments, *cluster, f"--process_id={i}"]) for i in range(2)]
+    return [start([*arguments, *cluster, f"--process_id={i}"], env=ON_CPU) for i in range(2)]
 
 
 def test_two_processes_train_as_two_devices_do_and_resume_after_a_kill(corpus, tmp_path):
