@@ -81,7 +81,9 @@ def start_up(machine: Machine) -> Iterator[Row]:
         for _ in range(3 if machine.device == "cpu" else 2):
             with tempfile.TemporaryDirectory() as folder:
                 environment = os.environ | {"PDLM_CACHE_DIR": folder}
-                environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+                # Without bytecode, both launches would compile every library's source.
+                for variable in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+                    environment.pop(variable, None)
                 for name, launches in {"first": first, "second": second}.items():
                     flags = [f"--config={preset}", f"--config.data.source={source}"]
                     flags += ["--config.max_steps=1", f"--workdir={folder}/{name}"]

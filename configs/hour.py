@@ -11,12 +11,12 @@ from pdlm.presets import load_config
 
 def get_config() -> Config:
     config = load_config("quick")
-    model, loss = config.model, config.loss
+    model, loss, optimizer = config.model, config.loss, config.optimizer
     model.features = 448
-    model.row_dropout, model.input_dropout = 0.08, 0.3
-    model.output_dropout, model.weight_dropout = 0.35, 0.25
-    model.temporal_penalty = 1.0
+    model.row_dropout, model.embedding_noise, model.input_dropout = 0.04, 0.025, 0.45
+    model.output_dropout, model.weight_dropout = 0.33, 0.125
+    model.activation_penalty, model.temporal_penalty = 1.75, 1.5
     loss.samples, loss.distortion = 768, 0.7
-    config.optimizer.learning_rate = 0.006
-    config.epochs = 22
+    optimizer.learning_rate, optimizer.weight_decay = 0.01, 0.12
+    config.epochs = 20
     return config
