@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,13 +99,13 @@ def start_up(machine: Machine) -> Iterator[Row]:
 
 
 def precision(machine: Machine) -> Iterator[Row]:
-    """What bfloat16 costs the `quick` preset, where `dtype=auto` would pick it."""
-    result = "not run: no bfloat16 hardware"
-    if machine.dtype == "bfloat16":
-        with tempfile.TemporaryDirectory() as folder:
-            single, half = (_quick(folder, dtype) for dtype in ("float32", "bfloat16"))
-        result = f"{half / single - 1:+.2%}: validation perplexity {half:.2f} against {single:.2f}"
-    yield "`quick` in bfloat16", result
+    """What bfloat16 costs the `quick` preset. Hardware without it emulates the rounding."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        single, half = pool.map(partial(_quick, folder), ("float32", "bfloat16"))
+    yield (
+        "`quick` in bfloat16" + ", emulated" * (machine.dtype != "bfloat16"),
+        f"{half / single - 1:+.2%}: validation perplexity {half:.2f} against {single:.2f}",
+    )
 
 
 def _quick(folder: str, dtype: str) -> float:

@@ -14,7 +14,7 @@ _TOKENS, _WORDS, _FEATURES = 4096, 33_278, 400
 
 def fused(machine: Machine) -> Iterator[Row]:
     """Each family's speed and temporary memory."""
-    contest = {name: partial(_side, machine, name) for name in ("optax", *POWERS)}
+    contest = {name: partial(side, machine, name) for name in ("optax", *POWERS)}
     timed = take_turns({**contest, **machine.peak_sides()}, 12)
     memory = {
         name: _compiled(machine, name)[0].memory_analysis().temp_size_in_bytes for name in contest
@@ -51,7 +51,8 @@ def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
     return jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*arguments).compile(), arguments
 
 
-def _side(machine: Machine, name: str) -> Turn:
+def side(machine: Machine, name: str) -> Turn:
+    """One loss with its gradients: a family's, or "optax"."""
     sides.as_the_command()
     import jax
 

@@ -1,6 +1,10 @@
-"""Where a training step's time goes: `python -m benchmarks.profile ptb [FIELD=VALUE ...]`."""
+"""Where the time goes: `python -m benchmarks.profile SUBJECT [FIELD=VALUE ...]`.
+
+The subject is a preset, whose training steps are traced, or `evaluation`, or `fused`.
+"""
 
 import collections
+import math
 import re
 import sys
 import tempfile
@@ -8,7 +12,15 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import sides
+import pdlm
+from benchmarks import output_layer, sides
+from benchmarks.machine import Machine
+from benchmarks.turns import Turn
+from pdlm.allocator import keep_freed_memory
+from pdlm.errors import UserError
+
+_STEPS = 4
+_EVALUATED = 1024  # tokens a stream
 
 
 class Event(NamedTuple):
@@ -19,32 +31,29 @@ class Event(NamedTuple):
     end: float
 
 
-def trace(preset: str, fields: sides.Fields) -> tuple[list[Event], str, int, int]:
-    """The operations of some steps, the program's text, the steps and their length."""
-    sides.as_the_command()
-    import jax
+def subject(name: str, fields: sides.Fields) -> tuple[Turn, float]:
+    """What to trace, and the number of time steps that its LSTM takes."""
+    if name == "fused":
+        return output_layer.side(Machine.find(), "kl"), math.inf
+    if name == "evaluation":
+        streams = pdlm.load_config("ptb").eval.streams
+        return sides.evaluation("ptb", streams * _EVALUATED), _EVALUATED
+    fields = {**fields, "random_windows": False}
+    return sides.training(name, fields, _STEPS), _STEPS * pdlm.load_config(name, fields).window
 
-    from pdlm import parallel
-    from pdlm.training.step import Trainer
 
-    config, _, task = sides.build(preset, {**fields, "random_windows": False})
-    trainer = Trainer(config, task)
-    state = parallel.replicate(trainer.initial_state())
-    dispatch = next(trainer.dispatches(state, task.batches(config.seed, 0, 0)))
+def trace(turn: Turn) -> tuple[list[Event], str]:
+    """The operations of a turn, and the text of the program that took it."""
+    import jax.extend
 
-    def advance(times: int) -> None:
-        nonlocal state
-        for _ in range(times):
-            state, _ = trainer.advance(state, dispatch)
-        jax.block_until_ready(state)
-
-    advance(2)
+    turn()
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            advance(4)
+            turn()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    (program,) = trainer.advance.programs.values()
-    return _operations(profile), program.as_text(), 4 * dispatch.steps, config.window
+    programs = jax.extend.backend.get_backend().live_executables()
+    texts = [module.to_string() for program in programs for module in program.hlo_modules()]
+    return _operations(profile), max(texts, key=lambda text: text.count("dot_general"))
 
 
 def _operations(profile: Any) -> list[Event]:
@@ -75,8 +84,10 @@ def own_times(events: list[Event]) -> dict[str, float]:
     return times
 
 
-def main(preset: str = "ptb", *settings: str) -> None:
-    events, program, steps, window = trace(preset, dict(s.split("=", 1) for s in settings))
+def main(what: str = "ptb", *settings: str) -> None:
+    keep_freed_memory()
+    turn, time_steps = subject(what, dict(s.partition("=")[::2] for s in settings))
+    events, program = trace(turn)
     calls = collections.Counter(event.name for event in events)
     sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', program))
     kinds: dict[str, float] = collections.defaultdict(float)
@@ -87,7 +98,7 @@ def main(preset: str = "ptb", *settings: str) -> None:
         )
         if not name:
             kind = "gaps between operations"
-        elif calls[name] >= steps * window:
+        elif calls[name] >= time_steps:
             kind = "recurrent products" if product else "gates, and the rest of the recurrence"
         elif product:
             kind = "large products"
@@ -97,14 +108,17 @@ def main(preset: str = "ptb", *settings: str) -> None:
             kind = "masks, loss and optimiser"
         kinds[kind] += time
     total = sum(kinds.values())
-    print(f"| part of a step of {total / steps / 1e6:.2f} ms | share |\n|---|---|")
+    print(f"| part of {total / 1e6:,.1f} ms | share |\n|---|---|")
     for kind in sorted(kinds, key=kinds.__getitem__, reverse=True):
         print(f"| {kind} | {kinds[kind] / total:.0%} |")
-    print("\nThe costliest operations: milliseconds and calls a step.")
+    print("\nThe costliest operations: milliseconds and calls.")
     for name in sorted(filter(None, times), key=times.__getitem__, reverse=True)[:40]:
         source = sources.get(name, "")[-60:]
-        print(f"{times[name] / steps / 1e6:9.3f} {calls[name] // steps:4} {name[:40]:41}{source}")
+        print(f"{times[name] / 1e6:9.3f} {calls[name]:5} {name[:40]:41}{source}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"Error: {error}")

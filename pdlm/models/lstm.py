@@ -1,8 +1,7 @@
 """The project's one LSTM, with a hand-written backward pass.
 
 Only the recurrent product is inside the loop over time. The input product and both
-weight gradients are each one large product outside it. Inside, features come first:
-at small batches `U @ h` is half again as fast as `h @ U` on CPUs.
+weight gradients are each one large product outside it.
 """
 
 import functools
@@ -67,8 +66,22 @@ def uniform(bound: float) -> nn.initializers.Initializer:
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
+def _feature_axis() -> int:
+    """Where features go inside the loop.
+
+    On CPUs, `U @ h` is half again as fast as `h @ U` at small batches. Accelerators want the
+    long axis last.
+    """
+    return 0 if jax.default_backend() == "cpu" else 1
+
+
+def _turn(x: Array) -> Array:
+    """From `[..., batch, features]` to the loop's layout, or back."""
+    return x if _feature_axis() else x.swapaxes(-1, -2)
+
+
 def _activate(gates: Array) -> tuple[Array, ...]:
-    i, f, g, o = jnp.split(gates, 4)
+    i, f, g, o = jnp.split(gates, 4, _feature_axis())
     # A sigmoid as a tanh needs no exponential.
     i, f, o = (0.5 * jnp.tanh(0.5 * x) + 0.5 for x in (i, f, o))
     return i, f, jnp.tanh(g), o
@@ -77,15 +90,14 @@ def _activate(gates: Array) -> tuple[Array, ...]:
 def _forward(
     dtype: Any, reverse: bool, recurrent: Array, driven: Array, state: LSTMState, live: Array
 ) -> tuple[tuple[Array, LSTMState], tuple[Array, ...]]:
-    features = len(recurrent)
-    # Gate by gate, XLA transposes in one pass; a plain `.T` takes two.
-    weights = (
-        recurrent.astype(dtype).reshape(features, 4, -1).transpose(1, 2, 0).reshape(-1, features)
-    )
+    features, last, weights = len(recurrent), _feature_axis(), recurrent.astype(dtype)
+    if not last:
+        # Gate by gate, XLA transposes in one pass; a plain `.T` takes two.
+        weights = weights.reshape(features, 4, -1).transpose(1, 2, 0).reshape(-1, features)
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
         (h, c), (drive, on) = carry, inputs
-        gates = drive + product(dtype, weights, h)
+        gates = drive + (product(dtype, h, weights) if last else product(dtype, weights, h))
         i, f, g, o = _activate(gates)
         new_c = f * c + i * g
         new_h = o * jnp.tanh(new_c)
@@ -95,15 +107,15 @@ def _forward(
             c,
         )
 
-    start = (state.hidden.T, state.cell.T)
+    start = (_turn(state.hidden), _turn(state.cell))
     (h, c), (hs, gates, cells) = jax.lax.scan(
-        step, start, (driven.swapaxes(1, 2), live), reverse=reverse
+        step, start, (_turn(driven), _turn(live[..., None])), reverse=reverse
     )
-    hs = hs.swapaxes(1, 2)
+    hs = _turn(hs)
     first = state.hidden[None]
     before = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
     outputs = jnp.where(live[..., None], hs, 0)
-    return (outputs, LSTMState(h.T, c.T)), (recurrent, before, gates, cells, live)
+    return (outputs, LSTMState(_turn(h), _turn(c))), (recurrent, before, gates, cells, live)
 
 
 def _backward(
@@ -111,7 +123,7 @@ def _backward(
 ) -> tuple[Array, Array, LSTMState, None]:
     recurrent, before, all_gates, cells, live = saved
     d_outputs, d_state = cotangents
-    weights = recurrent.astype(dtype)
+    last, weights = _feature_axis(), recurrent.astype(dtype)
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> Any:
         (d_h, d_c), (d_output, gates, c, on) = carry, inputs
@@ -125,19 +137,20 @@ def _backward(
             d_new_c * i * (1 - g**2),
             d_new_h * squashed * o * (1 - o),
         ]
-        d_gates = jnp.concatenate([jnp.where(on, part, 0) for part in parts])
-        d_h = jnp.where(on, product(dtype, weights, d_gates), d_h)
-        return (d_h, jnp.where(on, d_new_c * f, d_c)), d_gates.T
+        d_gates = jnp.concatenate([jnp.where(on, part, 0) for part in parts], last)
+        a, b = (d_gates, weights) if last else (weights, d_gates)
+        d_h = jnp.where(on, product(dtype, a, b, (1, last)), d_h)
+        return (d_h, jnp.where(on, d_new_c * f, d_c)), _turn(d_gates)
 
     (d_h, d_c), d_driven = jax.lax.scan(
         step,
-        (d_state.hidden.T, d_state.cell.T),
-        (d_outputs.swapaxes(1, 2), all_gates, cells, live),
+        (_turn(d_state.hidden), _turn(d_state.cell)),
+        (_turn(d_outputs), all_gates, cells, _turn(live[..., None])),
         reverse=not reverse,
     )
     features, gates = recurrent.shape
     d_recurrent = product(dtype, before.reshape(-1, features), d_driven.reshape(-1, gates), (0, 0))
-    return d_recurrent, d_driven, LSTMState(d_h.T, d_c.T), None
+    return d_recurrent, d_driven, LSTMState(_turn(d_h), _turn(d_c)), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

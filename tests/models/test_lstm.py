@@ -63,7 +63,9 @@ def pytorchs(lengths, reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("lengths", [[7, 7, 7], [6, 1, 4]])
-def test_outputs_and_gradients_equal_pytorchs(lengths, reverse):
+@pytest.mark.parametrize("axis", [0, 1], ids=["a CPU's layout", "an accelerator's"])
+def test_outputs_and_gradients_equal_pytorchs(lengths, reverse, axis, monkeypatch):
+    monkeypatch.setattr("pdlm.models.lstm._feature_axis", lambda: axis)
     results, backward = jax.vjp(lambda point: ours(point, lengths, reverse), POINT)
     chex.assert_trees_all_close(
         (results, *backward(COTANGENTS)), pytorchs(lengths, reverse), atol=1e-4, rtol=0
