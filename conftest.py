@@ -12,19 +12,15 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share on
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # At these sizes, optimising machine code takes far longer than running it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-# The references are exact to float32, and a GPU's products by default are not.
-os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"
+if os.environ["JAX_PLATFORMS"] == "cuda":
+    # Tests compare bits, and with float32 references. A GPU's defaults allow neither.
+    os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
-
-
-def pytest_configure():
-    from pdlm.compilation import make_gpus_repeatable
-
-    make_gpus_repeatable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,7 +44,7 @@ def as_the_command() -> None:
     keep_freed_memory()
     from pdlm import compilation
 
-    compilation.make_gpus_repeatable()
+    compilation.skip_kernel_search()
     compilation.keep_compiled_programs()
 
 

@@ -2,7 +2,8 @@
 
     pdlm train --config=hour --workdir=runs/hour
 
-It has not been tuned yet.
+51 minutes on 2 cores of an AMD Zen 3, for a calibrated perplexity of 76.0 on validation and
+72.6 on test. `docs/performance.md` gives the method.
 """
 
 from pdlm.config import Config

@@ -3,7 +3,7 @@
     pdlm train --config=ptb --workdir=runs/ptb
 
 The paper reports a perplexity of 60.7 on validation and 58.6 on test. These 500 epochs
-need an accelerator (two CPU cores take half an hour for each), and we have not run them.
+need an accelerator (two CPU cores take about 25 minutes for each), and we have not run them.
 """
 
 from pdlm.config import Config, DataConfig, LossConfig, ModelConfig, OptimizerConfig

@@ -16,16 +16,17 @@ import jax
 from pdlm import files
 
 _CACHE_BYTES = 2**31
-# Atomic sums and kernels picked by timing would make a resumed run differ. And the search among
-# Triton kernels takes minutes for `ptb`.
-_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_enable_triton_gemm=false"
+_NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 
 
-def make_gpus_repeatable() -> None:
-    """Asks XLA for the same bits on every launch. Call it before the back end starts."""
+def skip_kernel_search() -> None:
+    """Leaves a GPU's products to cuBLAS. Call it before the back end starts.
+
+    XLA would time many Triton kernels for each product, which makes compiling slow.
+    """
     own = os.environ.get("XLA_FLAGS", "")
-    if importlib.util.find_spec("jax_plugins") and _GPU_FLAGS not in own:
-        os.environ["XLA_FLAGS"] = f"{_GPU_FLAGS} {own}".strip()  # The later flag wins.
+    if importlib.util.find_spec("jax_plugins") and "xla_gpu_enable_triton_gemm" not in own:
+        os.environ["XLA_FLAGS"] = f"{_NO_TRITON} {own}".strip()
 
 
 def keep_compiled_programs() -> None:

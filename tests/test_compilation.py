@@ -39,11 +39,16 @@ def test_a_chosen_folder_is_kept_and_an_unusable_one_is_skipped(tmp_path, monkey
         jax.config.update("jax_compilation_cache_dir", before)
 
 
-def test_gpu_flags_are_added_once_and_the_users_come_last(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("--other", "--xla_gpu_enable_triton_gemm=false --other"),
+        ("--xla_gpu_enable_triton_gemm=true", "--xla_gpu_enable_triton_gemm=true"),
+    ],
+)
+def test_with_a_gpu_plugin_triton_is_off_unless_asked_for(tmp_path, monkeypatch, given, expected):
     (tmp_path / "jax_plugins").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=false")
-    compilation.make_gpus_repeatable()
-    compilation.make_gpus_repeatable()
-    given = [flag.split("=") for flag in os.environ["XLA_FLAGS"].split()]
-    assert [value for name, value in given if "deterministic_ops" in name] == ["true", "false"]
+    monkeypatch.setenv("XLA_FLAGS", given)
+    compilation.skip_kernel_search()
+    assert os.environ["XLA_FLAGS"] == expected

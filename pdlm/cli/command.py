@@ -51,7 +51,7 @@ class Command:
             values = self._parse(arguments)
             from pdlm import compilation  # It brings JAX.
 
-            compilation.make_gpus_repeatable()
+            compilation.skip_kernel_search()
             compilation.keep_compiled_programs()
             self.action(values)
 
