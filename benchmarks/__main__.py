@@ -23,7 +23,9 @@ _GROUPS = {
         launches.race,
     )
 }
-_ROWS = flags.DEFINE_list("rows", list(_GROUPS), "the groups of rows to measure")
+_ROWS = flags.DEFINE_list(
+    "rows", list(_GROUPS), "the groups of rows to measure; all take over an hour"
+)
 flags.register_validator(_ROWS, lambda rows: set(rows) <= set(_GROUPS), f"use {', '.join(_GROUPS)}")
 
 

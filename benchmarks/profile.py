@@ -18,6 +18,7 @@ from benchmarks.machine import Machine
 from benchmarks.turns import Turn
 from pdlm.allocator import keep_freed_memory
 from pdlm.errors import UserError
+from pdlm.presets import PRESETS
 
 _STEPS = 4
 _EVALUATED = 1024  # tokens a stream
@@ -33,13 +34,17 @@ class Event(NamedTuple):
 
 def subject(name: str, fields: sides.Fields) -> tuple[Turn, float]:
     """What to trace, and the number of time steps that its LSTM takes."""
+    if name in ("fused", "evaluation") and fields:
+        raise UserError(f"{name} takes no fields. Leave them out, or profile a preset.")
     if name == "fused":
         return output_layer.side(Machine.find(), "kl"), math.inf
     if name == "evaluation":
         streams = pdlm.load_config("ptb").eval.streams
         return sides.evaluation("ptb", streams * _EVALUATED), _EVALUATED
     fields = {**fields, "random_windows": False}
-    return sides.training(name, fields, _STEPS), _STEPS * pdlm.load_config(name, fields).window
+    config, _, task = sides.build(name, fields)
+    steps = min(_STEPS, task.steps(config.seed, 0))
+    return sides.training(name, fields, steps), steps * config.window
 
 
 def trace(turn: Turn) -> tuple[list[Event], str]:
@@ -85,6 +90,8 @@ def own_times(events: list[Event]) -> dict[str, float]:
 
 
 def main(what: str = "ptb", *settings: str) -> None:
+    if what not in (*PRESETS, "evaluation", "fused") and not Path(what).is_file():
+        sys.exit(f"{__doc__}The presets are {', '.join(PRESETS)}.")
     keep_freed_memory()
     turn, time_steps = subject(what, dict(s.partition("=")[::2] for s in settings))
     events, program = trace(turn)

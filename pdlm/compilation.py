@@ -3,6 +3,7 @@
 These settings hold for a whole process, so `pdlm.train` leaves them to its caller.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -10,6 +11,7 @@ import platform
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -45,8 +47,23 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A full disk or a damaged entry costs a compilation, and nothing else.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+    _drop_unreadable_entries(folder)
+
+
+def _drop_unreadable_entries(folder: Path) -> None:
+    """JAX only warns of a damaged entry and never replaces it, so act on that warning."""
+    unreadable, show = "Error reading persistent compilation cache", warnings.showwarning
+
+    def drop_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
+        if not (found := re.match(rf"{unreadable} entry for '(\w+)", str(message))):
+            return show(message, *details, **options)
+        with contextlib.suppress(OSError):
+            for entry in folder.glob(f"{found[1]}-*-cache"):  # The warning gives no key.
+                entry.unlink(missing_ok=True)
+
+    warnings.filterwarnings("always", unreadable)
+    warnings.showwarning = drop_or_show
 
 
 def processor_features() -> list[str]:

@@ -9,7 +9,7 @@ from pdlm import compilation
 from tests.support import start
 
 
-def test_a_second_launch_reads_the_cache_and_shrugs_off_a_damaged_entry(trained, tmp_path):
+def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, tmp_path):
     def evaluate(**variables):
         variables |= {"JAX_COMPILATION_CACHE_DIR": "", "PDLM_CACHE_DIR": str(tmp_path)}
         process = start(["evaluate", f"--workdir={trained}"], env=variables)
@@ -23,6 +23,7 @@ def test_a_second_launch_reads_the_cache_and_shrugs_off_a_damaged_entry(trained,
     second, log = evaluate(JAX_LOG_COMPILES="1")
     assert second == first and "Error reading" not in log
     assert log.count("Persistent compilation cache hit") >= len(whole) > 0
+    assert damaged.stat().st_size > 20
 
 
 @pytest.mark.parametrize("chosen", [None, "elsewhere"])

@@ -71,7 +71,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         loop = Loop(config, task, folder, resumed)
         del resumed
         _say(
-            f"{loop.parameters:,} parameters in {config.dtype}; objective: "
+            f"{loop.parameters:,} parameters; products in {config.dtype}; objective: "
             f"{objective.describe(config.loss)}"
         )
         _warn(config, corpus)
