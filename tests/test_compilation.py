@@ -6,16 +6,13 @@ import jax
 import pytest
 
 from pdlm import compilation
-from tests.support import start
+from tests.support import finish, start
 
 
 def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, tmp_path):
     def evaluate(**variables):
         variables |= {"JAX_COMPILATION_CACHE_DIR": "", "PDLM_CACHE_DIR": str(tmp_path)}
-        process = start(["evaluate", f"--workdir={trained}"], env=variables)
-        out, err = process.communicate()
-        assert process.returncode == 0, err
-        return out, err
+        return finish(start(["evaluate", f"--workdir={trained}"], env=variables))
 
     first, _ = evaluate()
     damaged, *whole = sorted(tmp_path.glob("compiled/*/*-cache"), key=lambda p: p.stat().st_size)
