@@ -54,9 +54,11 @@ def training(preset: str, fields: Fields, steps: int) -> Turn:
     from pdlm.console import progress_bar
     from pdlm.runs.folder import RunFolder
     from pdlm.training.loop import Loop
+    from pdlm.training.step import Trainer
 
     config, _, task = build(preset, {**fields, "checkpoint_minutes": 1e6})
-    loop = Loop(config, task, RunFolder(tempfile.gettempdir()), None)  # It saves nothing.
+    unused = RunFolder(tempfile.gettempdir())  # Nothing is saved.
+    loop = Loop(config, Trainer(config, task), unused, None)
     loop.compile_ahead()
     progress, quiet = loop.progress, progress_bar("", None, disable=True)
 
@@ -102,7 +104,7 @@ def evaluation(preset: str, tokens: int | None) -> Turn:
 
     config, corpus, task = build(preset, {})
     trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
-    weights = parallel.replicate(trainer.weights(trainer.initial_state()))
+    weights = parallel.replicate(trainer.weights(trainer.initial_state(0, 1.0)))
     ids = corpus.splits["valid"][:tokens]
     return stopwatch(len(ids), lambda: measure(readout, weights, ids, "valid"))
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from pdlm.evaluation.buckets import bucket_metrics
     from pdlm.evaluation.trained import LanguageModel, evaluate, load
     from pdlm.presets import load_config
+    from pdlm.study.report.write import report
+    from pdlm.study.search import search
+    from pdlm.study.sweep import sweep
     from pdlm.training.run import prepare, train
 
 __version__ = "0.1.0"
@@ -30,6 +33,9 @@ __all__ = [
     "noise",
     "optim",
     "prepare",
+    "report",
+    "search",
+    "sweep",
     "train",
 ]
 
@@ -42,6 +48,9 @@ _HOMES = {
     "load": "evaluation.trained",
     "load_config": "presets",
     "prepare": "training.run",
+    "report": "study.report.write",
+    "search": "study.search",
+    "sweep": "study.sweep",
     "train": "training.run",
 }
 

@@ -156,6 +156,11 @@ def checked(config: Config) -> Config:
     return config
 
 
+def monitored_key(config: Config) -> str:
+    """The name, in a result, of the perplexity that `monitor` chooses."""
+    return "perplexity" if config.monitor == "raw" else "calibrated_perplexity"
+
+
 def check_encoding(encoding: str, name: str) -> None:
     """Refuses what is no text encoding; `name` is the field or flag that gave it."""
     try:

@@ -9,6 +9,10 @@ class UserError(Exception):
     """Bad input or a bad environment. The message names the cause and the fix."""
 
 
+class Diverged(UserError):
+    """Training met a NaN or an infinity. The same config would meet it again."""
+
+
 class HostLost(UserError):
     """Another process of a run on several hosts has died."""
 

@@ -34,6 +34,12 @@ _WORDS: dict[str, Any] = {
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
+def require(name: str, value: Any, rule: Rule) -> None:
+    """Refuses an argument that breaks its rule."""
+    if not rule.holds(value):
+        raise UserError(f"{name}={value} is not valid: it must be {rule.wording}.")
+
+
 def setting(default: Any, doc: str, rule: Rule | Sequence[str] | None = None) -> Any:
     """A field with its one-line description, and a rule or the names that it takes."""
     return dataclasses.field(default=default, metadata={"doc": doc, "rule": rule})

@@ -64,6 +64,11 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def write_json(path: Path, value: Any) -> None:
+    """Replaces a JSON file atomically."""
+    write_bytes(path, (to_json(value, indent=2) + "\n").encode())
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, with `null` for a number that is not finite."""
 

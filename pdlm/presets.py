@@ -1,10 +1,11 @@
 """Finding a config: a preset by name, a Python file, or a run's `config.json`."""
 
+import contextlib
 import importlib
 import json
 import os
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pdlm.config import Config, checked, from_dict
 from pdlm.errors import UserError, did_you_mean
 from pdlm.fields import find
 
-PRESETS = ("tiny", "quick", "hour", "ptb", "wt2")
+PRESETS = ("tiny", "small", "quick", "hour", "ptb", "wt2")
 
 
 def load_config(
@@ -24,7 +25,7 @@ def load_config(
     1.1
 
     Args:
-        name: A preset (`tiny`, `quick`, `hour`, `ptb`, `wt2`), a Python file whose
+        name: A preset (`tiny`, `small`, `quick`, `hour`, `ptb`, `wt2`), a Python file whose
             `get_config()` returns a `Config`, or a run folder's `config.json`.
         overrides: Values by dotted field name. Text is parsed as on the command line.
     """
@@ -41,22 +42,29 @@ def load_config(
     return checked(config)
 
 
-def _from_file(path: Path) -> Config:
+@contextlib.contextmanager
+def running(path: Path, kind: str) -> Iterator[Callable[[], dict[str, Any]]]:
+    """Gives a function that runs a user's file, and words whatever goes wrong in the block."""
     if not path.is_file():
-        raise UserError(f"The config file {path} does not exist. Check the path given to --config.")
+        raise UserError(f"The {kind} file {path} does not exist. Check the path given to --{kind}.")
     try:
-        if path.suffix == ".json":
-            stored = json.loads(path.read_bytes())
-            if "format_version" not in stored:
-                raise UserError("it is no run folder's config.json. Write a .py config instead.")
-            return from_dict(stored)
-        config = runpy.run_path(str(path)).get("get_config", lambda: None)()
+        yield lambda: runpy.run_path(str(path))
     except UserError as error:
-        raise UserError(f"In the config file {path}: {error}") from error
+        raise UserError(f"In the {kind} file {path}: {error}") from error
     except Exception as error:  # The file is the user's program: anything can go wrong in it.
         raise UserError(
-            f"The config file {path} failed with {type(error).__name__}: {error}"
+            f"The {kind} file {path} failed with {type(error).__name__}: {error}"
         ) from error
+
+
+def _from_file(path: Path) -> Config:
+    with running(path, "config") as defined:
+        if path.suffix == ".json":
+            stored = json.loads(path.read_bytes())
+            if "format_version" not in stored or "data" not in stored:
+                raise UserError("it is no run folder's config.json. Write a .py config instead.")
+            return from_dict(stored)
+        config = defined().get("get_config", lambda: None)()
     if not isinstance(config, Config):
         raise UserError(
             f"The config file {path} must define get_config(), returning a pdlm.Config."

@@ -6,8 +6,9 @@ import tomllib
 from tests.support import ROOT
 
 LAYERS = {
-    "__main__": 7,
-    "cli": 6,
+    "__main__": 8,
+    "cli": 7,
+    "study": 6,
     "training": 5,
     "evaluation": 4,
     "runs": 3,

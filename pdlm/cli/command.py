@@ -18,6 +18,7 @@ _DEFINE: dict[type, Any] = {
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
     bool: flags.DEFINE_boolean,
+    list: flags.DEFINE_multi_string,  # may be given many times
 }
 
 
@@ -31,8 +32,13 @@ class Flag(NamedTuple):
 
 
 CONFIG = Flag(
-    "config", str, "quick", "tiny, quick, hour, ptb, wt2, a .py file or a run's config.json", "NAME"
+    "config",
+    str,
+    "quick",
+    "tiny, small, quick, hour, ptb, wt2, a .py file or a config.json",
+    "NAME",
 )
+JSON = Flag("json", bool, False, "print JSON")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,10 +123,13 @@ def config_from(values: FlagValues) -> "Config":
     """The config that `--config` and its `--config.FIELD` flags describe."""
     from pdlm.presets import load_config
 
+    return load_config(values.config, overrides_from(values))
+
+
+def overrides_from(values: FlagValues) -> dict[str, Any]:
+    """The `--config.FIELD` flags that were given."""
     given = [name for name in values if name.startswith("config.") and values[name].present]
-    return load_config(
-        values.config, {name.removeprefix("config."): values[name].value for name in given}
-    )
+    return {name.removeprefix("config."): values[name].value for name in given}
 
 
 def _default_config() -> "Config":

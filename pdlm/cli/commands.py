@@ -3,13 +3,12 @@
 from absl.flags import FlagValues
 
 import pdlm
-from pdlm.cli import tables
-from pdlm.cli.command import CONFIG, Command, Flag, config_from
+from pdlm.cli import studies, tables
+from pdlm.cli.command import CONFIG, JSON, Command, Flag, config_from
 from pdlm.console import reserve_stdout, say
 from pdlm.files import to_json
 
 WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
-JSON = Flag("json", bool, False, "print JSON")
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
 ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
@@ -139,4 +138,4 @@ _ALL = [
         ],
     ),
 ]
-COMMANDS = {command.name: command for command in _ALL}
+COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL]}

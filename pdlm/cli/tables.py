@@ -15,13 +15,13 @@ def results(by_split: Mapping[str, Result]) -> str:
         [split, f"{result['tokens']:,}", *(number(result[name], 2) for name in names)]
         for split, result in by_split.items()
     ]
-    parts = [_table("Perplexity", ["split", "tokens", "raw", "calibrated", "counterpart"], overall)]
+    parts = [table("Perplexity", ["split", "tokens", "raw", "calibrated", "counterpart"], overall)]
     for split, result in by_split.items():
         rows = [_bucket(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
         if result["unknown"]["tokens"]:
             rows.append(_bucket("unknown", result["unknown"] | {"counts": None}))
         header = ["bucket", "training count", "types", "tokens", "raw", "calibrated"]
-        parts.append(_table(f"Cross-entropy in nats by word frequency, {split}", header, rows))
+        parts.append(table(f"Cross-entropy in nats by word frequency, {split}", header, rows))
     return "\n\n".join(parts)
 
 
@@ -32,7 +32,7 @@ def corpus(summary: Result) -> str:
         for split, tokens in summary["tokens"].items()
     ]
     title = f"{summary['vocabulary']:,} words, encoded in {summary['folder']}"
-    return _table(title, ["split", "tokens", "unknown"], rows)
+    return table(title, ["split", "tokens", "unknown"], rows)
 
 
 def score(row: Result) -> str:
@@ -66,7 +66,8 @@ def _bucket(name: str, bucket: Result) -> list[str]:
     return [name, counts, f"{bucket['types']:,}", f"{bucket['tokens']:,}", *shown]
 
 
-def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

@@ -1,5 +1,6 @@
 """The perplexities and buckets of a text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def measure(
     raw, calibrated, exact = (np.concatenate(column) for column in zip(*scored, strict=True))
 
     counterpart = losses.counterpart_perplexity(
-        exact.mean(dtype=float), divergence=config.loss.divergence, power=config.loss.power
+        exact.mean(dtype=float), divergence=config.loss.divergence, power=weights.power
     )
     with np.errstate(over="ignore"):
         return {
@@ -47,3 +48,21 @@ def measure(
                 calibrated_log_probs=calibrated,
             ),
         }
+
+
+def measure_tempered(
+    readout: Readout, weights: Weights, ids: Ids, temperatures: Sequence[float]
+) -> list[dict[str, Any]]:
+    """The raw perplexity and buckets at each temperature."""
+    config, vocabulary = readout.config, readout.vocabulary
+    streams = split_streams(ids, config.eval.streams, vocabulary.eos)
+    columns = np.concatenate(readout.tempered(weights, streams, temperatures)).T
+    with np.errstate(over="ignore"):
+        return [
+            {
+                "temperature": temperature,
+                "perplexity": float(np.exp(-column.mean(dtype=float))),
+                **bucket_metrics(column, ids, vocabulary.counts, buckets=config.eval.buckets),
+            }
+            for temperature, column in zip(temperatures, columns, strict=True)
+        ]

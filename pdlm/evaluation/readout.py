@@ -1,5 +1,6 @@
 """The one per-token readout, which perplexity, buckets and scoring all use."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,10 @@ class Readout:
         self.config, self.vocabulary = config, vocabulary
         self.model = AWDLSTM(config.model, config.dtype)
         self.objective = Objective.from_config(config.loss, config.dtype)
-        self._sharded = parallel.Sharded(self._read_window)
+        self._sharded, self._sharded_tempered = (
+            parallel.Sharded(functools.partial(self._read_window, read_block))
+            for read_block in (self._read_block, self._read_tempered_block)
+        )
 
     def __call__(
         self,
@@ -55,12 +59,29 @@ class Readout:
         on_tokens: Callable[[int], object] = lambda tokens: None,
     ) -> list[TokenScores]:
         """Reads up to `eval.streams` streams side by side, each from a fresh state."""
+        values = self._read(self._sharded, weights, streams, temperature, on_tokens)
+        return [TokenScores(*stream.T) for stream in values]
+
+    def tempered(
+        self, weights: Weights, streams: Sequence[Stream], temperatures: Sequence[float]
+    ) -> list[np.ndarray]:
+        """Each stream's raw log-probabilities, `[tokens, temperatures]`, in one pass."""
+        return self._read(self._sharded_tempered, weights, streams, temperatures, lambda _: None)
+
+    def _read(
+        self,
+        sharded: parallel.Sharded,
+        weights: Weights,
+        streams: Sequence[Stream],
+        temperature: float | Sequence[float],
+        on_tokens: Callable[[int], object],
+    ) -> list[np.ndarray]:
         devices = parallel.device_count()
         rows = -(-self.config.eval.streams // devices) * devices
         padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
         longest = max(len(stream.ids) for stream in streams)
         weights, carry, divisor = parallel.replicate(
-            (weights, self.model.fresh_carry(rows), np.float32(temperature))
+            (weights, self.model.fresh_carry(rows), np.asarray(temperature, np.float32))
         )
 
         def launch() -> Iterator[tuple[slice, Array, int]]:
@@ -68,16 +89,15 @@ class Readout:
             for start, length in _windows(longest, self.config.eval.streams):
                 words, lengths = cut_window(padded, start, length, length)
                 window = Window(self.vocabulary.known(words), lengths)
-                carry, part = self._sharded((weights, carry, divisor), window)
+                carry, part = sharded((weights, carry, divisor), window)
                 yield slice(start, start + length), part, int(lengths.sum())
 
-        values = np.empty((rows, longest + _WINDOW, len(TokenScores._fields)), np.float32)
+        columns = len(divisor) if divisor.ndim else len(TokenScores._fields)
+        values = np.empty((rows, longest + _WINDOW, columns), np.float32)
         for place, part, tokens in parallel.one_ahead(launch()):
             values[:, place] = part
             on_tokens(tokens)
-        return [
-            TokenScores(*values[row, : len(stream.ids)].T) for row, stream in enumerate(streams)
-        ]
+        return [values[row, : len(stream.ids)] for row, stream in enumerate(streams)]
 
     def hidden(
         self, weights: Weights, words: Array, lengths: Array, carry: Carry
@@ -95,26 +115,31 @@ class Readout:
         raw = scores(hidden.astype(self.config.dtype), tables["words"]) + tables["bias"]
         return raw, self.objective.calibrate(raw, weights.noise, previous, weights.power)
 
+    def _read_block(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
+        hidden, previous, targets = block
+        raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
+        log_probs = [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
+        return jnp.stack([*log_probs, self.objective.exact_loss(raw, targets, weights.power)], -1)
+
+    def _read_tempered_block(
+        self, weights: Weights, temperatures: Array, block: Sequence[Array]
+    ) -> Array:
+        hidden, previous, targets = block
+        raw, _ = self.logits(weights, hidden, previous)
+        return jax.lax.map(lambda t: -losses.kl_loss(raw / t, targets), temperatures).T
+
     def _read_window(
-        self, shared: tuple[Weights, Carry, Array], window: Any
+        self, read_block: Callable[..., Array], shared: tuple[Weights, Carry, Array], window: Any
     ) -> tuple[Carry, Array]:
         weights, carry, temperature = shared
         previous, targets = window.words[:, :-1], window.words[:, 1:]
         hidden, carry = self.hidden(weights, previous, window.lengths, parallel.own_part(carry))
 
-        def read_block(block: tuple[Array, Array, Array]) -> Array:
-            hidden, previous, targets = block
-            raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
-            log_probs = [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
-            return jnp.stack(
-                [*log_probs, self.objective.exact_loss(raw, targets, weights.power)], -1
-            )
-
         # The largest block within the bound that divides the window's tokens.
         most = max(_BLOCK_SCORES // len(self.vocabulary), 8)
         size = max(n for n in range(1, min(most, targets.size) + 1) if targets.size % n == 0)
         blocks = [x.reshape(-1, size, *x.shape[2:]) for x in (hidden, previous, targets)]
-        values = jax.lax.map(read_block, tuple(blocks))
+        values = jax.lax.map(functools.partial(read_block, weights, temperature), tuple(blocks))
         return parallel.gather((carry, values.reshape(*targets.shape, -1)))
 
 

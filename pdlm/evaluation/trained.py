@@ -19,9 +19,9 @@ from pdlm.data.corpus import load_corpus
 from pdlm.data.vocabulary import Ids, WordIds
 from pdlm.errors import UserError, did_you_mean
 from pdlm.evaluation.generation import Generator
-from pdlm.evaluation.perplexity import measure
+from pdlm.evaluation.perplexity import measure, measure_tempered
 from pdlm.evaluation.readout import Readout, Weights
-from pdlm.fields import NOT_NEGATIVE, POSITIVE, Rule, find
+from pdlm.fields import NOT_NEGATIVE, POSITIVE, Rule, find, require
 from pdlm.objective import restore_noise
 from pdlm.runs.checkpoints import Checkpoint
 from pdlm.runs.folder import RunFolder
@@ -96,7 +96,7 @@ class LanguageModel:
             buckets: In place of the run's `eval.buckets`.
             encoding: That of `text`, if it differs from the run's `data.encoding`.
         """
-        _require("temperature", temperature, POSITIVE)
+        require("temperature", temperature, POSITIVE)
         config = self.config
         if buckets is not None:
             find(config, "eval.buckets").assign(buckets)
@@ -112,6 +112,17 @@ class LanguageModel:
                 raise UserError(f"text={text} is empty. Give a file with some words.")
         result = measure(self._readout, self._weights, ids, name, temperature, config.eval.buckets)
         return result | {"step": self._step}
+
+    def temperature_curve(self, temperatures: Sequence[float]) -> list[dict[str, Any]]:
+        """`evaluate` on validation at several temperatures, in one pass and raw only.
+
+        Returns:
+            For each, its `temperature`, `perplexity`, `buckets`, `unknown` and `step`.
+        """
+        for temperature in temperatures:
+            require("temperature", temperature, POSITIVE)
+        curve = measure_tempered(self._readout, self._weights, self._split("valid"), temperatures)
+        return [result | {"step": self._step} for result in curve]
 
     def score(
         self, lines: str | Iterable[str], *, per_token: bool = False, calibrated: bool = True
@@ -167,11 +178,11 @@ class LanguageModel:
             seed: The same seed gives the same words.
             calibrated: False draws from the raw distribution.
         """
-        _require("tokens", tokens, POSITIVE)
-        _require("temperature", temperature, NOT_NEGATIVE)
-        _require("top_k", 1 if top_k is None else top_k, POSITIVE)
-        _require("top_p", top_p, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1"))
-        _require("seed", seed, SEED)
+        require("tokens", tokens, POSITIVE)
+        require("temperature", temperature, NOT_NEGATIVE)
+        require("top_k", 1 if top_k is None else top_k, POSITIVE)
+        require("top_p", top_p, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1"))
+        require("seed", seed, SEED)
         words = next(reader.read_records([prompt], "prompt", self._every_line))[:-1]
         ids = self._vocabulary.known(self._ids.encode(words))
         drawn = self._generator(
@@ -247,11 +258,6 @@ class LanguageModel:
             for index, values in zip(indices, scored, strict=True):
                 found[index] = values.calibrated_log_prob if calibrated else values.log_prob
         return [found[index] for index in range(len(lines))]
-
-
-def _require(name: str, value: float, rule: Rule) -> None:
-    if not rule.holds(value):
-        raise UserError(f"{name}={value} is not valid: it must be {rule.wording}.")
 
 
 def load(workdir: PathLike) -> LanguageModel:

@@ -20,6 +20,8 @@ from pdlm.runs.checkpoints import Checkpoints
 from pdlm.runs.curves import Curves
 
 FORMAT_VERSION = 1
+STUDY_FILE = "study.json"
+HELD_OUT = ("valid", "test")
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _OUR_FILES = ("vocabulary.json", "metrics.jsonl", "results.json", "checkpoints")
@@ -31,6 +33,7 @@ class Record:
 
     config: Config
     corpus_checksum: str
+    corpus: dict[str, Any]  # its sizes too
 
 
 class RunFolder:
@@ -74,21 +77,22 @@ class RunFolder:
     def find_record(self) -> Record | None:
         """The stored config, or `None` if no run has started here."""
         if not (self.path / "config.json").exists():
+            if (self.path / STUDY_FILE).exists():
+                raise UserError(
+                    f"--workdir={self.path} holds a sweep or a search, not one run. Name a folder "
+                    f"in {self.path / 'runs'}, or a new one."
+                )
             if taken := [name for name in _OUR_FILES if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} holds {taken[0]} but no config.json, so it is no pdlm run. "
                     "Restore config.json, or choose another --workdir."
                 )
             return None
-        with self._reading("config.json") as content:
+        with reading(self.path / "config.json") as content:
             stored = json.loads(content)
-            if stored["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format version {stored['format_version']}, and this pdlm "
-                    f"reads up to {FORMAT_VERSION}. Upgrade pdlm."
-                )
+            check_version(self.path, stored["format_version"], FORMAT_VERSION)
             try:
-                return Record(from_dict(stored), stored["corpus"]["checksum"])
+                return Record(from_dict(stored), stored["corpus"]["checksum"], stored["corpus"])
             except UserError as error:
                 raise UserError(
                     f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade."
@@ -103,16 +107,23 @@ class RunFolder:
         )
 
     def vocabulary(self) -> Vocabulary:
-        with self._reading("vocabulary.json") as content:
+        with reading(self.path / "vocabulary.json") as content:
             return Vocabulary.from_json(content)
 
-    def find_results(self) -> dict[str, Any] | None:
+    def find_results(self, splits: Sequence[str] = HELD_OUT) -> dict[str, Any] | None:
         """The results of a finished run. They can be computed again, so damage means `None`."""
         with contextlib.suppress(OSError, ValueError):
             results = json.loads((self.path / "results.json").read_bytes())
-            if isinstance(results, dict) and {"valid", "test"} <= results.keys():
+            if isinstance(results, dict) and set(splits) <= results.keys():
                 return results
         return None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`; none before the run has started."""
+        if not (self.path / "metrics.jsonl").exists():
+            return []
+        with reading(self.path / "metrics.jsonl") as content:
+            return [json.loads(line) for line in content.splitlines() if line.strip()]
 
     def start(self, config: Config, corpus: dict[str, Any], vocabulary: Vocabulary) -> None:
         """Records a new or continued run. Results of its shorter self no longer hold."""
@@ -126,7 +137,7 @@ class RunFolder:
         }
         with self.writing():
             files.remove(self.path / "results.json")
-            self._write_json("config.json", record)
+            files.write_json(self.path / "config.json", record)
             files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
 
     def write_metrics(self, rows: Sequence[dict[str, Any]]) -> None:
@@ -140,17 +151,25 @@ class RunFolder:
 
     def write_results(self, results: dict[str, Any]) -> None:
         with self.writing():
-            self._write_json("results.json", results)
+            files.write_json(self.path / "results.json", results)
 
-    def _write_json(self, name: str, value: dict[str, Any]) -> None:
-        files.write_bytes(self.path / name, (files.to_json(value, indent=2) + "\n").encode())
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[bytes]:
-        path, fix = self.path / name, "Restore it from a copy, or choose another --workdir."
-        with os_errors(f"read {path}", fix):
-            content = path.read_bytes()
-        try:
-            yield content
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged, or is not pdlm's. {fix}") from error
+def check_version(folder: Path, stored: int, newest: int) -> None:
+    """Refuses a folder from a later release."""
+    if stored > newest:
+        raise UserError(
+            f"{folder} has format version {stored}, and this pdlm reads up to {newest}. "
+            "Upgrade pdlm."
+        )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[bytes]:
+    """A stored file's content. What the block cannot parse is reported as damage."""
+    fix = "Restore it from a copy, or choose another --workdir."
+    with os_errors(f"read {path}", fix):
+        content = path.read_bytes()
+    try:
+        yield content
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged, or is not pdlm's. {fix}") from error

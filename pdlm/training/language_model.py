@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm.config import Config
+from pdlm.config import Config, monitored_key
 from pdlm.data import batching
 from pdlm.data.corpus import Corpus
 from pdlm.errors import UserError
@@ -115,9 +115,7 @@ class LanguageModelTask:
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         result = measure(self._readout, weights, self._corpus.splits[split], split)
-        monitored = result[
-            "perplexity" if self._config.monitor == "raw" else "calibrated_perplexity"
-        ]
+        monitored = result[monitored_key(self._config)]
         return Evaluation(math.log(monitored), result, {name: result[name] for name in _FOLLOWED})
 
     def _lengths(self, seed: int, epoch: int) -> np.ndarray:

@@ -17,13 +17,12 @@ from pdlm import parallel
 from pdlm.allocator import release_freed_memory
 from pdlm.config import Config
 from pdlm.console import number, progress_bar, say
-from pdlm.errors import UserError
+from pdlm.errors import Diverged
 from pdlm.runs.checkpoints import Checkpoint, Progress
 from pdlm.runs.folder import RunFolder
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.signals import Stopped, deferred_signals
 from pdlm.training.step import Trainer
-from pdlm.training.task import Task
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
@@ -43,11 +42,11 @@ class Loop:
     """Takes a run from its start, or from a checkpoint, to its end."""
 
     def __init__(
-        self, config: Config, task: Task, folder: RunFolder, resumed: Checkpoint | None
+        self, config: Config, trainer: Trainer, folder: RunFolder, resumed: Checkpoint | None
     ) -> None:
-        self._config, self._task, self._folder = config, task, folder
-        self._trainer = Trainer(config, task)
-        state = self._trainer.initial_state()
+        self._config, self._folder = config, folder
+        self._trainer, self._task = trainer, trainer.task
+        state = trainer.initial_state(config.seed, config.loss.power)
         self._state = parallel.replicate(resumed.fill(state) if resumed else state)
         self.progress = resumed.progress if resumed else Progress()
         self._saved = copy.deepcopy(self.progress) if resumed else None
@@ -55,6 +54,7 @@ class Loop:
         self._unread: list[tuple[range, jax.Array]] = []  # losses that the host has not seen
         self._signals: list[int] = []
         self._clock = 0.0
+        self.validated: dict[int, dict[str, Any]] = {}  # this launch's results, by step
 
     @property
     def parameters(self) -> int:
@@ -167,6 +167,7 @@ class Loop:
             "averaging": trainer.is_averaging(self._state),
         } | {f"valid_{name}": value for name, value in evaluation.metrics.items()}
         progress.rows.append(row)
+        self.validated[progress.step] = evaluation.result
         if progress.best_score is None or evaluation.monitored < progress.best_score:
             progress.best_score, progress.best_step = evaluation.monitored, progress.step
         if parallel.is_primary():
@@ -191,7 +192,7 @@ class Loop:
         parallel.on_primary(write)
         self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
 
-    def _diverged(self, what: str) -> UserError:
+    def _diverged(self, what: str) -> Diverged:
         kept = "No checkpoint had been saved."
         if self._saved:
             kept = (
@@ -203,7 +204,7 @@ class Loop:
             fixes.append("set optimizer.clip_norm")
         if loss.divergence != "kl" and loss.power != 1:
             fixes.append(f"move loss.power={loss.power:g} towards 1")
-        return UserError(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
+        return Diverged(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
 
 
 def _describe(row: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,11 +16,12 @@ from pdlm.errors import UserError
 from pdlm.evaluation.trained import weights_of
 from pdlm.presets import load_config
 from pdlm.runs.checkpoints import Checkpoint
-from pdlm.runs.folder import RunFolder
+from pdlm.runs.folder import HELD_OUT, RunFolder
 from pdlm.training import resuming
-from pdlm.training.language_model import LanguageModelTask, check_long_enough
+from pdlm.training.language_model import check_long_enough
 from pdlm.training.loop import Loop, is_finished
 from pdlm.training.task import Task
+from pdlm.training.trainers import Trainers
 
 
 def prepare(config: Config | str) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def prepare(config: Config | str) -> dict[str, Any]:
         The corpus's `checksum` and `vocabulary` size, its `tokens` and `unknown` tokens
         by split, and the `folder` that holds it.
     """
-    corpus = load_corpus(_resolved(config).data)
+    corpus = load_corpus(resolved(config).data)
     return corpus.summary() | {"folder": str(corpus.folder)}
 
 
@@ -47,7 +49,17 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         UserError: For bad input, or a run that diverged or could not be saved.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving a checkpoint.
     """
-    config, folder = _resolved(config), RunFolder(workdir)
+    return fit(config, workdir, Trainers())
+
+
+def fit(
+    config: Config | str,
+    workdir: str | os.PathLike[str],
+    trainers: Trainers,
+    splits: Sequence[str] = HELD_OUT,
+) -> dict[str, Any]:
+    """`train`, with results for `splits` alone. Without any, no `results.json` is written."""
+    config, folder = resolved(config), RunFolder(workdir)
     _check_devices(config)
     _say(parallel.describe())
     corpus = load_corpus(config.data)
@@ -61,14 +73,15 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         config = resuming.settle(config, folder.record().config if resumed else None)
         if resumed:
             resuming.check_continues(config, corpus.checksum, folder.record(), folder.path)
-            if is_finished(config, resumed.progress) and (results := folder.find_results()):
+            results = folder.find_results(splits) if splits else {}
+            if is_finished(config, resumed.progress) and results is not None:
                 _say(f"The run in {folder.path} is finished.")
                 return results
         _say(corpus.describe())
         _begin(config, corpus, folder, resumed)
 
-        task = LanguageModelTask(config, corpus)
-        loop = Loop(config, task, folder, resumed)
+        trainer = trainers.get(config, corpus)
+        loop = Loop(config, trainer, folder, resumed)
         del resumed
         _say(
             f"{loop.parameters:,} parameters; products in {config.dtype}; objective: "
@@ -76,11 +89,17 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         )
         _warn(config, corpus)
         loop.run()
+        validated = loop.validated
         del loop
-        return _finish(task, folder, len(corpus.vocabulary))
+        if not splits:
+            return {}
+        results = _finish(trainer.task, folder, splits, validated)
+        _warn_of_result(results["valid"], len(corpus.vocabulary))
+        return results
 
 
-def _resolved(config: Config | str) -> Config:
+def resolved(config: Config | str) -> Config:
+    """A checked copy, with its source found."""
     config = checked(config) if isinstance(config, Config) else load_config(config)
     config.data = sources.resolve(config.data)
     return config
@@ -140,17 +159,25 @@ def _warn(config: Config, corpus: Corpus) -> None:
         )
 
 
-def _finish(task: Task, folder: RunFolder, words: int) -> dict[str, Any]:
+def _finish(
+    task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, dict[str, Any]]
+) -> dict[str, Any]:
     best = folder.checkpoints.best()
     step, epoch = best.progress.step, best.progress.rows[-1]["epoch"]
     weights = parallel.replicate(weights_of(best))
     del best
     _say(f"Evaluating the checkpoint of epoch {epoch}, step {step}.")
-    results = {s: task.evaluate(weights, s).result | {"step": step} for s in ("valid", "test")}
+    known = {"valid": validated.get(step)}
+    results = {
+        s: (known.get(s) or task.evaluate(weights, s).result) | {"step": step} for s in splits
+    }
     parallel.on_primary(lambda: folder.write_results(results))
-    if results["valid"]["calibrated_perplexity"] > words:
+    return results
+
+
+def _warn_of_result(valid: dict[str, Any], words: int) -> None:
+    if valid["calibrated_perplexity"] > words:
         _say(
             f"Warning: this model is worse than guessing evenly among its {words:,} words. If the "
             "text is long enough, try a lower optimizer.learning_rate or another objective."
         )
-    return results

@@ -39,7 +39,7 @@ class Trainer:
     """A task, an objective and an optimiser, compiled into one sharded step."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        self._config, self._task = config, task
+        self._config, self.task = config, task
         self._objective = Objective.from_config(config.loss, config.dtype)
         self._by_rows = config.optimizer.updates == "rows" and config.loss.estimator != "exact"
         self._horizon = config.optimizer.horizon or config.epochs
@@ -48,10 +48,11 @@ class Trainer:
         steps = self._horizon * task.steps(0, 0)
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
         self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
+        self._initial = jax.jit(self._initialize)
 
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
         """The batches, grouped for `advance`."""
-        config, table = self._config, state.params["tables"][self._task.output[0]]
+        config, table = self._config, state.params["tables"][self.task.output[0]]
         if config.random_windows:  # Neighbours seldom have one shape.
             return dispatch.grouped(batches, 1)
         scored = len(table) if config.loss.estimator == "exact" else config.loss.samples
@@ -59,21 +60,17 @@ class Trainer:
         operations = 6 * config.batch_size * config.window * (model + scored * table.shape[1])
         return dispatch.grouped(batches, dispatch.room_for(operations))
 
-    def initial_state(self) -> State:
-        """The state before the first step."""
-
-        @jax.jit
-        def initial(seed: Array, power: Array, noise: Noise) -> State:
-            init_key, key = jax.random.split(jax.random.key(seed))
-            params, raw_key = self._task.init(init_key), jax.random.key_data(key)
-            optimizer, carry = self._optimizer.init(params), self._task.fresh_carry()
-            return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
-
-        config = self._config
-        seed, power = np.uint32(config.seed), np.float32(config.loss.power)
-        noise = self._task.noise()
+    def initial_state(self, seed: int, power: float) -> State:
+        """The state before the first step. Nothing compiled depends on the seed or the power."""
+        noise = self.task.noise()
         release_freed_memory()
-        return initial(seed, power, noise)
+        return self._initial(np.uint32(seed), np.float32(power), noise)
+
+    def _initialize(self, seed: Array, power: Array, noise: Noise) -> State:
+        init_key, key = jax.random.split(jax.random.key(seed))
+        params, raw_key = self.task.init(init_key), jax.random.key_data(key)
+        optimizer, carry = self._optimizer.init(params), self.task.fresh_carry()
+        return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 
     def weights(self, state: State) -> Weights:
         """What is evaluated: the average, once the optimiser keeps one."""
@@ -90,7 +87,7 @@ class Trainer:
             state = state._replace(
                 optimizer=optim.observe(state.optimizer, monitored, restart=half_way)
             )
-        return parallel.replicate(state._replace(carry=self._task.fresh_carry()))
+        return parallel.replicate(state._replace(carry=self.task.fresh_carry()))
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Array]:
         """The next state, and the batch's loss as a sum and a count."""
@@ -109,7 +106,7 @@ class Trainer:
 
     def _gradients(self, state: State, examples: Any, keys: Keys) -> tuple[Gradients, Any, Array]:
         """Differentiates model and objective apart, as the rows to score depend on the targets."""
-        task, tables, carry = self._task, state.params["tables"], parallel.own_part(state.carry)
+        task, tables, carry = self.task, state.params["tables"], parallel.own_part(state.carry)
         model_keys, noise_keys = keys.split(2)
 
         def predict(model: Any, vectors: Any) -> tuple[tuple[Array, Array], Prediction]:

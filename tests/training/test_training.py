@@ -22,7 +22,7 @@ def build(source, fields):
     config = small_config(source, fields)
     task = LanguageModelTask(config, load_corpus(config.data))
     trainer = Trainer(config, task)
-    return task, trainer, parallel.replicate(trainer.initial_state())
+    return task, trainer, parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
 
 
 def step(trainer, state, batch):
@@ -106,7 +106,7 @@ def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
     got, got_losses = trainer.advance(state, together)
 
     plain = parallel.Sharded(trainer._step)
-    expected = parallel.replicate(trainer.initial_state())
+    expected = parallel.replicate(trainer.initial_state(0, 1.0))
     for batch, got_loss in zip(batches, got_losses, strict=False):
         expected, loss = plain(expected, batch)
         np.testing.assert_allclose(got_loss, loss, rtol=1e-5)

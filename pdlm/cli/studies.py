@@ -1,0 +1,96 @@
+"""The commands that work on many runs."""
+
+from typing import TYPE_CHECKING
+
+from absl.flags import FlagValues
+
+import pdlm
+from pdlm.cli import study_tables
+from pdlm.cli.command import CONFIG, JSON, Command, Flag, overrides_from
+from pdlm.console import say
+from pdlm.errors import UserError
+from pdlm.files import to_json
+
+if TYPE_CHECKING:
+    from pdlm.config import Config
+
+
+def _sweep(flags: FlagValues) -> None:
+    from pdlm.study.points import parse_grid
+
+    runs = pdlm.sweep(
+        _given_config(flags, flags.study),
+        flags.workdir,
+        grid=parse_grid(flags.grid or []),
+        study=flags.study,
+        rates=_numbers(flags, "rates"),
+        workers=flags.workers,
+        retry=flags.retry,
+        dry_run=flags.dry_run,
+    )
+    if flags.json:
+        print(to_json(runs))
+    else:
+        print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
+    if not flags.dry_run:
+        say(f"For tables and figures, run: pdlm report --workdir={flags.workdir}")
+        if failed := [run for run in runs if run["status"] == "failed"]:
+            raise UserError(
+                f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
+                f"{failed[0]['error']} After mending the cause, --retry runs them again."
+            )
+
+
+def _report(flags: FlagValues) -> None:
+    print(pdlm.report(flags.workdir, flags.output))
+
+
+def _given_config(flags: FlagValues, study: str | None = None) -> "Config | None":
+    """The config that the flags describe, or `None` if they leave it to the folder."""
+    from pdlm.study.named import config_for
+
+    overrides = overrides_from(flags)
+    return (
+        config_for(study, flags.config, overrides) if overrides or flags["config"].present else None
+    )
+
+
+def _numbers(flags: FlagValues, name: str) -> list[float]:
+    text = flags[name].value
+    try:
+        return [] if text is None else [float(item) for item in text.split(",")]
+    except ValueError:
+        raise UserError(
+            f"--{name}={text} is not valid: give numbers with commas between."
+        ) from None
+
+
+ALL = [
+    Command(
+        "sweep",
+        "Train a grid of runs, or one of the paper's studies.",
+        _sweep,
+        [
+            Flag("workdir", str, None, "the sweep's folder", "FOLDER", required=True),
+            CONFIG,
+            Flag("grid", list, None, "a field and its values; give one for each", "FIELD=V1,V2"),
+            Flag(
+                "study", str, None, "table2, table3, table5, figure1, figure4 or a .py file", "NAME"
+            ),
+            Flag("rates", str, None, "learning rates to try on each point's first seed", "R1,R2"),
+            Flag("workers", int, 1, "processes, each with a GPU or a share of the cores", "N"),
+            Flag("retry", bool, False, "run the points that failed again"),
+            Flag("dry_run", bool, False, "only show the plan, and estimate its time"),
+            JSON,
+        ],
+    ),
+    Command(
+        "report",
+        "Write the tables and figures of a run, a sweep or a search.",
+        _report,
+        [
+            Flag("workdir", str, None, "its folder", "FOLDER", required=True),
+            Flag("output", str, None, "the report's folder, if not report/ in that one", "FOLDER"),
+        ],
+    ),
+]

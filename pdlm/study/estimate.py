@@ -1,0 +1,94 @@
+"""How long runs will take here, from a few timed steps of each size."""
+
+import copy
+import itertools
+import time
+from typing import NamedTuple
+
+import jax
+
+from pdlm import parallel
+from pdlm.config import Config
+from pdlm.data.corpus import load_corpus
+from pdlm.evaluation.perplexity import measure
+from pdlm.evaluation.readout import Readout
+from pdlm.study.points import RATE, changed
+from pdlm.study.temperature import TEMPERATURES
+from pdlm.training import resuming
+from pdlm.training.language_model import LanguageModelTask, check_long_enough
+from pdlm.training.run import resolved
+from pdlm.training.step import Trainer
+
+_TIMED_SECONDS = 1.0
+_TIMED_TOKENS = 2048
+_READOUTS_A_TEMPERATURE = 0.4
+# Fields that hardly change what a step costs. Random windows would only add compilations.
+_FREE = {
+    "seed": 0,
+    "loss.divergence": "gamma",
+    "loss.power": 1.1,
+    RATE: 1e-6,
+    "epochs": 1,
+    "max_steps": None,
+    "random_windows": False,
+}
+
+
+class _Costs(NamedTuple):
+    steps: int  # in an epoch
+    step: float  # seconds, like the others
+    valid: float
+    test: float
+    compilation: float
+
+
+class Estimator:
+    """Times each kind of run once."""
+
+    def __init__(self) -> None:
+        self._costs: dict[str, _Costs] = {}
+        self._compiled: set[str] = set()
+
+    def seconds(self, config: Config, steps_done: int = 0) -> float:
+        """The time that is left of a run, after those asked about before it."""
+        typical = changed(resolved(config), _FREE)
+        if repr(typical) not in self._costs:
+            with parallel.explained_failures():
+                self._costs[repr(typical)] = _time(typical)
+        costs = self._costs[repr(typical)]
+        steps = config.epochs * costs.steps
+        steps = max(min(steps, config.max_steps or steps) - steps_done, 0)
+        readouts = float(-(-steps // costs.steps))
+        if config.loss.divergence == "kl":
+            readouts += _READOUTS_A_TEMPERATURE * len(TEMPERATURES)
+        program = repr(changed(config, {"seed": 0, "loss.power": 1.0}))
+        compilation = 0.0 if program in self._compiled else costs.compilation
+        self._compiled.add(program)
+        return steps * costs.step + readouts * costs.valid + costs.test + compilation
+
+
+def _time(config: Config) -> _Costs:
+    config = resuming.settle(copy.deepcopy(config), None)
+    corpus = load_corpus(config.data)
+    check_long_enough(config, corpus)
+    task = LanguageModelTask(config, corpus)
+    trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
+    sample = corpus.splits["valid"][:_TIMED_TOKENS]
+
+    start = time.perf_counter()
+    state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
+    dispatch = next(trainer.dispatches(state, task.batches(0, 0, 0)))
+    state = jax.block_until_ready(trainer.advance(state, dispatch)[0])
+    measure(readout, trainer.weights(state), sample, "valid")
+    compiled = time.perf_counter()
+
+    for count in itertools.count(1):
+        state = jax.block_until_ready(trainer.advance(state, dispatch)[0])
+        if (stepping := time.perf_counter() - compiled) > _TIMED_SECONDS:
+            step = stepping / (count * dispatch.steps)
+            break
+    measure(readout, trainer.weights(state), sample, "valid")
+    token = (time.perf_counter() - compiled - stepping) / len(sample)
+    valid, test = (token * len(corpus.splits[split]) for split in ("valid", "test"))
+    compilation = compiled - start - step * dispatch.steps - token * len(sample)
+    return _Costs(task.steps(0, 0), step, valid, test, max(compilation, 0))

@@ -1,0 +1,56 @@
+"""Finding a study: one of the paper's by name, or a Python file."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pdlm.config import Config
+from pdlm.errors import UserError, did_you_mean
+from pdlm.presets import PRESETS, load_config, running
+from pdlm.study.points import Fields
+
+STUDIES = ("table2", "table3", "table5", "figure1", "figure4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A list of points that is no product of values."""
+
+    name: str
+    points: Callable[[Config], list[Fields]]
+    source: str | None  # the corpus that it gives a preset
+
+
+def load_study(name: str | os.PathLike[str]) -> Study:
+    """A named study, or a file that defines `get_points(config)`."""
+    name = os.fspath(name)
+    if name in STUDIES:
+        module = importlib.import_module(f"pdlm._presets.{name}")
+        return Study(name, module.get_points, getattr(module, "SOURCE", None))
+    if not name.endswith(".py"):
+        hint = did_you_mean(name, STUDIES, f"Use one of {', '.join(STUDIES)}, or a .py file.")
+        raise UserError(f"There is no study {name!r} for --study. {hint}")
+    path = Path(name).expanduser()
+
+    def points(config: Config) -> list[Fields]:
+        with running(path, "study") as defined:
+            found = list(defined().get("get_points", lambda config: [])(config))
+        if not found or not all(isinstance(point, Mapping) for point in found):
+            raise UserError(
+                f"The study file {path} must define get_points(config), returning a list such as "
+                '[{"loss.divergence": "beta", "loss.power": 1.1}].'
+            )
+        return found
+
+    return Study(path.stem, points, None)
+
+
+def config_for(
+    study: str | os.PathLike[str] | None, name: str, overrides: Mapping[str, Any]
+) -> Config:
+    """`load_config`, but a preset takes the study's corpus unless `overrides` name one."""
+    source = load_study(study).source if study is not None and name in PRESETS else None
+    return load_config(name, {**({"data.source": source} if source else {}), **overrides})

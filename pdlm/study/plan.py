@@ -1,0 +1,117 @@
+"""What a sweep or a search has been asked to run. It only ever grows."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from pdlm.config import Config, DataConfig, from_dict
+from pdlm.data.corpus import load_corpus
+from pdlm.errors import UserError
+from pdlm.study.points import RATE, Fields, Point, canonical, changed, differences, name_for
+
+
+@dataclasses.dataclass(frozen=True)
+class Follower:
+    """A run that will take the learning rate of the best among some trials."""
+
+    fields: dict[str, Any]
+    trials: list[str]  # the names of points
+
+
+@dataclasses.dataclass
+class Plan:
+    """The content of `study.json`."""
+
+    base: Config
+    studies: list[str] = dataclasses.field(default_factory=list)
+    search: dict[str, Any] | None = None  # the options of a search; none for a sweep
+    points: list[Point] = dataclasses.field(default_factory=list)
+    followers: list[Follower] = dataclasses.field(default_factory=list)
+    released: list[Follower] = dataclasses.field(default_factory=list)  # now among the points
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Plan":
+        points = [Point(**point) for point in stored["points"]]
+        if any(set(point.name) & set("/\\\0") or not point.name.strip(".") for point in points):
+            raise ValueError("a point's name leaves the folder")
+        followers = [[Follower(**one) for one in stored[key]] for key in ("followers", "released")]
+        return cls(
+            from_dict(stored["base"]), stored["studies"], stored["search"], points, *followers
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of runs, with those that wait for their rate."""
+        return len(self.points) + len(self.followers)
+
+    def config(self, point: Point) -> Config:
+        return changed(self.base, point.fields)
+
+    def add(self, wanted: Iterable[Fields]) -> list[Point]:
+        """The point for each of `wanted`, added unless the plan has that very run."""
+        known = {repr(self.config(point)): point for point in self.points}
+        taken, checksum = {point.name.lower() for point in self.points}, _checksums()
+        found = []
+        for fields in wanted:
+            config = canonical(self.base, fields)
+            if repr(config) not in known:
+                departures = differences(self.base, config)
+                shown = [name for name in fields if name in departures or name == RATE]
+                point = Point(name_for(config, shown, taken), departures, checksum(config.data))
+                known[repr(config)] = point
+                taken.add(point.name.lower())
+                self.points.append(point)
+            found.append(known[repr(config)])
+        return found
+
+    def add_tuned(self, wanted: Sequence[Fields], rates: Sequence[float]) -> None:
+        """Tries every rate on the first seed of each; the other seeds follow the best."""
+        seeds: dict[str, dict[int, Fields]] = {}
+        for fields in wanted:
+            config = canonical(self.base, fields)
+            seed, config.seed = config.seed, 0
+            seeds.setdefault(repr(config), {}).setdefault(seed, fields)
+        groups = [list(group.values()) for group in seeds.values()]
+        trials = iter(self.add({**first, RATE: rate} for first, *_ in groups for rate in rates))
+        for _, *others in groups:
+            names = [next(trials).name for _ in rates]
+            for fields in others:
+                departures = differences(self.base, canonical(self.base, fields))
+                follower = Follower(_as_json(departures), names)
+                if follower not in self.followers + self.released:
+                    self.followers.append(follower)
+
+    def adopt(self, base: Config, where: str) -> None:
+        """Takes `base` as the base config, if it would give the same runs."""
+        changes = differences(self.base, base)
+        stored = differences(base, self.base)
+        free = ("checkpoint_minutes", "data.source")  # The checksums speak for the source.
+        if listed := [f"{n}={v} (was {stored[n]})" for n, v in changes.items() if n not in free]:
+            raise UserError(
+                f"{where} was started with other settings: {', '.join(listed)}. Choose a new "
+                "--workdir, or leave out the --config flags to keep the stored ones."
+            )
+        self.base, checksum = copy.deepcopy(base), _checksums()
+        for point in self.points:
+            if checksum(data := self.config(point).data) != point.corpus:
+                raise UserError(
+                    f"The text of data.source={data.source} is not the text that {where} was "
+                    "started on. Restore that text, or choose a new --workdir."
+                )
+
+
+def _as_json(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: list(x) if isinstance(x, tuple) else x for name, x in fields.items()}
+
+
+def _checksums() -> Callable[[DataConfig], str]:
+    """Reads each corpus once, which also finds a bad source before any run starts."""
+    found: dict[str, str] = {}
+
+    def checksum(data: DataConfig) -> str:
+        if repr(data) not in found:
+            found[repr(data)] = load_corpus(data).checksum
+        return found[repr(data)]
+
+    return checksum

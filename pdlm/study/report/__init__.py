@@ -1,0 +1,1 @@
+"""Tables, figures and a page for a run, a sweep or a search."""

@@ -1,0 +1,139 @@
+"""The figures that Labeau and Cohen 2019 report, and which runs may be set beside them."""
+
+from typing import NamedTuple
+
+from pdlm.presets import load_config
+from pdlm.study import points
+from pdlm.study.report.groups import Objective, Setting
+
+_Rows = dict[float, tuple[float, float, float]]  # by power: alpha, beta, gamma
+
+
+class Paper(NamedTuple):
+    """One corpus's results. What the paper calls NCE is `blackout`."""
+
+    preset: str
+    grid_table: int  # the number of the table that holds `kl` and `grid`
+    kl: dict[str, float]
+    grid: dict[str, _Rows]
+    counterparts: _Rows  # Table 4
+    seeds: dict[tuple[str, str, float], tuple[float, float]]  # Table 5: valid and test
+
+    def perplexity(self, objective: Objective) -> float | None:
+        if objective.family == "kl":
+            return self.kl.get(objective.estimator)
+        return _pick(self.grid.get(objective.estimator, {}), objective)
+
+    def counterpart(self, objective: Objective) -> float | None:
+        return self.kl["exact"] if objective.family == "kl" else _pick(self.counterparts, objective)
+
+
+def _pick(rows: _Rows, objective: Objective) -> float | None:
+    row = rows.get(objective.power)
+    return row[("alpha", "beta", "gamma").index(objective.family)] if row else None
+
+
+_PTB = Paper(
+    "ptb",
+    2,
+    {"exact": 60.1, "sampled_softmax": 61.7, "blackout": 61.2},
+    {
+        "exact": {
+            0.9: (65.8, 63.3, 62.3),  # Table 4 has 63.2 for gamma
+            0.99: (60.7, 61.0, 60.6),
+            1.01: (60.8, 61.1, 61.0),
+            1.1: (63.0, 63.9, 63.3),
+        },
+        "sampled_softmax": {
+            0.5: (147.0, 87.1, 113.8),
+            0.9: (61.3, 62.8, 61.0),
+            0.99: (61.7, 61.7, 61.6),
+            1.01: (61.8, 61.6, 62.0),
+            1.1: (65.6, 61.6, 64.1),
+            1.5: (97.7, 127.6, 81.7),
+        },
+        "blackout": {
+            0.5: (1407.5, 88.0, 117.2),
+            0.9: (61.4, 62.6, 61.8),
+            0.99: (61.1, 61.4, 61.7),
+            1.01: (61.3, 61.1, 61.8),
+            1.1: (64.4, 61.0, 64.4),
+            1.5: (97.9, 123.7, 81.2),
+        },
+    },
+    {
+        0.9: (39.7, 107.9, 62.4),
+        0.99: (57.9, 64.0, 60.6),
+        1.01: (63.8, 58.3, 61.0),
+        1.1: (99.8, 40.7, 62.5),
+    },
+    {
+        ("exact", "kl", 1.0): (60.7, 58.6),
+        ("sampled_softmax", "kl", 1.0): (62.2, 59.8),
+        ("sampled_softmax", "alpha", 0.95): (61.2, 58.9),
+        ("blackout", "kl", 1.0): (61.5, 59.2),
+        ("blackout", "beta", 1.1): (61.2, 59.0),
+    },
+)
+_WT2 = Paper(
+    "wt2",
+    3,
+    {"exact": 64.9, "sampled_softmax": 65.3, "blackout": 65.8},
+    {
+        "exact": {
+            0.9: (75.8, 68.3, 70.1),
+            0.99: (66.5, 65.6, 65.9),
+            1.01: (65.6, 65.4, 66.0),
+            1.1: (66.7, 68.3, 68.1),
+        },
+        "sampled_softmax": {
+            0.5: (203.6, 82.1, 191.6),
+            0.9: (69.9, 65.6, 68.0),
+            0.99: (67.4, 65.0, 65.1),
+            1.01: (67.5, 65.1, 65.0),
+            1.1: (69.8, 67.8, 64.8),
+            1.5: (100.7, 211.1, 78.1),
+        },
+        "blackout": {
+            0.5: (2401.2, 84.1, 193.1),
+            0.9: (70.6, 66.6, 69.7),
+            0.99: (66.8, 65.7, 67.5),
+            1.01: (65.8, 65.9, 65.8),
+            1.1: (64.7, 68.3, 65.4),
+            1.5: (83.8, 196.4, 77.3),
+        },
+    },
+    {
+        0.9: (42.4, 130.0, 69.0),
+        0.99: (63.0, 69.3, 65.9),
+        1.01: (69.3, 61.8, 66.0),
+        1.1: (114.3, 45.2, 67.0),
+    },
+    {
+        ("exact", "kl", 1.0): (65.5, 62.8),
+        ("sampled_softmax", "kl", 1.0): (65.1, 62.6),
+        ("sampled_softmax", "gamma", 1.075): (64.8, 62.1),
+        ("blackout", "kl", 1.0): (65.8, 63.4),
+        ("blackout", "alpha", 1.1): (64.7, 62.0),
+    },
+)
+
+# By words in the vocabulary and tokens in each split, so that a local copy is known too.
+_BY_SIZE = {(10_000, 929_589, 73_760, 82_430): _PTB, (33_278, 2_088_628, 217_646, 245_569): _WT2}
+# A run that is cut short is still the paper's recipe, and the report says how short it is.
+_FREE = {
+    *points.OBJECTIVE,
+    *(points.RATE, "seed", "dtype", "checkpoint_minutes", "eval.buckets", "eval.streams"),
+    *("data.source", "data.keep_blank_lines", "epochs", "max_steps", "optimizer.horizon"),
+}
+
+
+def matching(setting: Setting) -> Paper | None:
+    """The paper's results, if the setting has its corpus and its preset."""
+    run = setting.example
+    tokens = run.corpus.get("tokens", {})
+    size = (run.corpus.get("vocabulary"), *map(tokens.get, ("train", "valid", "test")))
+    paper = next((paper for known, paper in _BY_SIZE.items() if known == size), None)
+    if paper and points.differences(load_config(paper.preset), run.config).keys() <= _FREE:
+        return paper
+    return None

@@ -1,0 +1,133 @@
+"""How figures look. No pyplot, so a caller's back end and settings stay as they are."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import matplotlib.style
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+KL = "#111111"
+# Told apart by readers who are colour-blind, and by their markers in grey.
+FAMILIES = {
+    "kl": (KL, "o"),
+    "alpha": ("#0072B2", "^"),
+    "beta": ("#009E73", "s"),
+    "gamma": ("#D55E00", "D"),
+}
+_RC: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
+    "text.parse_math": False,
+}
+
+
+class Plot(NamedTuple):
+    name: str  # of its files
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    with (
+        matplotlib.style.context(["default", _RC]),
+        warnings.catch_warnings(),
+        np.errstate(all="ignore"),
+    ):
+        warnings.simplefilter("ignore", UserWarning)  # A diverging run leaves some panels empty.
+        yield
+
+
+def panels(
+    rows: Sequence[str], columns: Sequence[str], x_label: str, *, share_y: bool = True
+) -> tuple[Figure, Any]:
+    """A grid of axes, `[rows, columns]`, with `rows` as y labels and `columns` as titles."""
+    size = (1.9 + max(2.9 * len(columns), 4.2), 0.6 + max(2.2 * len(rows), 3.0))
+    figure = Figure(size, layout="constrained")
+    grid = figure.subplots(
+        len(rows), len(columns), squeeze=False, sharey="row" if share_y else False
+    )
+    for axes, title in zip(grid[0], columns, strict=True):
+        axes.set_title(title)
+    for axes, label in zip(grid[:, 0], rows, strict=True):
+        axes.set_ylabel(label)
+    for axes in grid[-1]:
+        axes.set_xlabel(x_label)
+    return figure, grid
+
+
+def power_colours(powers: Sequence[float]) -> dict[float, Any]:
+    """Blues below 1 and reds above it, darker with the distance."""
+    colours = {}
+    below = sorted({power for power in powers if power < 1}, reverse=True)
+    above = sorted({power for power in powers if power >= 1})
+    for side, name in ((below, "Blues"), (above, "Oranges")):
+        shades = np.linspace(0.4, 0.95, len(side)) if len(side) > 1 else [0.7] * len(side)
+        colours |= dict(zip(side, map(matplotlib.colormaps[name], shades), strict=True))
+    return colours
+
+
+def legend(figure: Figure) -> None:
+    """One legend for all panels, with numbers in order before names."""
+    entries = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    powers = [label for label in entries if label.startswith("power ")]
+    order = sorted(powers, key=lambda label: float(label.split()[1]))
+    order += [label for label in entries if label not in powers]
+    handles = [entries[label] for label in order]
+    figure.legend(handles, order, loc="outside right upper", ncols=1 + len(order) // 17)
+
+
+def log_scale(axes: Axes) -> None:
+    """Where values span more than a factor of 2; with plain numbers as ticks."""
+    low, high = axes.dataLim.intervaly
+    if low > 0 and np.isfinite(high) and high > 2 * low:
+        axes.set_yscale("log")
+        steps = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1e4 * low else (1,)
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
+        _plain_ticks(axes)
+
+
+def difference_scale(row: Sequence[Axes], linear: float = 0.1) -> None:
+    """Logarithmic beyond ±`linear` where a collapsed run would flatten the others."""
+    if (
+        np.nan_to_num(np.abs([axes.dataLim.intervaly for axes in row]), posinf=0).max()
+        > 10 * linear
+    ):
+        row[0].set_yscale("symlog", linthresh=linear)
+        _plain_ticks(row[0])
+
+
+def _plain_ticks(axes: Axes) -> None:
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}".replace("-", "−"))
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+
+
+def render(figure: Figure) -> dict[str, bytes]:
+    """The figure's files by suffix, with no date in them."""
+    rendered = {}
+    for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
+        figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130, metadata=metadata)
+        figure.set_layout_engine("none")  # It is laid out by now, which is half of the time.
+        rendered[suffix] = buffer.getvalue()
+    return rendered
