@@ -1,5 +1,6 @@
 """What the tests and the doctests share: the CPU, scratch caches and no network."""
 
+import gc
 import os
 import socket
 
@@ -21,6 +22,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # With JAX and PyTorch loaded, each full collection would take half a second.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

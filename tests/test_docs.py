@@ -43,12 +43,25 @@ def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
 
 
 def test_the_readmes_commands(clone):
-    (script,) = blocks(ROOT / "README.md", "sh")[1:]
+    script = blocks(ROOT / "README.md", "sh")[1]
     done = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Perplexity") == 2 and "\tsmall" in done.stdout
+
+
+def test_the_readmes_studies(clone, cli, monkeypatch):
+    # Other tests train and draw. Here only the flags are at stake.
+    monkeypatch.setattr("pdlm.study.sweep.work", lambda folder: None)
+    monkeypatch.setattr("pdlm.study.search._search", lambda *arguments: {})
+    monkeypatch.setattr("pdlm.study.estimate.Estimator.seconds", lambda *arguments: 60)
+    (script,) = blocks(ROOT / "README.md", "sh")[2:]
+    lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
+    done = [cli(*line[1:], *["--json"] * (line[1] == "search")) for line in lines if line]
+    assert [status for status, _, _ in done] == [0] * 4
+    assert "6 pending" in done[0][1] and "51 runs to go: about 51.0 min" in done[3][1]
+    assert Path("runs/grid/report/index.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,20 @@ def _sweep(flags: FlagValues) -> None:
             )
 
 
+def _search(flags: FlagValues) -> None:
+    found = pdlm.search(
+        _given_config(flags),
+        flags.workdir,
+        budget=flags.budget,
+        families=None if flags.families is None else flags.families.replace(" ", "").split(","),
+        powers=_numbers(flags, "powers") or None,
+        bucket=flags.bucket,
+        cap=flags.cap,
+        seeds=flags.seeds,
+    )
+    print(to_json(found) if flags.json else study_tables.search(found))
+
+
 def _report(flags: FlagValues) -> None:
     print(pdlm.report(flags.workdir, flags.output))
 
@@ -81,6 +95,28 @@ ALL = [
             Flag("workers", int, 1, "processes, each with a GPU or a share of the cores", "N"),
             Flag("retry", bool, False, "run the points that failed again"),
             Flag("dry_run", bool, False, "only show the plan, and estimate its time"),
+            JSON,
+        ],
+    ),
+    Command(
+        "search",
+        "Find the best family and power, and test them against kl.",
+        _search,
+        [
+            Flag("workdir", str, None, "the search's folder", "FOLDER", required=True),
+            CONFIG,
+            Flag("budget", float, None, "steps to spend, in whole runs (default 10)", "RUNS"),
+            Flag("families", str, None, "those to try (default alpha,beta,gamma)", "A,B"),
+            Flag("powers", str, None, "the range to try (default 0.5,2)", "LOW,HIGH"),
+            Flag("bucket", int, None, "minimise this bucket's loss; -1 is the rarest", "N"),
+            Flag(
+                "cap",
+                float,
+                None,
+                "with --bucket, overall loss allowed above kl's (default 0.02)",
+                "NATS",
+            ),
+            Flag("seeds", int, None, "fresh seeds that confirm the winner (default 5)", "N"),
             JSON,
         ],
     ),

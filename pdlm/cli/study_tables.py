@@ -1,6 +1,7 @@
 """Sweeps and searches as text for a terminal."""
 
 import collections
+import textwrap
 from collections.abc import Sequence
 
 from pdlm.cli.tables import Result, table
@@ -31,6 +32,15 @@ def plan(runs: Sequence[Result]) -> str:
     lines += [f"{run['name']}: {run['error']}" for run in runs if run["error"]]
     total = f": about {_duration(sum(left))} for one worker on this machine" if left else ""
     return "\n".join([*lines, f"{len(left)} of {len(runs)} runs to go{total}."])
+
+
+def search(state: Result) -> str:
+    """The trials, the confirmation and the verdict."""
+    from pdlm.study.report.search_tables import search_tables  # It brings JAX.
+
+    parts = [table(t.title, [name for _, name in t.columns], t.rows) for t in search_tables(state)]
+    spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."
+    return "\n\n".join([*parts, textwrap.fill(f"{spent} {state['summary']}", 100)])
 
 
 def _duration(seconds: float) -> str:

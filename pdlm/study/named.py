@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pdlm.config import Config
+from pdlm.config import Config, checked
+from pdlm.data import sources
 from pdlm.errors import UserError, did_you_mean
 from pdlm.presets import PRESETS, load_config, running
 from pdlm.study.points import Fields
@@ -54,3 +55,10 @@ def config_for(
     """`load_config`, but a preset takes the study's corpus unless `overrides` name one."""
     source = load_study(study).source if study is not None and name in PRESETS else None
     return load_config(name, {**({"data.source": source} if source else {}), **overrides})
+
+
+def base_config(config: Config | str, study: str | os.PathLike[str] | None = None) -> Config:
+    """A checked config, whose source can be found from any working directory."""
+    base = checked(config) if isinstance(config, Config) else config_for(study, config, {})
+    base.data.source = sources.resolve(base.data).source
+    return base

@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdlm.config import Config, checked
+from pdlm.config import Config
 from pdlm.console import say
-from pdlm.data import sources
 from pdlm.errors import UserError
 from pdlm.fields import POSITIVE, require
 from pdlm.study import named, points
@@ -58,7 +57,7 @@ def sweep(
         )
     if rates and not grid and study is None:
         raise UserError("--rates needs the points to try them on. Give --grid or --study too.")
-    base = stored.base if stored and config is None else base_config(config or "quick", study)
+    base = stored.base if stored and config is None else named.base_config(config or "quick", study)
     chosen = None if study is None else named.load_study(study)
     wanted = _wanted(base, grid or {}, chosen, rates)
 
@@ -83,13 +82,6 @@ def sweep(
     else:
         work(folder)
     return _outcomes(folder, folder.plan())
-
-
-def base_config(config: Config | str, study: str | os.PathLike[str] | None = None) -> Config:
-    """A checked config, whose source can be found from any working directory."""
-    base = checked(config) if isinstance(config, Config) else named.config_for(study, config, {})
-    base.data.source = sources.resolve(base.data).source
-    return base
 
 
 def _wanted(

@@ -12,7 +12,6 @@ from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import RATE, Point
 from pdlm.training.run import fit
-from pdlm.training.trainers import Trainers
 
 POLL_SECONDS = 2.0
 
@@ -20,13 +19,13 @@ POLL_SECONDS = 2.0
 def work(folder: StudyFolder) -> None:
     """Runs points until all are settled, or left to workers that are alive."""
     parallel.device_count()  # A back end that cannot start is no point's failure.
-    trainers, settled, told = Trainers(), set[str](), False
+    settled, told = set[str](), False
     while True:
         plan = release_followers(folder)
         settled |= {p.name for p in plan.points if p.name in settled or folder.is_settled(p)}
         left = [point for point in plan.points if point.name not in settled]
         with folder.writing():
-            claim = _run_one(folder, plan, left, trainers)
+            claim = _run_one(folder, plan, left)
         if claim is Claim.MINE:
             continue
         if claim is Claim.HELD and not plan.followers:
@@ -62,7 +61,7 @@ def _monitored(folder: StudyFolder, plan: Plan, point: Point) -> float:
     return (results and results["valid"][monitored_key(plan.config(point))]) or float("inf")
 
 
-def _run_one(folder: StudyFolder, plan: Plan, left: list[Point], trainers: Trainers) -> Claim:
+def _run_one(folder: StudyFolder, plan: Plan, left: list[Point]) -> Claim:
     """`MINE` if a point could be claimed; else `SILENT` if any is in doubt; else `HELD`."""
     met = Claim.HELD
     # A point that killed its worker may do so again, so all others go first.
@@ -71,20 +70,21 @@ def _run_one(folder: StudyFolder, plan: Plan, left: list[Point], trainers: Train
             if claim is Claim.MINE:
                 if not folder.is_settled(point):
                     say(f"Run {plan.points.index(point) + 1} of {plan.size}: {point.name}")
-                    _run(folder, plan, point, trainers)
+                    _run(folder, plan, point)
                 return claim
         met = claim if claim is Claim.SILENT else met
     return met
 
 
-def _run(folder: StudyFolder, plan: Plan, point: Point, trainers: Trainers) -> None:
+def _run(folder: StudyFolder, plan: Plan, point: Point) -> None:
     config, run = plan.config(point), folder.run(point)
     try:
-        results = fit(config, run.path, trainers)
+        results = fit(config, run.path)
         if config.loss.divergence == "kl":
             # Measured where the accelerator and the corpus are, so that a report needs neither.
             temperature.measure_curve(run, results["valid"]["step"])
     except Exception as error:  # Whatever ends one run must not end the others.
         failure = folder.record_failure(point, error)
         say(f"The run {point.name} {failure.status}: {failure.message}")
-    gc.collect()  # The run's arrays hold device memory.
+        del error
+        gc.collect()  # Its traceback held the run's device memory.

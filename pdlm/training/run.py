@@ -21,7 +21,7 @@ from pdlm.training import resuming
 from pdlm.training.language_model import check_long_enough
 from pdlm.training.loop import Loop, is_finished
 from pdlm.training.task import Task
-from pdlm.training.trainers import Trainers
+from pdlm.training.trainers import trainer_for
 
 
 def prepare(config: Config | str) -> dict[str, Any]:
@@ -49,13 +49,12 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         UserError: For bad input, or a run that diverged or could not be saved.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving a checkpoint.
     """
-    return fit(config, workdir, Trainers())
+    return fit(config, workdir)
 
 
 def fit(
     config: Config | str,
     workdir: str | os.PathLike[str],
-    trainers: Trainers,
     splits: Sequence[str] = HELD_OUT,
 ) -> dict[str, Any]:
     """`train`, with results for `splits` alone. Without any, no `results.json` is written."""
@@ -73,14 +72,14 @@ def fit(
         config = resuming.settle(config, folder.record().config if resumed else None)
         if resumed:
             resuming.check_continues(config, corpus.checksum, folder.record(), folder.path)
-            results = folder.find_results(splits) if splits else {}
-            if is_finished(config, resumed.progress) and results is not None:
+            results = folder.find_results(splits) if splits else None
+            if is_finished(config, resumed.progress) and results:
                 _say(f"The run in {folder.path} is finished.")
                 return results
         _say(corpus.describe())
         _begin(config, corpus, folder, resumed)
 
-        trainer = trainers.get(config, corpus)
+        trainer = trainer_for(config, corpus)
         loop = Loop(config, trainer, folder, resumed)
         del resumed
         _say(

@@ -8,18 +8,17 @@ from pdlm.training.language_model import LanguageModelTask
 from pdlm.training.step import Trainer
 
 _KEPT = 16
+_recent: dict[tuple[str, str], Trainer] = {}  # the least recently used first
 
 
-class Trainers:
-    """Runs that differ only in seed, power or `max_steps` get the same trainer."""
-
-    def __init__(self) -> None:
-        self._recent: dict[tuple[str, str], Trainer] = {}
-
-    def get(self, config: Config, corpus: Corpus) -> Trainer:
-        static = copy.deepcopy(config)
-        static.seed, static.loss.power, static.max_steps = 0, 1.0, None
-        key = (repr(static), corpus.checksum)
-        trainer = self._recent.pop(key, None) or Trainer(static, LanguageModelTask(static, corpus))
-        self._recent = dict([*self._recent.items(), (key, trainer)][-_KEPT:])
-        return trainer
+def trainer_for(config: Config, corpus: Corpus) -> Trainer:
+    """The same trainer for runs that differ only in seed, power or length."""
+    static = copy.deepcopy(config)
+    static.optimizer.horizon = config.optimizer.horizon or config.epochs
+    static.seed, static.loss.power, static.epochs, static.max_steps = 0, 1.0, 1, None
+    key = (repr(static), corpus.checksum)
+    trainer = _recent.pop(key, None) or Trainer(static, LanguageModelTask(static, corpus))
+    _recent[key] = trainer
+    for old in list(_recent)[:-_KEPT]:
+        _recent.pop(old, None)
+    return trainer

@@ -46,7 +46,7 @@ def learning(setting: Setting, estimator: str) -> Plot:
 def counterpart(setting: Setting, estimator: str) -> Plot:
     """The paper's Figure 5."""
     shown = families(setting.of(estimator))
-    figure, grid = style.panels(["validation perplexity"], shown, "epoch", share_y=False)
+    figure, grid = style.panels(["validation perplexity"], shown, "epoch", share_y="none")
     for column, group, look in _lines(setting, estimator):
         own = _series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
         _draw(grid[0, column], own, look)
@@ -97,7 +97,8 @@ def _draw(axes: Axes, series: _Series, look: dict[str, Any], band: bool = True) 
         return
     found = [estimate(own[epoch] for own in series.values()) for epoch in epochs]
     mean, spread = np.array([(one.mean, one.spread) for one in found]).T
-    axes.plot(epochs, mean, **{"marker": "o" if len(epochs) <= 12 else None} | look)
+    look = {"marker": "o" if len(epochs) <= 12 else None, **look}
+    axes.plot(epochs, mean, **look)
     if band and len(series) > 1:
         axes.fill_between(
             epochs, mean - spread, mean + spread, color=look["color"], alpha=0.15, lw=0

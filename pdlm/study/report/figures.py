@@ -14,7 +14,6 @@ from pdlm.study.report.style import Plot
 from pdlm.study.scores import CALIBRATED, RAW
 
 _BARS = "Bars are one standard deviation over seeds."
-_MOST_LABELS = 14
 
 
 def plots(setting: Setting) -> Iterator[Plot]:
@@ -34,11 +33,11 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
     """The paper's Figure 4."""
     splits = ["valid", "test"] if any(run.test for run in setting.runs) else ["valid"]
     figure, grid = style.panels(
-        [f"{s} perplexity" for s in splits], estimators, "power", share_y=False
+        [f"{s} perplexity" for s in splits], estimators, "power", share_y="none"
     )
     for (row, column), axes in np.ndenumerate(grid):
         estimator, kl = estimators[column], setting.kl(estimators[column])
-        for family in families(setting.of(estimator)):
+        for family in families(group for group in setting.of(estimator) if group.counted):
             own = [group for group in setting.of(estimator, family) if group.counted]
             joins_kl = kl and all(group.objective.power != 1 for group in own)
             line = sorted([*own, kl] if kl and joins_kl else own, key=lambda g: g.objective.power)
@@ -77,7 +76,7 @@ def buckets(setting: Setting, estimator: str) -> Plot:
     shown = families(groups)
     kl = setting.kl(estimator) if shown != ["kl"] else None
     labels = [f"{name}{' minus kl' * bool(kl)}, nats" for name in ("raw", "calibrated")]
-    figure, grid = style.panels(labels, shown, "bucket, from frequent to rare words")
+    figure, grid = style.panels(labels, shown, "bucket, from frequent to rare words", share_y="all")
     colours = style.power_colours([g.objective.power for g in groups if g.objective.family != "kl"])
     for (row, column), axes in np.ndenumerate(grid):
         own = [group for group in groups if group.objective.family == shown[column]]
@@ -98,8 +97,8 @@ def buckets(setting: Setting, estimator: str) -> Plot:
         axes.axhline(0, color=style.KL, linewidth=0.8)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(False, axis="x")
-    for row_of_axes in grid if kl else []:
-        style.difference_scale(row_of_axes)
+    if kl:
+        style.difference_scale(grid.ravel())
     style.legend(figure)
     what = (
         "minus that of kl on the same seed; below 0 is better" if kl else "with no kl to subtract"
@@ -112,9 +111,10 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
     """Whether an objective trades frequent words for rare ones better than a temperature does."""
     ends = [setting.buckets[0], setting.buckets[-1]]
     x_label = "most frequent bucket, nats"
-    figure, grid = style.panels(["rarest bucket, nats"], estimators, x_label, share_y=False)
+    figure, grid = style.panels(["rarest bucket, nats"], estimators, x_label, share_y="none")
     for axes, estimator in zip(grid[0], estimators, strict=True):
         groups = [group for group in setting.of(estimator) if group.counted]
+        notes = []
         for group in groups:
             x, y = (group.over_seeds(partial(scores.bucket, index=index)) for index in ends)
             if not np.isfinite([x.mean, y.mean]).all():
@@ -123,12 +123,14 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
             colour, marker = style.FAMILIES[family]
             y_bar, x_bar = np.nan_to_num([y.spread, x.spread])
             look = {"color": colour, "elinewidth": 0.7, "markersize": 5, "label": family}
+            look["zorder"] = 4 if family == "kl" else 3
             axes.errorbar(x.mean, y.mean, y_bar, x_bar, fmt=marker, **look)
-            if family != "kl" and len(groups) <= _MOST_LABELS:
-                _note(axes, f"{its_power:g}", (x.mean, y.mean), colour, 4)
+            if family != "kl":
+                notes.append((f"{its_power:g}", (x.mean, y.mean), colour))
         if kl := setting.kl(estimator):
             _trace(axes, kl, ends, alone=len(groups) == 1)
         axes.margins(0.1)
+        _label_apart(axes, notes)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     style.legend(figure)
     caption = (
@@ -156,6 +158,16 @@ def _trace(axes: Axes, kl: Group, ends: list[int], alone: bool) -> None:
     for value, point in zip(marked, mean_at(marked).T, strict=True):
         axes.plot(*point, "|", color="grey", markersize=7, zorder=1)
         _note(axes, f"T={value:g}", tuple(point), "dimgrey", -4)
+
+
+def _label_apart(axes: Axes, notes: list[tuple[str, tuple[float, float], str]]) -> None:
+    """Labels the points, but for those whose label would lie on another."""
+    room = np.array([0.09, 0.04]) * axes.dataLim.size
+    placed: list[tuple[float, float]] = []
+    for text, point, colour in notes:
+        if not any((np.abs(np.subtract(point, other)) < room).all() for other in placed):
+            _note(axes, text, point, colour, 4)
+            placed.append(point)
 
 
 def _note(axes: Axes, text: str, point: tuple[float, ...], colour: str, offset: int) -> None:

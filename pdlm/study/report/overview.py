@@ -87,7 +87,3 @@ def record(run: Run) -> dict[str, Any]:
             for key in ("cross_entropy", "calibrated_cross_entropy"):
                 row[f"{split}_bucket_{index}_{key}"] = bucket[key]
     return row
-
-
-def search_tables(contents: Contents) -> list[Table]:
-    return []

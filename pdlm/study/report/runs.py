@@ -87,6 +87,8 @@ def _filled(run: Run) -> Run:
         with reading(run.folder.path / "results.json"):
             for result in filter(None, (results["valid"], run.test)):
                 _check(result)
+    if run.valid:
+        run.curve = temperature.find_curve(run.folder, run.valid["step"])
     return run
 
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import matplotlib.style
@@ -57,14 +57,16 @@ def styled() -> Iterator[None]:
 
 
 def panels(
-    rows: Sequence[str], columns: Sequence[str], x_label: str, *, share_y: bool = True
+    rows: Sequence[str],
+    columns: Sequence[str],
+    x_label: str,
+    *,
+    share_y: Literal["row", "all", "none"] = "row",
 ) -> tuple[Figure, Any]:
     """A grid of axes, `[rows, columns]`, with `rows` as y labels and `columns` as titles."""
     size = (1.9 + max(2.9 * len(columns), 4.2), 0.6 + max(2.2 * len(rows), 3.0))
     figure = Figure(size, layout="constrained")
-    grid = figure.subplots(
-        len(rows), len(columns), squeeze=False, sharey="row" if share_y else False
-    )
+    grid = figure.subplots(len(rows), len(columns), squeeze=False, sharey=share_y)
     for axes, title in zip(grid[0], columns, strict=True):
         axes.set_title(title)
     for axes, label in zip(grid[:, 0], rows, strict=True):
@@ -76,7 +78,7 @@ def panels(
 
 def power_colours(powers: Sequence[float]) -> dict[float, Any]:
     """Blues below 1 and reds above it, darker with the distance."""
-    colours = {}
+    colours: dict[float, Any] = {}
     below = sorted({power for power in powers if power < 1}, reverse=True)
     above = sorted({power for power in powers if power >= 1})
     for side, name in ((below, "Blues"), (above, "Oranges")):
@@ -87,7 +89,7 @@ def power_colours(powers: Sequence[float]) -> dict[float, Any]:
 
 def legend(figure: Figure) -> None:
     """One legend for all panels, with numbers in order before names."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
@@ -115,6 +117,8 @@ def difference_scale(row: Sequence[Axes], linear: float = 0.1) -> None:
         > 10 * linear
     ):
         row[0].set_yscale("symlog", linthresh=linear)
+        marks = [linear * step * 10**order for order in range(4) for step in (1, 3)]
+        row[0].yaxis.set_major_locator(ticker.FixedLocator([*(-np.array(marks)), 0, *marks]))
         _plain_ticks(row[0])
 
 

@@ -40,7 +40,7 @@ def _perplexities(kind: str, split: str = "valid") -> Column:
 
 
 def _papers(value: Callable[[Objective], float | None]) -> Column:
-    return lambda group: cells.plain(group and value(group.objective), 1)
+    return lambda group: cells.plain(value(group.objective) if group else None, 1)
 
 
 def _source(setting: Setting, known: paper.Paper | None, table: int | None = None) -> str:

@@ -18,6 +18,7 @@ from pdlm.study import temperature
 from pdlm.study.report import figures, formats, groups, overview, runs, style
 from pdlm.study.report.formats import Table
 from pdlm.study.report.groups import Setting
+from pdlm.study.report.search_tables import search_tables
 from pdlm.study.report.tables import tables
 
 _MANIFEST = ".written.json"
@@ -40,7 +41,7 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
 
     written: dict[str, bytes] = {}
     leading = [overview.settings_table(settings)] if len(settings) > 1 else []
-    leading += overview.search_tables(contents)
+    leading += search_tables(contents.search) if contents.search else []
     _add_latex(written, leading)
     sections = []
     for number, setting in enumerate(settings, 1):
@@ -69,13 +70,11 @@ def _add_curves(settings: Sequence[Setting]) -> Iterator[str]:
     """Gives each kl run that is shown its temperatures, and yields what stood in the way."""
     for setting in settings:
         for run in (r for e in setting.estimators for g in setting.of(e, "kl") for r in g.counted):
-            step = run.valid["step"] if run.valid else 0
-            run.curve = temperature.find_curve(run.folder, step)
             # A run in training is left alone, since it may need all of the device's memory.
-            if run.curve is None and run.status == "finished":
+            if run.curve is None and run.valid and run.status == "finished":
                 say(f"Reading {formats.visible(run.name)} at other temperatures.")
                 try:
-                    run.curve = temperature.measure_curve(run.folder, step)
+                    run.curve = temperature.measure_curve(run.folder, run.valid["step"])
                 except UserError as error:
                     yield f"{run.name} could not be read at other temperatures: {error}"
 

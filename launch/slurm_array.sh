@@ -1,0 +1,18 @@
+#!/bin/bash
+# Shares one sweep among the tasks of an array, each with one GPU:
+#
+#   pdlm prepare --config=ptb        # once, on a node with a network
+#   sbatch --array=1-8 launch/slurm_array.sh --config=ptb --study=table2 --workdir=runs/table2
+#
+# Submit it with pdlm's environment active. All nodes must see the sweep's folder and the
+# cache. If the time limit ends it early, submit it again.
+#SBATCH --job-name=pdlm-sweep
+#SBATCH --gpus=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Two minutes' notice of the time limit, which pdlm uses to save a checkpoint.
+#SBATCH --signal=TERM@120
+
+exec srun pdlm sweep "$@"

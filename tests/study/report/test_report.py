@@ -1,0 +1,193 @@
+"""Reports, from made-up results whose tables can be worked out by hand."""
+
+import csv
+import html.parser
+import json
+import math
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import pdlm
+from pdlm.study.report import curves, figures, groups, paper, runs
+from pdlm.study.report.groups import Objective
+from pdlm.study.report.tables import tables
+from tests import support
+from tests.support import small_config
+
+GRID = {"loss.divergence": ["gamma"], "loss.power": [1, 1.1], "seed": [0, 2]}
+HOSTILE = [
+    "<script>alert(1)</script>",
+    r"\input{/etc/passwd}",
+    "$x_%&#^~",
+    "[中文]--",
+    "a\x1b\u202eb",
+]
+
+
+@pytest.fixture
+def swept(corpus, tmp_path, pretended):
+    pdlm.sweep(small_config(corpus), tmp_path, grid=GRID, rates=[0.01, 0.02, 9])
+    return tmp_path
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(figures, "plots", lambda setting: [])
+
+
+def setting_of(workdir):
+    (setting,) = groups.settings(runs.read(workdir).runs)
+    return setting
+
+
+def cells(workdir):
+    return {table.name: [list(row) for row in table.rows] for table in tables(setting_of(workdir))}
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_tables_give_each_objective_at_its_best_rate(swept):
+    found = cells(swept)
+    assert found["rates"] == [
+        ["exact", "kl", "0.01", "100.0", "105.0", "diverged"],
+        ["exact", "gamma 1.1", "0.02", "101.0", "96.0", "diverged"],
+    ]
+    assert found["perplexity"] == [
+        ["exact", "kl", "101.0 ± 1.4", "101.0 ± 1.4"],
+        ["exact", "1.1", "106.0 ± 1.4", "97.0 ± 1.4"],
+    ]
+    # Pairing takes the seeds' spread out of the differences.
+    assert found["objectives"][1][5:] == ["99.0 ± 1.4", "90.0 ± 1.4", "+5.0 ± 0.0", "−4.0 ± 0.0"]
+    # Against kl the rarest bucket gains 0.1 - log(106/101); a temperature gains x - x², x = log T.
+    cost = math.log(106 / 101)
+    x = (1 - math.sqrt(1 - 4 * (0.1 - cost))) / 2
+    shown = [float(cell.split()[0].replace("−", "-")) for cell in found["temperature"][0][2:]]
+    assert shown[2] == round(math.exp(x), 2)
+    assert shown[:2] + shown[3:] == pytest.approx([cost - 0.1, cost, cost - x**2], abs=1e-3)
+
+
+def test_figures_plot_the_results(swept):
+    setting = setting_of(swept)
+    raw, calibrated = figures.power(setting, ["exact"]).figure.axes[0].containers
+    assert raw[0].get_xydata().ravel().tolist() == pytest.approx([1, 101, 1.1, 106])
+    assert calibrated[0].get_ydata().tolist() == pytest.approx([101, 97])
+    bars, cost = figures.buckets(setting, "exact").figure.axes[0].patches, math.log(106 / 101)
+    assert [bar.get_height() for bar in bars] == pytest.approx([cost + 0.1, cost - 0.1], abs=1e-4)
+    difference = curves.learning(setting, "exact").figure.axes[2].lines[0]
+    assert difference.get_ydata() == pytest.approx([0 + math.log(96 / 101), cost - 0.1], abs=1e-4)
+
+
+def test_the_page_needs_no_other_file_and_its_links_lead_somewhere(swept, cli):
+    status, out, _ = cli("report", f"--workdir={swept}")
+    folder, page = swept / "report", Page(swept / "report" / "index.html")
+    assert (status, out) == (0, f"{folder / 'index.html'}\n")
+    sources = [tag["src"] for _, tag in page.tags if "src" in tag]
+    assert len(sources) == 5 and all(
+        src.startswith("data:image/png;base64,iVBOR") for src in sources
+    )
+    ids = {f"#{tag['id']}" for _, tag in page.tags if "id" in tag}
+    links = [tag["href"] for _, tag in page.tags if "href" in tag]
+    assert all(link in ids or (folder / link).is_file() for link in links)
+    assert {path.read_bytes()[:4] for path in folder.glob("figures/*")} == {b"\x89PNG", b"%PDF"}
+    assert "6 finished" in page.text and "2 diverged" in page.text and "turned NaN" in page.text
+    with (folder / "runs.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == 8 and rows[0]["test_perplexity"] == "93.0"
+
+
+def test_unfinished_and_damaged_runs_are_listed_but_not_averaged(swept, no_figures):
+    (swept / "runs" / "exact-kl,learning_rate=0.01,seed=2" / "results.json").unlink()
+    (swept / "runs" / "exact-gamma-1.1,learning_rate=0.02,seed=2" / "metrics.jsonl").write_text(
+        "{}"
+    )
+    assert [row[2] for row in cells(swept)["perplexity"]] == ["100.0 (1/2)", "105.0 (1/2)"]
+    assert "metrics.jsonl is damaged" in Page(pdlm.report(swept)).text
+
+
+def test_a_sweep_that_has_not_begun_has_a_report(swept):
+    shutil.rmtree(swept / "runs")
+    assert "No run has reached its first validation" in Page(pdlm.report(swept)).text
+
+
+def test_one_unfinished_run_has_its_results_so_far(run_copy):
+    expected = json.loads((run_copy / "results.json").read_text())["valid"]["perplexity"]
+    (run_copy / "results.json").unlink()
+    assert cells(run_copy)["perplexity"][0][:3] == ["sampled_softmax", "1.5", f"{expected:.1f}"]
+    assert len(list(figures.plots(setting_of(run_copy)))) == 5
+
+
+def test_a_new_report_removes_only_the_last_ones_files(swept, no_figures):
+    folder = pdlm.report(swept).parent
+    (folder / "tables" / "mine.tex").write_text("mine")
+    pdlm.sweep(None, swept, grid={"epochs": [7]})
+    assert "Setting 2: epochs=7" in Page(pdlm.report(swept)).text
+    names = {path.name for path in folder.glob("tables/*")}
+    assert {
+        "mine.tex",
+        "settings.tex",
+        "setting2-buckets.tex",
+    } <= names and "buckets.tex" not in names
+
+
+@pytest.mark.parametrize(
+    ("preset", "fields", "sizes", "expected"),
+    [
+        ("ptb", {"epochs": 3, "seed": 4}, (10_000, 929_589, 73_760, 82_430), (60.1, 64.4)),
+        ("wt2", {}, (33_278, 2_088_628, 217_646, 245_569), (64.9, 64.7)),
+        ("ptb", {"model.layers": 2}, (10_000, 929_589, 73_760, 82_430), None),
+        ("ptb", {}, (33_278, 2_088_628, 217_646, 245_569), None),
+        ("ptb", {}, (10_000, 900_000, 73_760, 82_430), None),
+    ],
+)
+def test_the_papers_values_need_its_corpus_and_preset(swept, preset, fields, sizes, expected):
+    setting = setting_of(swept)
+    tokens = dict(zip(("train", "valid", "test"), sizes[1:], strict=True))
+    setting.example.config = pdlm.load_config(preset, fields)
+    setting.example.corpus = {"vocabulary": sizes[0], "tokens": tokens}
+    table = next(table for table in tables(setting) if table.name == "perplexity")
+    assert (("gamma", "paper") in table.columns) == bool(expected)
+    if expected:
+        assert table.rows[0][-1] == str(expected[0]) and "reached epoch 2" in table.caption
+        assert (
+            paper.matching(setting).perplexity(Objective("blackout", "alpha", 1.1)) == expected[1]
+        )
+
+
+def test_hostile_words_and_names_stay_text(tmp_path, pretended, no_figures):
+    # The buckets table shows the most frequent words at ranks 0, 2, 4, 7 and 9.
+    ranked = dict(zip((0, 2, 4, 7, 9), HOSTILE, strict=True))
+    words = [word for rank in range(30) for word in [ranked.get(rank, f"w{rank}")] * (40 - rank)]
+    corpus = support.write_corpus(tmp_path / "<b>&\\def$", train=" ".join(words))
+    (run,) = pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid={"seed": [0]})
+    name = '=cmd|"<img src=x onerror=alert(1)>";@A1'
+    workdir = (tmp_path / "sweep" / "runs" / run["name"]).rename(tmp_path / name)
+    folder = pdlm.report(workdir).parent
+
+    page = Page(folder / "index.html")
+    assert not {"script", "img", "b"} & {tag for tag, _ in page.tags}
+    assert all(text in page.text for text in (name, "<b>&\\def$", *HOSTILE[:4], r"a\x1b\u202eb"))
+    with (folder / "runs.csv").open(encoding="utf-8") as file:
+        assert next(csv.DictReader(file))["name"] == f"'{name}"
+    latex = (folder / "tables" / "words.tex").read_text(encoding="utf-8")
+    assert r"\textbackslash{}input\{/etc/passwd\} \$x\_\%\&\#" in latex
+    if shutil.which("pdflatex"):
+        body = "".join(path.read_text(encoding="utf-8") for path in folder.glob("tables/*.tex"))
+        start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        (tmp_path / "all.tex").write_text(f"{start}\n{body}\\end{{document}}", encoding="utf-8")
+        command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True)
+        assert re.search(rb"Output written on all.pdf", done.stdout), done.stdout[-999:]
