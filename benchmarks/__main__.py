@@ -15,6 +15,7 @@ _GROUPS = {
     for group in (
         steps.ptb,
         steps.wt2,
+        steps.importance,
         output_layer.fused,
         steps.vocabulary,
         steps.evaluation,

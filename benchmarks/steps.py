@@ -68,6 +68,20 @@ def wt2(machine: Machine) -> Iterator[Row]:
     )
 
 
+def importance(machine: Machine) -> Iterator[Row]:
+    """What `importance` costs, in the model of `docs/results.md` at WikiText-2's vocabulary."""
+    shared = {"data.source": "wikitext2", "loss.divergence": "gamma", "loss.power": 1.1}
+    steps = 32 if machine.device == "cpu" else 256
+    contest: dict[str, Side] = {
+        estimator: partial(sides.training, "small", shared | {"loss.estimator": estimator}, steps)
+        for estimator in ("importance", "sampled_softmax", "exact")
+    }
+    timed = take_turns(contest, 8)
+    ours = timed.pop("importance")
+    for name, other in timed.items():
+        yield f"`small`, importance against {name}", f"{other.against(ours)} the time"
+
+
 def vocabulary(machine: Machine) -> Iterator[Row]:
     """`quick` with `rows` updates, on a small vocabulary and a huge one."""
     with tempfile.TemporaryDirectory() as folder:

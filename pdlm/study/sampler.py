@@ -1,7 +1,7 @@
 """How a search chooses its next trial, and when it gives one up.
 
-Optuna's own samplers know nothing of this space, and need more trials than a budget of
-ten runs has. This one knows that each family is smooth in its power and meets kl at 1.
+Optuna's TPE starts with ten random trials, which is a whole budget here. This sampler
+knows that each family is smooth in its power and meets kl at 1.
 """
 
 import dataclasses
