@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
-from benchmarks import launches, output_layer, steps
+from benchmarks import launches, output_layer, steps, word_vectors
 from benchmarks.machine import Machine
 from pdlm.errors import UserError
 
@@ -22,6 +22,7 @@ _GROUPS = {
         launches.start_up,
         launches.precision,
         launches.race,
+        word_vectors.vectors,
     )
 }
 _ROWS = flags.DEFINE_list(

@@ -82,15 +82,11 @@ def start_up(machine: Machine) -> Iterator[Row]:
         first, second = Laps([]), Laps([])
         for _ in range(3 if machine.device == "cpu" else 2):
             with tempfile.TemporaryDirectory() as folder:
-                environment = os.environ | {"PDLM_CACHE_DIR": folder}
-                # Without bytecode, both launches would compile every library's source.
-                for variable in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
-                    environment.pop(variable, None)
                 for name, launches in {"first": first, "second": second}.items():
                     flags = [f"--config={preset}", f"--config.data.source={source}"]
                     flags += ["--config.max_steps=1", f"--workdir={folder}/{name}"]
                     start = time.perf_counter()
-                    _output(["-c", _FIRST_STEP, "train", *flags], environment)
+                    output(["-c", _FIRST_STEP, "train", *flags], caching_in(folder))
                     launches.laps.append(Lap(1, time.perf_counter() - start))
         yield (
             f"`{preset}`, second launch",
@@ -110,10 +106,18 @@ def precision(machine: Machine) -> Iterator[Row]:
 
 def _quick(folder: str, dtype: str) -> float:
     flags = ["--json", f"--config.dtype={dtype}", f"--workdir={folder}/{dtype}"]
-    return json.loads(_output(["-m", "pdlm", "train", *flags]))["valid"]["calibrated_perplexity"]
+    return json.loads(output(["-m", "pdlm", "train", *flags]))["valid"]["calibrated_perplexity"]
 
 
-def _output(arguments: list[str], environment: dict[str, str] | None = None) -> str:
+def caching_in(folder: str) -> dict[str, str]:
+    """An environment in which encoded text and compiled programs go to `folder` alone."""
+    # Without bytecode, every launch would compile every library's source.
+    unset = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
+    return {k: v for k, v in os.environ.items() if k not in unset} | {"PDLM_CACHE_DIR": folder}
+
+
+def output(arguments: list[str], environment: dict[str, str] | None = None) -> str:
+    """What Python prints, given these arguments."""
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, encoding="utf-8"
     )

@@ -20,7 +20,7 @@ from pdlm.allocator import keep_freed_memory
 from pdlm.errors import UserError
 from pdlm.presets import PRESETS
 
-_STEPS = 4
+_STEPS, _SMALL_STEPS = 4, 64
 _EVALUATED = 1024  # tokens a stream
 
 
@@ -43,8 +43,9 @@ def subject(name: str, fields: sides.Fields) -> tuple[Turn, float]:
         return sides.evaluation("ptb", streams * _EVALUATED), _EVALUATED
     fields = {**fields, "random_windows": False}
     config, _, task = sides.build(name, fields)
-    steps = min(_STEPS, task.steps(config.seed, 0))
-    return sides.training(name, fields, steps), steps * config.window
+    is_lstm = config.model.kind == "lstm"
+    steps = min(_STEPS if is_lstm else _SMALL_STEPS, task.steps(config.seed, 0))
+    return sides.training(name, fields, steps), steps * config.window if is_lstm else math.inf
 
 
 def trace(turn: Turn) -> tuple[list[Event], str]:
@@ -58,7 +59,7 @@ def trace(turn: Turn) -> tuple[list[Event], str]:
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     programs = jax.extend.backend.get_backend().live_executables()
     texts = [module.to_string() for program in programs for module in program.hlo_modules()]
-    return _operations(profile), max(texts, key=lambda text: text.count("dot_general"))
+    return _operations(profile), max(texts, key=lambda text: text.count("op_name"))
 
 
 def _operations(profile: Any) -> list[Event]:

@@ -18,15 +18,15 @@ Fields = Mapping[str, Any]
 
 def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
     """The config, as a run would settle it, with its corpus and its task."""
-    from pdlm.data.corpus import load_corpus
+    from pdlm.data.corpus import corpus_for
     from pdlm.data.sources import resolve
-    from pdlm.training.language_model import LanguageModelTask
+    from pdlm.study.kinds import task_for
     from pdlm.training.resuming import settle
 
     config = settle(pdlm.load_config(preset, fields), None)
     config.data = resolve(config.data)
-    corpus = load_corpus(config.data)
-    return config, corpus, LanguageModelTask(config, corpus)
+    corpus = corpus_for(config)
+    return config, corpus, task_for(config, corpus)
 
 
 def operations(config: Any, words: int, training: bool = True) -> float:

@@ -1,14 +1,14 @@
 """Power divergences for language modelling, in JAX.
 
-The public interface is the names below and the modules `pdlm.losses`, `pdlm.noise`
-and `pdlm.optim`. They load on first use, so `import pdlm.losses` stays light.
+The public interface is the names below and the modules `pdlm.losses`, `pdlm.noise`,
+`pdlm.optim` and `pdlm.vectors`. They load on first use, so `import pdlm.losses` stays light.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pdlm import losses, noise, optim
+    from pdlm import losses, noise, optim, vectors
     from pdlm.config import Config
     from pdlm.errors import UserError
     from pdlm.evaluation.buckets import bucket_metrics
@@ -37,6 +37,7 @@ __all__ = [
     "search",
     "sweep",
     "train",
+    "vectors",
 ]
 
 _HOMES = {

@@ -20,6 +20,7 @@ BUCKETS = Rule(
     lambda x: 0 < x <= 1000 if isinstance(x, int) else 0 < len(set(x)) == len(x) and min(x) > 0,
     "a number from 1 to 1000, or distinct training counts above 0 such as 1000,100,10",
 )
+LANGUAGE_MODELS, WORD_VECTORS = ("lstm", "lbl"), ("skipgram", "cbow", "counts")
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
 
@@ -48,11 +49,15 @@ class DataConfig(Section):
 
 @dataclass(kw_only=True)
 class ModelConfig(Section):
-    """The AWD-LSTM. Its last layer is as wide as the tied table."""
+    """The kind of model and its size. The last layer is as wide as the word table."""
 
+    kind: str = setting("lstm", "the model", (*LANGUAGE_MODELS, *WORD_VECTORS))
     features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
     hidden: int = setting(256, "width of the other layers", POSITIVE)
     layers: int = setting(1, "number of LSTM layers", POSITIVE)
+    tied: bool = setting(True, "a language model scores words with its input table")
+    vectors: str | None = setting(None, "a vector file or run folder that the table starts from")
+    learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
     unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
     row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
     embedding_noise: float = setting(
@@ -111,6 +116,23 @@ class OptimizerConfig(Section):
 
 
 @dataclass(kw_only=True)
+class VectorsConfig(Section):
+    """What only word vectors use."""
+
+    subsample: float = setting(
+        1e-3, "thin out words above about this share of the text; 0 keeps all", RATE
+    )
+    contexts: str = setting(
+        "window", "counts: what a word occurs with", ("window", "sentence", "dependency")
+    )
+    weighting: str = setting("ppmi", "counts: what is factorised", ("raw", "pmi", "ppmi"))
+    smoothing: float = setting(0.75, "counts: the power of context counts in PMI", NOT_NEGATIVE)
+    singular_power: float = setting(
+        0.5, "counts: the power of the singular values that scale the vectors", NOT_NEGATIVE
+    )
+
+
+@dataclass(kw_only=True)
 class EvalConfig(Section):
     """How held-out text is read."""
 
@@ -129,13 +151,16 @@ class Config(Section):
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    vectors: VectorsConfig = field(default_factory=VectorsConfig)
     monitor: str = setting(
         "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
     )
     epochs: int = setting(1, "passes over the training text", POSITIVE)
     max_steps: int | None = setting(None, "stop after this many steps", POSITIVE)
     batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE)
-    window: int = setting(35, "tokens of a sequence in a step", POSITIVE)
+    window: int = setting(
+        35, "tokens of a sequence in a step; for lbl and vectors, words of context", POSITIVE
+    )
     random_windows: bool = setting(False, "draw each window's length, and scale the rate with it")
     seed: int = setting(0, "decides the initial weights, windows, masks and samples", SEED)
     dtype: str = setting("float32", "precision of matrix products", ("float32", "bfloat16", "auto"))
@@ -152,6 +177,16 @@ def checked(config: Config) -> Config:
         raise UserError(
             "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
             "every row. Use optimizer.name=sgd or adamw, or optimizer.updates=dense."
+        )
+    if config.model.learned_normalizer and config.model.kind != "lbl":
+        raise UserError(
+            f"model.learned_normalizer=true needs model.kind=lbl, not {config.model.kind}: only "
+            "short contexts recur. Use --config=lbl, or drop the field."
+        )
+    if config.model.kind in WORD_VECTORS and config.optimizer.name == "asgd":
+        raise UserError(
+            f"optimizer.name=asgd needs validation, and model.kind={config.model.kind} holds no "
+            "text out. Use optimizer.name=sgd or adamw."
         )
     return config
 

@@ -76,7 +76,8 @@ class Setting(NamedTuple):
 
     def assign(self, value: Any) -> None:
         """Checks and stores a value, which may be given as text."""
-        for kind in self.kinds:
+        # "none" is no value before it is any text.
+        for kind in sorted(self.kinds, key=lambda kind: kind is str):
             try:
                 converted = _convert(value, kind)
                 break

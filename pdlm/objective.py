@@ -1,6 +1,7 @@
 """A divergence, an estimator and a noise distribution, as a loss of hidden vectors."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm import losses
+from pdlm import losses, spans
 from pdlm import noise as noises
 from pdlm.config import LossConfig
 from pdlm.noise import Noise
@@ -17,10 +18,17 @@ from pdlm.products import product
 
 # Gathering a value costs about as much as this many columns of a matrix product.
 _GATHER_COST = 4
+# A logit whose decision costs nothing, at any power.
+_CERTAIN = 1e9
+_POOL = 4  # hidden vectors with spans that pool their samples; it must divide their number
 
 
 class Candidates(NamedTuple):
-    """The table rows that a batch is scored against. Only `targets` is set for `exact`."""
+    """The table rows that a batch is scored against. Only `targets` is set for `exact`.
+
+    Where a hidden vector predicts a span of targets, `target_log_q`, `noise_log_q` and `kept`
+    have an axis for the span, and the others do not.
+    """
 
     targets: Array  # [batch, ...]
     samples: Any = None  # [k], or [batch, ..., k]
@@ -28,13 +36,15 @@ class Candidates(NamedTuple):
     noise_log_q: Any = None
     kept: Any = None
 
-    def compact(self) -> tuple[Array, "Candidates"]:
-        """The rows read, and these candidates as they index a table of just those rows."""
-        rows = jnp.concatenate([self.targets.ravel(), self.samples.ravel()])
-        targets, samples = jnp.split(jnp.arange(len(rows)), [self.targets.size])
-        return rows, self._replace(
-            targets=targets.reshape(self.targets.shape), samples=samples.reshape(self.samples.shape)
-        )
+    def rows_of(self, table: Array) -> "Rows":
+        return Rows(table[self.targets], table[self.samples])
+
+
+class Rows(NamedTuple):
+    """What the candidates read of a table. A loss takes it in the table's place."""
+
+    targets: Array
+    samples: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Objective:
     per_token: bool
     mask_hits: bool
     dtype: str
+    pool: int = 1
 
     @classmethod
     def from_config(cls, loss: LossConfig, dtype: str) -> "Objective":
@@ -57,55 +68,111 @@ class Objective:
             per_token=loss.per_token or loss.noise == "bigram",
             mask_hits=loss.mask_hits or loss.estimator == "importance",
             dtype=dtype,
+            # Bigram noise is another distribution at each position.
+            pool=_POOL if loss.per_token and loss.noise != "bigram" else 1,
         )
 
     def draw(self, noise: Noise, keys: Keys, targets: Array, previous: Array) -> Candidates:
-        """The samples for a batch of targets, and the words before them."""
+        """The samples for a batch of targets. `previous` has a word for each hidden vector."""
         if self.estimator == "exact":
             return Candidates(targets)
         if self.per_token:
-            shape = (*targets.shape[1:], self.samples)
+            shape = (*previous.shape[1:], self.samples)
             samples = jax.vmap(noise.sample, (0, None, 0))(
                 keys.sequences, shape, previous[..., None]
             )
         else:
             samples = noise.sample(keys.shared, (self.samples,))
+        each, against = targets, samples
+        if targets.shape != previous.shape:
+            each = jnp.stack(spans.runs(targets, previous.shape[1]), -1)
+            previous = previous[..., None]
+            if self.per_token:
+                against = spans.dealt(spans.pooled(samples, self.pool), each.shape[-1])
         return Candidates(
             targets,
             samples,
-            target_log_q=noise.log_prob(targets, previous),
-            noise_log_q=noise.log_prob(samples, previous[..., None]),
-            kept=samples != targets[..., None] if self.mask_hits else None,
+            target_log_q=noise.log_prob(each, previous),
+            noise_log_q=noise.log_prob(against, previous[..., None]),
+            kept=against != each[..., None] if self.mask_hits else None,
         )
 
     def loss(
         self,
         hidden: Array,
-        table: Array,
-        bias: Array,
+        table: Any,
+        bias: Any,
         candidates: Candidates,
         weights: Array,
         power: Array,
+        log_normalizer: Array | float = 0.0,
     ) -> tuple[Array, Array]:
         """The weighted sum of the tokens' losses, and the sum of their weights."""
         hidden, count = hidden.astype(self.dtype), weights.sum()
-        family: dict[str, Any] = {"divergence": self.divergence, "power": power}
+        has_span = weights.ndim == hidden.ndim
         if self.estimator == "exact":
+            targets = candidates.targets
+            if has_span:
+                targets = jnp.stack(spans.runs(targets, hidden.shape[1]), -1)
+                hidden = jnp.repeat(hidden[:, :, None], weights.shape[-1], 2)
             mean = losses.fused_loss(
-                hidden, table, candidates.targets, bias=bias, weights=weights, **family
+                hidden,
+                table,
+                targets,
+                bias=bias,
+                weights=weights,
+                divergence=self.divergence,
+                power=power,
             )
             return mean * count, count
 
-        targets, samples = candidates.targets, candidates.samples
-        target_logits = jnp.sum(hidden.astype(table.dtype) * table[targets], -1) + bias[targets]
-        noise_logits = _sample_scores(hidden, table, samples) + bias[samples]
-        options = family | {"noise_where": candidates.kept, "where": weights != 0}
+        rows, biases = (x if isinstance(x, Rows) else candidates.rows_of(x) for x in (table, bias))
+        if has_span:
+            return self._over_spans(hidden, rows, biases, candidates, weights, power), count
+        log_z = jnp.asarray(log_normalizer)
+        target = jnp.sum(hidden.astype(rows.targets.dtype) * rows.targets, -1) + biases.targets
+        noise = _sample_scores(hidden, table, rows.samples, candidates.samples) + biases.samples
+        target, noise = target - log_z, noise - log_z[..., None]
+        return self._sampled(target, noise, candidates, weights, power), count
+
+    def _sampled(
+        self, target: Array, noise: Array, candidates: Candidates, weights: Array, power: Array
+    ) -> Array:
+        options = {"divergence": self.divergence, "power": power}
+        options |= {"noise_where": candidates.kept, "where": weights != 0}
         if self.estimator != "negative_sampling":
             options["noise_log_q"] = candidates.noise_log_q
             if self.estimator != "importance":
                 options["target_log_q"] = candidates.target_log_q
-        each = getattr(losses, f"{self.estimator}_loss")(target_logits, noise_logits, **options)
-        return jnp.sum(each * weights), count
+        return jnp.sum(
+            getattr(losses, f"{self.estimator}_loss")(target, noise, **options) * weights
+        )
+
+    def _over_spans(
+        self,
+        hidden: Array,
+        rows: Rows,
+        biases: Rows,
+        candidates: Candidates,
+        weights: Array,
+        power: Array,
+    ) -> Array:
+        targets, samples = (x.astype(hidden.dtype) for x in rows)
+        every = jnp.einsum("btd,bld->btl", hidden, targets, preferred_element_type=jnp.float32)
+        target = spans.band(every + biases.targets[:, None])
+        if self.per_token:
+            sets = spans.pooled_scores(hidden, samples, self.pool)
+            sets += spans.pooled(biases.samples, self.pool)
+        else:
+            sets = (scores(hidden, samples) + biases.samples)[:, :, None]
+        if self.estimator != "negative_sampling" or self.divergence == "gamma" or self.mask_hits:
+            noise = spans.dealt(sets, target.shape[-1])
+            return self._sampled(target, noise, candidates, weights, power)
+        # This loss is a sum over candidates, so each set's part is worked out just once.
+        never, surely = jnp.full((*target.shape, 1), -_CERTAIN), jnp.full(sets.shape[:3], _CERTAIN)
+        shares = spans.weights_of_sets(weights, self.pool)
+        of_targets = self._sampled(target, never, candidates, weights, power)
+        return of_targets + self._sampled(surely, sets, candidates, shares, power)
 
     def calibrate(self, logits: Array, noise: Noise, previous: Array, power: Array) -> Array:
         """The logits of the calibrated distribution, after the words `previous`."""
@@ -127,13 +194,14 @@ def scores(hidden: Array, rows: Array) -> Array:
     return flat.reshape(*hidden.shape[:-1], len(rows))
 
 
-def _sample_scores(hidden: Array, table: Array, samples: Array) -> Array:
+def _sample_scores(hidden: Array, table: Array | Rows, rows: Array, samples: Array) -> Array:
+    """The scores of `samples`, whose `rows` are computed only if they are used."""
     if samples.ndim == 1:
-        return scores(hidden, table[samples])
-    if len(table) * _GATHER_COST < samples.shape[-1] * table.shape[1]:
+        return scores(hidden, rows)
+    if not isinstance(table, Rows) and len(table) * _GATHER_COST < math.prod(rows.shape[-2:]):
         return jnp.take_along_axis(scores(hidden, table), samples, -1)
-    rows = table[samples].astype(hidden.dtype)
-    return jnp.einsum("...d,...kd->...k", hidden, rows, preferred_element_type=table.dtype)
+    narrow = rows.astype(hidden.dtype)
+    return jnp.einsum("...d,...kd->...k", hidden, narrow, preferred_element_type=rows.dtype)
 
 
 def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noise:

@@ -126,7 +126,7 @@ def total(tree: Any) -> Any:
 
 def gather(tree: Any) -> Any:
     """All devices' arrays, joined along their leading axis."""
-    return jax.lax.all_gather(tree, _AXIS, tiled=True)
+    return jax.lax.all_gather(tree, _AXIS, tiled=True) if jax.lax.axis_size(_AXIS) > 1 else tree
 
 
 def own_part(tree: Any) -> Any:

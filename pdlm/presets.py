@@ -13,7 +13,7 @@ from pdlm.config import Config, checked, from_dict
 from pdlm.errors import UserError, did_you_mean
 from pdlm.fields import find
 
-PRESETS = ("tiny", "small", "quick", "hour", "ptb", "wt2")
+PRESETS = ("tiny", "small", "quick", "hour", "ptb", "wt2", "lbl", "skipgram", "cbow", "ppmi_svd")
 
 
 def load_config(
@@ -25,8 +25,8 @@ def load_config(
     1.1
 
     Args:
-        name: A preset (`tiny`, `small`, `quick`, `hour`, `ptb`, `wt2`), a Python file whose
-            `get_config()` returns a `Config`, or a run folder's `config.json`.
+        name: A preset such as `quick`, `ptb` or `skipgram`, a Python file whose `get_config()`
+            returns a `Config`, or a run folder's `config.json`.
         overrides: Values by dotted field name. Text is parsed as on the command line.
     """
     name = os.fspath(name)

@@ -80,4 +80,7 @@ def test_links_and_fields_exist(page):
     for target in re.findall(r"\]\((?!https)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     known = {one.name for one in fields.settings(load_config())}
-    assert set(re.findall(r"`((?:data|model|loss|optimizer|eval)\.\w+)[`=]", text)) <= known
+    assert (
+        set(re.findall(r"`((?:data|model|loss|optimizer|eval|vectors)\.(?!txt)\w+)[`=]", text))
+        <= known
+    )

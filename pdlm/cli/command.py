@@ -35,9 +35,10 @@ CONFIG = Flag(
     "config",
     str,
     "quick",
-    "tiny, small, quick, hour, ptb, wt2, a .py file or a config.json",
+    "tiny, small, quick, hour, ptb, wt2, lbl, FILE.py or config.json",
     "NAME",
 )
+WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
 JSON = Flag("json", bool, False, "print JSON")
 
 
@@ -49,6 +50,11 @@ class Command:
     summary: str
     action: Callable[[FlagValues], None]
     flags: Sequence[Flag]
+
+    @property
+    def preset(self) -> str | None:
+        """The default of `--config`, if the command takes one."""
+        return next((flag.default for flag in self.flags if flag.name == CONFIG.name), None)
 
     def run(self, arguments: Sequence[str]) -> None:
         if {"--help", "-h", "--helpfull"} & set(arguments):
@@ -65,7 +71,7 @@ class Command:
         values = FlagValues()
         for flag in self.flags:
             _DEFINE[flag.kind](flag.name, flag.default, flag.doc, flag_values=values)
-        if CONFIG in self.flags:
+        if self.preset:
             for one in settings(_default_config()):
                 define = _DEFINE[bool if one.kinds == (bool,) else str]
                 define(f"config.{one.name}", None, one.field.metadata["doc"], flag_values=values)
@@ -81,7 +87,7 @@ class Command:
         try:
             _, *extra = values([self.name, *arguments])
         except flags.UnrecognizedFlagError as error:
-            if CONFIG in self.flags and error.flagname.startswith("config."):
+            if self.preset and error.flagname.startswith("config."):
                 find(_default_config(), error.flagname.removeprefix("config."))
             hint = did_you_mean(f"--{error.flagname}", [f"--{name}" for name in values], usage)
             if meant := [name for name in values if name.endswith(f".{error.flagname}")]:
@@ -110,12 +116,15 @@ class Command:
             name = f"--{flag.name}" + f"={flag.placeholder}" * bool(flag.placeholder)
             shown = flag.kind is not bool and flag.default not in (None, "")
             lines.append(f"  {name:<24}{flag.doc}" + f" (default {flag.default})" * shown)
-            if flag is CONFIG:
+            if flag.name == CONFIG.name:
                 lines.append(
                     f"  {'--config.FIELD=VALUE':<24}change a field, as in --config.loss.power=1.1"
                 )
-        if CONFIG in self.flags:
-            lines += ["", *(_field_help() if full else ["--helpfull lists every field."])]
+        if self.preset:
+            lines += [
+                "",
+                *(_field_help(self.preset) if full else ["--helpfull lists every field."]),
+            ]
         return "\n".join(lines)
 
 
@@ -132,15 +141,26 @@ def overrides_from(values: FlagValues) -> dict[str, Any]:
     return {name.removeprefix("config."): values[name].value for name in given}
 
 
-def _default_config() -> "Config":
+def numbers_from(values: FlagValues, name: str, kind: type = float) -> list[Any]:
+    """A flag's numbers, which have commas between them."""
+    text = values[name].value
+    try:
+        return [] if text is None else [kind(item) for item in text.removesuffix(",").split(",")]
+    except ValueError:
+        raise UserError(
+            f"--{name}={text} is not valid: give numbers with commas between."
+        ) from None
+
+
+def _default_config(preset: str = CONFIG.default) -> "Config":
     from pdlm.presets import load_config  # It brings JAX, which `--help` need not wait for.
 
-    return load_config(CONFIG.default)
+    return load_config(preset)
 
 
-def _field_help() -> list[str]:
-    lines = [f"Fields, with their values in {CONFIG.default}:"]
-    for one in settings(_default_config()):
+def _field_help(preset: str) -> list[str]:
+    lines = [f"Fields, with their values in {preset}:"]
+    for one in settings(_default_config(preset)):
         doc, rule = one.field.metadata["doc"], one.field.metadata["rule"]
         choices = "" if rule is None or isinstance(rule, Rule) else f": {', '.join(rule)}"
         value = str(one.value).lower()

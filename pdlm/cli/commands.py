@@ -3,12 +3,11 @@
 from absl.flags import FlagValues
 
 import pdlm
-from pdlm.cli import studies, tables
-from pdlm.cli.command import CONFIG, JSON, Command, Flag, config_from
+from pdlm.cli import studies, tables, vectors
+from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from
 from pdlm.console import reserve_stdout, say
 from pdlm.files import to_json
 
-WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
 ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
@@ -138,4 +137,4 @@ _ALL = [
         ],
     ),
 ]
-COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL]}
+COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL, *vectors.ALL]}

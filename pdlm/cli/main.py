@@ -36,16 +36,21 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(0)
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
-    name = arguments[0] if arguments else "--help"
-    if name in ("--help", "-h", "help"):
-        print("pdlm: power divergences for language modelling.\n\nUsage: pdlm COMMAND [FLAGS]\n")
-        for command in COMMANDS.values():
-            print(f"  {command.name:<10}{command.summary}")
-        print("\n`pdlm COMMAND --help` lists a command's flags.")
-    elif name == "--version":
+def _dispatch(arguments: Sequence[str], group: str = "") -> None:
+    """Runs a command whose name starts with `group`, such as "vectors "."""
+    word, *rest = arguments or ["--help"]
+    commands = {n.removeprefix(group): c for n, c in COMMANDS.items() if n.startswith(group)}
+    if word in ("--help", "-h", "help"):
+        print("pdlm: power divergences for language modelling.")
+        print(f"\nUsage: pdlm {group}COMMAND [FLAGS]\n")
+        for name, command in commands.items():
+            print(f"  {name:<{max(map(len, commands)) + 2}}{command.summary}")
+        print(f"\n`pdlm {group}COMMAND --help` lists a command's flags.")
+    elif word == "--version":
         print(f"pdlm {__version__}")
-    elif name in COMMANDS:
-        COMMANDS[name].run(arguments[1:])
+    elif word in commands:
+        commands[word].run(rest)
+    elif any(name.startswith(f"{word} ") for name in commands):
+        _dispatch(rest, f"{group}{word} ")
     else:
-        raise UserError(f"There is no command {name!r}. {did_you_mean(name, COMMANDS)}")
+        raise UserError(f"There is no command {group + word!r}. {did_you_mean(word, commands)}")

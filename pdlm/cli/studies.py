@@ -6,13 +6,16 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import study_tables
-from pdlm.cli.command import CONFIG, JSON, Command, Flag, overrides_from
+from pdlm.cli.command import CONFIG, JSON, Command, Flag, numbers_from, overrides_from
 from pdlm.console import say
 from pdlm.errors import UserError
 from pdlm.files import to_json
 
 if TYPE_CHECKING:
     from pdlm.config import Config
+
+
+_STUDIES = "table2, table3, table5, figure1, figure4, mnih_teh, noise"
 
 
 def _sweep(flags: FlagValues) -> None:
@@ -23,7 +26,7 @@ def _sweep(flags: FlagValues) -> None:
         flags.workdir,
         grid=parse_grid(flags.grid or []),
         study=flags.study,
-        rates=_numbers(flags, "rates"),
+        rates=numbers_from(flags, "rates"),
         workers=flags.workers,
         retry=flags.retry,
         dry_run=flags.dry_run,
@@ -33,7 +36,10 @@ def _sweep(flags: FlagValues) -> None:
     else:
         print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
     if not flags.dry_run:
-        say(f"For tables and figures, run: pdlm report --workdir={flags.workdir}")
+        if study_tables.has_only_vectors(runs):
+            say(f"For their scores, run: pdlm vectors evaluate --workdir={flags.workdir} ...")
+        else:
+            say(f"For tables and figures, run: pdlm report --workdir={flags.workdir}")
         if failed := [run for run in runs if run["status"] == "failed"]:
             raise UserError(
                 f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
@@ -47,7 +53,7 @@ def _search(flags: FlagValues) -> None:
         flags.workdir,
         budget=flags.budget,
         families=None if flags.families is None else flags.families.replace(" ", "").split(","),
-        powers=_numbers(flags, "powers") or None,
+        powers=numbers_from(flags, "powers") or None,
         bucket=flags.bucket,
         cap=flags.cap,
         seeds=flags.seeds,
@@ -64,33 +70,20 @@ def _given_config(flags: FlagValues, study: str | None = None) -> "Config | None
     from pdlm.study.named import config_for
 
     overrides = overrides_from(flags)
-    return (
-        config_for(study, flags.config, overrides) if overrides or flags["config"].present else None
-    )
-
-
-def _numbers(flags: FlagValues, name: str) -> list[float]:
-    text = flags[name].value
-    try:
-        return [] if text is None else [float(item) for item in text.split(",")]
-    except ValueError:
-        raise UserError(
-            f"--{name}={text} is not valid: give numbers with commas between."
-        ) from None
+    name = flags.config if flags["config"].present else None
+    return config_for(study, name, overrides) if overrides or name is not None else None
 
 
 ALL = [
     Command(
         "sweep",
-        "Train a grid of runs, or one of the paper's studies.",
+        "Train a grid of runs, or a named study.",
         _sweep,
         [
             Flag("workdir", str, None, "the sweep's folder", "FOLDER", required=True),
             CONFIG,
             Flag("grid", list, None, "a field and its values; give one for each", "FIELD=V1,V2"),
-            Flag(
-                "study", str, None, "table2, table3, table5, figure1, figure4 or a .py file", "NAME"
-            ),
+            Flag("study", str, None, f"{_STUDIES} or a .py file", "NAME"),
             Flag("rates", str, None, "learning rates to try on each point's first seed", "R1,R2"),
             Flag("workers", int, 1, "processes, each with a GPU or a share of the cores", "N"),
             Flag("retry", bool, False, "run the points that failed again"),

@@ -12,16 +12,22 @@ def sweep(runs: Sequence[Result]) -> str:
     """Each run's status and validation perplexities."""
     rows = []
     for run in runs:
-        valid = run["results"] and run["results"]["valid"]
+        valid = run["results"] and run["results"].get("valid")
         names = ("perplexity", "calibrated_perplexity")
         shown = [number(valid[name], 2) if valid else "-" for name in names]
         rows.append([run["name"], run["status"], *shown])
     lines = [table("Validation perplexity", ["run", "status", "raw", "calibrated"], rows)]
+    if has_only_vectors(runs):
+        lines = [table("Word vectors", ["run", "status"], [row[:2] for row in rows])]
     counts = collections.Counter(run["status"] for run in runs)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
     if counts["started"] or counts["pending"]:
         lines.append("Other workers have the runs that are left.")
     return "\n".join(lines)
+
+
+def has_only_vectors(runs: Sequence[Result]) -> bool:
+    return {"valid" in run["results"] for run in runs if run["results"]} == {False}
 
 
 def plan(runs: Sequence[Result]) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from pdlm import files
-from pdlm.config import DataConfig
+from pdlm.config import WORD_VECTORS, Config, DataConfig
 from pdlm.console import progress_bar
 from pdlm.data import sources
 from pdlm.data.numbering import Numbering
@@ -27,7 +27,7 @@ _ID = np.dtype("<i4")
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Three splits. In `valid` and `test`, ids past the vocabulary's are unknown words."""
+    """A text's splits. In `valid` and `test`, ids past the vocabulary's are unknown words."""
 
     vocabulary: Vocabulary
     splits: dict[str, Ids]
@@ -54,64 +54,68 @@ class Corpus:
         return f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}"
 
 
-def load_corpus(data: DataConfig) -> Corpus:
+def corpus_for(config: Config) -> Corpus:
+    """The corpus of a run. Word vectors hold no text out."""
+    return load_corpus(config.data, ("train",) if config.model.kind in WORD_VECTORS else SPLITS)
+
+
+def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS) -> Corpus:
     """The corpus that `data` describes, fetched and encoded if need be."""
     data = sources.resolve(data)
-    parts = sources.parts(data)
+    parts = sources.parts(data, splits)
     with os_errors(f"read data.source={data.source}", "Check its permissions."):
-        folder = files.cache_folder() / "encoded" / _key(parts, data)
-    if corpus := _open(folder):
+        folder = files.cache_folder() / "encoded" / _key(parts, data, splits)
+    if corpus := _open(folder, splits):
         return corpus
     with os_errors(f"write to the cache {folder.parent}", files.CACHE_FIX):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _open(folder):  # Another process may have held the lock for this very job.
+            if not _open(folder, splits):  # Another process may just have done this very job.
                 files.remove(folder)
                 files.remove_partials(folder.parent, folder.name)
                 with files.atomically(folder) as scratch:
                     scratch.mkdir()
-                    _encode(parts, data, scratch)
-    corpus = _open(folder)
+                    _encode(parts, data, splits, scratch)
+    corpus = _open(folder, splits)
     assert corpus is not None
     return corpus
 
 
-def _key(parts: dict[str, Part], data: DataConfig) -> str:
+def _key(parts: dict[str, Part], data: DataConfig, splits: Sequence[str]) -> str:
     options = dataclasses.asdict(data)
     del options["source"], options["word_dropout"]
     contents = {split: [part.kind, *map(files.sha256, part.files)] for split, part in parts.items()}
     return hashlib.sha256(
-        json.dumps([_ENCODER_VERSION, options, contents], sort_keys=True).encode()
+        json.dumps([_ENCODER_VERSION, options, contents, splits], sort_keys=True).encode()
     ).hexdigest()[:32]
 
 
-def _checksum(folder: Path) -> str:
-    names = ["vocabulary.json", *(f"{split}.ids" for split in SPLITS)]
+def _checksum(folder: Path, splits: Sequence[str]) -> str:
+    names = ["vocabulary.json", *(f"{split}.ids" for split in splits)]
     return hashlib.sha256(
         "".join(files.sha256(folder / name) for name in names).encode()
     ).hexdigest()
 
 
-def _open(folder: Path) -> Corpus | None:
+def _open(folder: Path, splits: Sequence[str]) -> Corpus | None:
     """The cached corpus, or `None` if it is missing or damaged."""
     try:
         stored = json.loads((folder / "corpus.json").read_bytes())
-        if stored["checksum"] != _checksum(folder):
+        if stored["checksum"] != _checksum(folder, splits):
             return None
         vocabulary = Vocabulary.from_json((folder / "vocabulary.json").read_bytes())
-        splits: dict[str, Ids] = {
-            split: np.memmap(folder / f"{split}.ids", _ID, "r") for split in SPLITS
-        }
-        return Corpus(vocabulary, splits, stored["unknown"], stored["checksum"], folder)
+        ids: dict[str, Ids] = {s: np.memmap(folder / f"{s}.ids", _ID, "r") for s in splits}
+        return Corpus(vocabulary, ids, stored["unknown"], stored["checksum"], folder)
     except (OSError, ValueError, KeyError):
         return None
 
 
-def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
+def _encode(parts: dict[str, Part], data: DataConfig, splits: Sequence[str], folder: Path) -> None:
     """One pass over the text numbers words as they come; one over those ids renumbers them."""
     draft, seen = folder / "draft", Numbering()
     spans = _write_draft(parts, seen, draft)
-    _hold_out(spans, data, draft, parts["train"].name)
+    if "valid" in splits:
+        _hold_out(spans, data, draft, parts["train"].name)
 
     words = seen.words
     del seen
@@ -126,8 +130,8 @@ def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
         )
     final = WordIds(vocabulary.words).encode(words)
 
-    unknown = dict.fromkeys(SPLITS, 0)
-    for split in SPLITS:
+    unknown = dict.fromkeys(splits, 0)
+    for split in splits:
         with (folder / f"{split}.ids").open("wb") as file:
             for chunk in _chunks(draft, spans[split]):
                 ids = final[chunk]
@@ -138,7 +142,7 @@ def _encode(parts: dict[str, Part], data: DataConfig, folder: Path) -> None:
     draft.unlink()
     (folder / "vocabulary.json").write_bytes(vocabulary.to_json())
     (folder / "corpus.json").write_bytes(
-        json.dumps({"checksum": _checksum(folder), "unknown": unknown}).encode()
+        json.dumps({"checksum": _checksum(folder, splits), "unknown": unknown}).encode()
     )
 
 

@@ -8,12 +8,13 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
-from pdlm.errors import UserError
+from pdlm.errors import UserError, os_errors
 
-_BLOCK_BYTES, _SAMPLE_BYTES = 2**20, 2**14
+BLOCK_BYTES, _SAMPLE_BYTES = 2**20, 2**14
 
 _COMPRESSIONS: list[tuple[re.Pattern[bytes], Any]] = [
     (re.compile(rb"\x1f\x8b"), gzip.open),
@@ -33,6 +34,25 @@ _NOT_TEXT = re.compile(
 )
 
 
+def opened(path: Path) -> IO[bytes]:
+    """A user's file, to read."""
+    with os_errors(f"read {path}", "Check the path and its permissions."):
+        return path.open("rb")
+
+
+def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The lines of decoded blocks, from 1 and without their ends."""
+    number, held = 1, [""]
+    for block in blocks:
+        first, *others = block.split("\n")
+        held.append(first)
+        if others:
+            yield from enumerate(["".join(held), *others[:-1]], number)
+            number, held = number + len(others), others[-1:]
+    if last := "".join(held):
+        yield number, last
+
+
 def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) -> Iterator[str]:
     """The text of a plain or compressed stream, with `\\n` for every kind of line end.
 
@@ -42,15 +62,24 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
         encoding: Used unless the bytes are plainly Unicode.
         encoding_option: The field or flag that sets `encoding`, for messages.
     """
-    blocks = _blocks(stream, name)
+    last = ""
+    for text in decode_blocks(unpacked(stream, name), name, encoding, encoding_option):
+        yield without_marks(text, last)
+        last = text[-1:] or last
+
+
+def decode_blocks(
+    blocks: Iterator[bytes], name: str, encoding: str, encoding_option: str
+) -> Iterator[str]:
+    """`decode` for bytes that are already unpacked. It leaves byte-order marks in."""
     block = next(blocks, b"")
-    encoding = _sniff(block, encoding)
-    if _NOT_TEXT.match(block) or (b"\0" in block and not _is_wide(encoding)):
+    encoding = sniff(block, encoding)
+    if _NOT_TEXT.match(block) or (b"\0" in block and not is_wide(encoding)):
         raise _binary(name)
 
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, last = 1, ""
+    line = 1
     while True:
         final = not block
         try:
@@ -70,8 +99,7 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
         if "\0" in text:
             raise _binary(name)
         line += text.count("\n")
-        yield without_marks(text, last).replace("\x1a", "")  # DOS ends a file with Ctrl-Z.
-        last = text[-1:] or last
+        yield text.replace("\x1a", "")  # DOS ends a file with Ctrl-Z.
         if final:
             return
         block = next(blocks, b"")
@@ -110,14 +138,15 @@ class _Rewound(io.RawIOBase):
         return len(data)
 
 
-def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
+def unpacked(stream: IO[bytes], name: str) -> Iterator[bytes]:
+    """The bytes of a plain or compressed stream, in blocks."""
     try:
         head = stream.read(16)
         stream = io.BufferedReader(_Rewound(head, stream))
         for magic, opener in _COMPRESSIONS:
             if magic.match(head):
                 stream = opener(stream)
-        while block := stream.read(_BLOCK_BYTES):
+        while block := stream.read(BLOCK_BYTES):
             yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(
@@ -125,17 +154,18 @@ def _blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         ) from error
 
 
-def _is_wide(encoding: str) -> bool:
+def is_wide(encoding: str) -> bool:
     return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
 
 
-def _sniff(head: bytes, fallback: str) -> str:
+def sniff(head: bytes, fallback: str) -> str:
+    """The encoding of a text that starts with `head`."""
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
     if b"\0" in head:
         return _unmarked_utf16(head[:_SAMPLE_BYTES]) or fallback
-    if _is_wide(fallback) or not head.isascii():
+    if is_wide(fallback) or not head.isascii():
         # Text in another encoding is all but never valid UTF-8 by chance.
         with contextlib.suppress(UnicodeDecodeError):
             if not codecs.getincrementaldecoder("utf-8")().decode(head).isascii() or head.isascii():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pdlm.config import DataConfig
@@ -44,30 +44,31 @@ def resolve(data: DataConfig) -> DataConfig:
             raise UserError(
                 f"data.source={source!r} is a pipe or a device. Save the text to a file first."
             )
-        first = _split_files(path)["train"] if path.is_dir() else path
+        first = _split_files(path, ["train"])["train"] if path.is_dir() else path
         wikitext = bool(re.fullmatch(r"wiki\..*\.tokens", text.plain_name(first)))
         source = str(path.absolute())
     keep = wikitext if data.keep_blank_lines is None else data.keep_blank_lines
     return dataclasses.replace(data, source=source, keep_blank_lines=keep)
 
 
-def parts(data: DataConfig) -> dict[str, Part]:
-    """The splits that a resolved source has. Those that it lacks are cut from `train`."""
+def parts(data: DataConfig, splits: Sequence[str] = SPLITS) -> dict[str, Part]:
+    """Those of `splits` that a resolved source has. The others are cut from `train`."""
     if data.source.startswith("tfds:"):
-        return _tfds_parts(data)
+        return {split: part for split, part in _tfds_parts(data).items() if split in splits}
     if data.source in named.CORPORA:
         paths = named.fetch(data.source)
     else:
         path = Path(data.source)
-        paths = _split_files(path) if path.is_dir() else {"train": path}
+        paths = _split_files(path, splits) if path.is_dir() else {"train": path}
     return {
         split: Part(
             str(path),
             [path],
-            "json" if text.is_json_lines(path) else "text",
+            text.format_of(path),
             functools.partial(text.read_file, path, data),
         )
         for split, path in paths.items()
+        if split in splits
     }
 
 
@@ -76,7 +77,7 @@ def _splits_named(words: Iterable[str]) -> list[str]:
     return [split for split, names in _SPLIT_NAMES.items() if present.intersection(names)]
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
+def _split_files(folder: Path, wanted: Sequence[str]) -> dict[str, Path]:
     with os_errors(f"read data.source={folder}", "Check its permissions."):
         paths = sorted(
             path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")
@@ -88,10 +89,9 @@ def _split_files(folder: Path) -> dict[str, Path]:
             found[splits[0]].append(path)
 
     chosen = {}
-    for split, matches in found.items():
-        matches = [
-            p for p in matches if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES
-        ] or matches
+    for split in wanted:
+        texts = [p for p in found[split] if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES]
+        matches = texts or found[split]
         # Mikolov's archive has ptb.char.train.txt beside ptb.train.txt.
         matches = [p for p in matches if ".char." not in p.name] or matches
         if not matches:

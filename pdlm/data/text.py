@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from pdlm.config import DataConfig
-from pdlm.data.decoding import decode, without_marks
-from pdlm.errors import UserError, did_you_mean, os_errors
+from pdlm.data import conllu
+from pdlm.data.decoding import decode, opened, without_marks
+from pdlm.errors import UserError, did_you_mean
 
 EOS, UNK = "<eos>", "<unk>"
 # Ends an input line. It is read as EOS, but no word can be mistaken for it.
@@ -29,20 +30,31 @@ def plain_name(path: Path) -> str:
     return (path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).lower()
 
 
-def is_json_lines(path: Path) -> bool:
-    return plain_name(path).endswith(JSON_SUFFIXES)
+def format_of(path: Path) -> str:
+    """By the file's name: json, conllu or text."""
+    name = plain_name(path)
+    return (
+        "json" if name.endswith(JSON_SUFFIXES) else "conllu" if name.endswith(".conllu") else "text"
+    )
 
 
 def read_file(path: Path, data: DataConfig, encoding_option: str = "data.encoding") -> Tokens:
     """A file's tokens, a bounded number at a time, with `LINE_END` after each line."""
-    with os_errors(f"read {path}", "Check the path and its permissions."):
-        stream = path.open("rb")
-    with stream:
-        if is_json_lines(path):
-            blocks = decode(stream, str(path), data.encoding, encoding_option)
-            yield from read_records(_json_texts(blocks, str(path), data), str(path), data)
+    with opened(path) as stream:
+        name = str(path)
+        blocks = decode(stream, name, data.encoding, encoding_option)
+        if format_of(path) == "json":
+            yield from read_records(_json_texts(blocks, name, data), name, data)
+        elif format_of(path) == "conllu":
+            for sentence in conllu.sentences(blocks, name):
+                yield [*(as_token(word.form, data) for word in sentence), LINE_END]
         else:
-            yield from read_stream(stream, str(path), data, encoding_option)
+            yield from _tokenize(blocks, name, data)
+
+
+def as_token(form: str, data: DataConfig) -> str:
+    """A word that is already cut out, as one token: `_` stands for the spaces within it."""
+    return "_".join(_normalize(form, data).split()) or "_"
 
 
 def read_stream(stream: IO[bytes], name: str, data: DataConfig, encoding_option: str) -> Tokens:
@@ -85,7 +97,7 @@ def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> Tokens:
     for block in _with_final_newline(blocks):
         text = held + block
         held = "" if not text or text[-1].isspace() else text.rsplit(None, 1)[-1]
-        *lines, rest = _normalize(text[: len(text) - len(held)], data).split("\n")
+        *lines, rest = _spaced(text[: len(text) - len(held)], data).split("\n")
         tokens: list[str] = []
         for line in lines:
             words = line.split()
@@ -123,7 +135,11 @@ def _with_final_newline(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _normalize(text: str, data: DataConfig) -> str:
-    text = unicodedata.normalize("NFC", text.lower() if data.lowercase else text)
+    return unicodedata.normalize("NFC", text.lower() if data.lowercase else text)
+
+
+def _spaced(text: str, data: DataConfig) -> str:
+    text = _normalize(text, data)
     return _punctuation().sub(r" \g<0> ", text) if data.split_punctuation else text
 
 

@@ -14,6 +14,7 @@ from pdlm.config import Config
 from pdlm.data.batching import Stream, Window, cut_window
 from pdlm.data.vocabulary import Vocabulary
 from pdlm.models.awd_lstm import AWDLSTM, Carry
+from pdlm.models.log_bilinear import LogBilinear
 from pdlm.noise import Noise
 from pdlm.objective import Objective, scores
 
@@ -44,7 +45,12 @@ class Readout:
 
     def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         self.config, self.vocabulary = config, vocabulary
-        self.model = AWDLSTM(config.model, config.dtype)
+        self.model: Any = (
+            LogBilinear(config.model, config.window, config.dtype)
+            if config.model.kind == "lbl"
+            else AWDLSTM(config.model, config.dtype)
+        )
+        self.output = "words" if config.model.tied else "outputs"  # the table that scores words
         self.objective = Objective.from_config(config.loss, config.dtype)
         self._sharded, self._sharded_tempered = (
             parallel.Sharded(functools.partial(self._read_window, read_block))
@@ -112,7 +118,7 @@ class Readout:
     def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
         """The raw and the calibrated scores of every word."""
         tables = weights.params["tables"]
-        raw = scores(hidden.astype(self.config.dtype), tables["words"]) + tables["bias"]
+        raw = scores(hidden.astype(self.config.dtype), tables[self.output]) + tables["bias"]
         return raw, self.objective.calibrate(raw, weights.noise, previous, weights.power)
 
     def _read_block(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:

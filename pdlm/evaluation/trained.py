@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdlm import parallel
-from pdlm.config import SEED, Config, DataConfig, check_encoding
+from pdlm.config import LANGUAGE_MODELS, SEED, Config, DataConfig, check_encoding
 from pdlm.data import text as reader
 from pdlm.data.batching import Stream
 from pdlm.data.corpus import load_corpus
@@ -51,14 +51,16 @@ class LanguageModel:
     def __init__(self, workdir: PathLike) -> None:
         folder = RunFolder(workdir)
         self._record = folder.record()
+        if (kind := self._record.config.model.kind) not in LANGUAGE_MODELS:
+            raise UserError(
+                f"{folder.path} holds word vectors (model.kind={kind}), not a language model. Use "
+                "`pdlm vectors evaluate` or `pdlm vectors nearest`."
+            )
         parallel.device_count()
         best = folder.checkpoints.best()
         self._step, self._weights = best.progress.step, parallel.replicate(weights_of(best))
         self._vocabulary = folder.vocabulary()
-        if len(self._vocabulary) != len(self._weights.params["tables"]["bias"]):
-            raise UserError(
-                f"{folder.path / 'vocabulary.json'} is not this run's. Restore it from a copy."
-            )
+        folder.check_vocabulary(self._vocabulary, len(self._weights.params["tables"]["bias"]))
         self._readout = Readout(self._record.config, self._vocabulary)
         self._generator = Generator(self._readout)
         self._ids = WordIds(self._vocabulary.words)
@@ -75,7 +77,7 @@ class LanguageModel:
 
     @property
     def embeddings(self) -> np.ndarray:
-        """The tied word table, `[vocabulary, features]`, in the order of `words`."""
+        """The input word table, `[vocabulary, features]`, in the order of `words`."""
         return np.array(self._weights.params["tables"]["words"])
 
     def evaluate(

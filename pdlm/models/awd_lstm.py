@@ -1,6 +1,6 @@
 """The weight-dropped LSTM of Merity et al. 2018."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ class Reading(NamedTuple):
 
     hidden: Array  # [batch, time, features]
     penalty: Array  # summed over tokens, so that it averages as the loss does
-    carry: Carry
+    carry: Any
 
 
 class AWDLSTM(nn.Module):

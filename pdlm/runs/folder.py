@@ -20,7 +20,7 @@ from pdlm.runs.checkpoints import Checkpoints
 from pdlm.runs.curves import Curves
 
 FORMAT_VERSION = 1
-STUDY_FILE = "study.json"
+STUDY_FILE, VECTORS_FILE = "study.json", "vectors.txt"
 HELD_OUT = ("valid", "test")
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -109,6 +109,13 @@ class RunFolder:
     def vocabulary(self) -> Vocabulary:
         with reading(self.path / "vocabulary.json") as content:
             return Vocabulary.from_json(content)
+
+    def check_vocabulary(self, vocabulary: Vocabulary, rows: int) -> None:
+        """Refuses a vocabulary that does not go with a checkpoint's table."""
+        if len(vocabulary) != rows:
+            raise UserError(
+                f"{self.path / 'vocabulary.json'} is not this run's. Restore it from a copy."
+            )
 
     def find_results(self, splits: Sequence[str] = HELD_OUT) -> dict[str, Any] | None:
         """The results of a finished run. They can be computed again, so damage means `None`."""

@@ -9,14 +9,16 @@ import jax
 
 from pdlm import parallel
 from pdlm.config import Config
-from pdlm.data.corpus import load_corpus
+from pdlm.data.corpus import corpus_for
+from pdlm.errors import UserError
 from pdlm.evaluation.perplexity import measure
 from pdlm.evaluation.readout import Readout
+from pdlm.study.kinds import gives_vectors, task_for
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.training import resuming
-from pdlm.training.language_model import LanguageModelTask, check_long_enough
-from pdlm.training.run import resolved
+from pdlm.training.language_model import check_long_enough
+from pdlm.training.launch import resolved
 from pdlm.training.step import Trainer
 
 _TIMED_SECONDS = 1.0
@@ -49,7 +51,7 @@ class Estimator:
         self._costs: dict[str, _Costs] = {}
         self._compiled: set[str] = set()
 
-    def seconds(self, config: Config, steps_done: int = 0) -> float:
+    def seconds(self, config: Config, steps_done: int = 0, tempered: bool = True) -> float:
         """The time that is left of a run, after those asked about before it."""
         typical = changed(resolved(config), _FREE)
         if repr(typical) not in self._costs:
@@ -59,7 +61,7 @@ class Estimator:
         steps = config.epochs * costs.steps
         steps = max(min(steps, config.max_steps or steps) - steps_done, 0)
         readouts = float(-(-steps // costs.steps))
-        if config.loss.divergence == "kl":
+        if tempered and config.loss.divergence == "kl":
             readouts += _READOUTS_A_TEMPERATURE * len(TEMPERATURES)
         program = repr(changed(config, {"seed": 0, "loss.power": 1.0}))
         compilation = 0.0 if program in self._compiled else costs.compilation
@@ -69,17 +71,23 @@ class Estimator:
 
 def _time(config: Config) -> _Costs:
     config = resuming.settle(copy.deepcopy(config), None)
-    corpus = load_corpus(config.data)
+    if config.model.kind == "counts":
+        raise UserError("Count vectors take no steps, so their time is not estimated.")
+    corpus = corpus_for(config)
     check_long_enough(config, corpus)
-    task = LanguageModelTask(config, corpus)
+    task = task_for(config, corpus)
     trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
-    sample = corpus.splits["valid"][:_TIMED_TOKENS]
+    sample = corpus.splits.get("valid", corpus.splits["train"])[:_TIMED_TOKENS]
+
+    def validate() -> None:
+        if not gives_vectors(config):
+            measure(readout, trainer.weights(state), sample, "valid")
 
     start = time.perf_counter()
     state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
     dispatch = next(trainer.dispatches(state, task.batches(0, 0, 0)))
     state = jax.block_until_ready(trainer.advance(state, dispatch)[0])
-    measure(readout, trainer.weights(state), sample, "valid")
+    validate()
     compiled = time.perf_counter()
 
     for count in itertools.count(1):
@@ -87,8 +95,8 @@ def _time(config: Config) -> _Costs:
         if (stepping := time.perf_counter() - compiled) > _TIMED_SECONDS:
             step = stepping / (count * dispatch.steps)
             break
-    measure(readout, trainer.weights(state), sample, "valid")
+    validate()
     token = (time.perf_counter() - compiled - stepping) / len(sample)
-    valid, test = (token * len(corpus.splits[split]) for split in ("valid", "test"))
+    valid, test = (token * len(corpus.splits.get(split, ())) for split in ("valid", "test"))
     compilation = compiled - start - step * dispatch.steps - token * len(sample)
     return _Costs(task.steps(0, 0), step, valid, test, max(compilation, 0))

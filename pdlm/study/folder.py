@@ -88,7 +88,7 @@ class StudyFolder:
     def status(self, point: Point) -> str:
         """One of finished, diverged, failed, started and pending."""
         run = self.run(point)
-        if run.find_results(["valid"]):  # A search's runs have no other split.
+        if run.find_results([]):  # Searches and word vectors lack some splits.
             return "finished"
         if failure := self.failure(point):
             return failure.status

@@ -1,4 +1,4 @@
-"""Finding a study: one of the paper's by name, or a Python file."""
+"""Finding a study: by name, or a Python file."""
 
 import dataclasses
 import importlib
@@ -12,8 +12,10 @@ from pdlm.data import sources
 from pdlm.errors import UserError, did_you_mean
 from pdlm.presets import PRESETS, load_config, running
 from pdlm.study.points import Fields
+from pdlm.training.pretrained import located
 
-STUDIES = ("table2", "table3", "table5", "figure1", "figure4")
+STUDIES = ("table2", "table3", "table5", "figure1", "figure4", "mnih_teh", "noise")
+_DEFAULT = "quick"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Study:
 
     name: str
     points: Callable[[Config], list[Fields]]
-    source: str | None  # the corpus that it gives a preset
+    source: str | None = None  # the corpus that it gives a preset
+    preset: str = _DEFAULT  # the config that it takes if none is given
 
 
 def load_study(name: str | os.PathLike[str]) -> Study:
@@ -30,7 +33,8 @@ def load_study(name: str | os.PathLike[str]) -> Study:
     name = os.fspath(name)
     if name in STUDIES:
         module = importlib.import_module(f"pdlm._presets.{name}")
-        return Study(name, module.get_points, getattr(module, "SOURCE", None))
+        source, preset = getattr(module, "SOURCE", None), getattr(module, "PRESET", _DEFAULT)
+        return Study(name, module.get_points, source, preset)
     if not name.endswith(".py"):
         hint = did_you_mean(name, STUDIES, f"Use one of {', '.join(STUDIES)}, or a .py file.")
         raise UserError(f"There is no study {name!r} for --study. {hint}")
@@ -46,19 +50,23 @@ def load_study(name: str | os.PathLike[str]) -> Study:
             )
         return found
 
-    return Study(path.stem, points, None)
+    return Study(path.stem, points)
 
 
 def config_for(
-    study: str | os.PathLike[str] | None, name: str, overrides: Mapping[str, Any]
+    study: str | os.PathLike[str] | None, name: str | None, overrides: Mapping[str, Any]
 ) -> Config:
     """`load_config`, but a preset takes the study's corpus unless `overrides` name one."""
-    source = load_study(study).source if study is not None and name in PRESETS else None
+    chosen = None if study is None else load_study(study)
+    if name is None:
+        name = chosen.preset if chosen else _DEFAULT
+    source = chosen.source if chosen and name in PRESETS else None
     return load_config(name, {**({"data.source": source} if source else {}), **overrides})
 
 
-def base_config(config: Config | str, study: str | os.PathLike[str] | None = None) -> Config:
+def base_config(config: Config | str | None, study: str | os.PathLike[str] | None = None) -> Config:
     """A checked config, whose source can be found from any working directory."""
     base = checked(config) if isinstance(config, Config) else config_for(study, config, {})
     base.data.source = sources.resolve(base.data).source
+    base.model.vectors = located(base.model.vectors)
     return base

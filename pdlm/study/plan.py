@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pdlm.config import Config, DataConfig, from_dict
-from pdlm.data.corpus import load_corpus
+from pdlm.config import Config, from_dict
+from pdlm.data.corpus import corpus_for
 from pdlm.errors import UserError
 from pdlm.study.points import RATE, Fields, Point, canonical, changed, differences, name_for
 
@@ -45,6 +45,12 @@ class Plan:
         """The number of runs, with those that wait for their rate."""
         return len(self.points) + len(self.followers)
 
+    @property
+    def has_powers(self) -> bool:
+        """Whether any run is not kl, so that kl's temperatures are needed as its baseline."""
+        kinds = (p.fields.get("loss.divergence", self.base.loss.divergence) for p in self.points)
+        return any(kind != "kl" for kind in kinds)
+
     def config(self, point: Point) -> Config:
         return changed(self.base, point.fields)
 
@@ -58,7 +64,7 @@ class Plan:
             if repr(config) not in known:
                 departures = differences(self.base, config)
                 shown = [name for name in fields if name in departures or name == RATE]
-                point = Point(name_for(config, shown, taken), departures, checksum(config.data))
+                point = Point(name_for(config, shown, taken), departures, checksum(config))
                 known[repr(config)] = point
                 taken.add(point.name.lower())
                 self.points.append(point)
@@ -94,10 +100,10 @@ class Plan:
             )
         self.base, checksum = copy.deepcopy(base), _checksums()
         for point in self.points:
-            if checksum(data := self.config(point).data) != point.corpus:
+            if checksum(config := self.config(point)) != point.corpus:
                 raise UserError(
-                    f"The text of data.source={data.source} is not the text that {where} was "
-                    "started on. Restore that text, or choose a new --workdir."
+                    f"The text of data.source={config.data.source} is not the text that {where} "
+                    "was started on. Restore that text, or choose a new --workdir."
                 )
 
 
@@ -105,13 +111,13 @@ def _as_json(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: list(x) if isinstance(x, tuple) else x for name, x in fields.items()}
 
 
-def _checksums() -> Callable[[DataConfig], str]:
+def _checksums() -> Callable[[Config], str]:
     """Reads each corpus once, which also finds a bad source before any run starts."""
     found: dict[str, str] = {}
 
-    def checksum(data: DataConfig) -> str:
-        if repr(data) not in found:
-            found[repr(data)] = load_corpus(data).checksum
-        return found[repr(data)]
+    def checksum(config: Config) -> str:
+        if (key := f"{config.model.kind} {config.data}") not in found:
+            found[key] = corpus_for(config).checksum
+        return found[key]
 
     return checksum

@@ -14,6 +14,7 @@ from pdlm.config import Config, LossConfig, checked
 from pdlm.data import sources
 from pdlm.errors import UserError
 from pdlm.fields import find, settings
+from pdlm.training.pretrained import located
 
 Fields = Mapping[str, Any]  # values by dotted name
 
@@ -77,6 +78,7 @@ def canonical(base: Config, fields: Fields) -> Config:
     config = changed(base, fields)
     if "data.source" in fields:
         config.data.source = sources.resolve(config.data).source
+    config.model.vectors = located(config.model.vectors)
     if is_kl(config.loss):
         config.loss.divergence, config.loss.power = "kl", 1.0
     for name in _unused(config):
@@ -100,10 +102,11 @@ def name_for(config: Config, shown: Iterable[str], taken: set[str]) -> str:
     """A folder name that any file system takes, and that is not in `taken`, in any case."""
     loss, hidden = config.loss, {*OBJECTIVE, "seed", *_unused(config)}
     family = "kl" if loss.divergence == "kl" else f"{loss.divergence}-{loss.power:g}"
-    parts = [f"{loss.estimator}-{family}"]
+    parts = ["counts" if config.model.kind == "counts" else f"{loss.estimator}-{family}"]
     for one in settings(config):
         if one.name in shown and one.name not in hidden:
-            value = PurePath(one.value).name if one.name == "data.source" else one.value
+            is_path = one.name in ("data.source", "model.vectors")
+            value = PurePath(str(one.value)).name if is_path else one.value
             parts.append(f"{one.field.name}={value}")
     name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", ",".join([*parts, f"seed={config.seed}"]))
     if len(name) > _LONGEST_NAME or name.lower() in taken:
@@ -112,4 +115,6 @@ def name_for(config: Config, shown: Iterable[str], taken: set[str]) -> str:
 
 
 def _unused(config: Config) -> tuple[str, ...]:
-    return _SAMPLING if config.loss.estimator == "exact" else ()
+    if config.loss.estimator == "exact":
+        return _SAMPLING
+    return ("loss.distortion",) if config.loss.noise in ("uniform", "log_uniform") else ()

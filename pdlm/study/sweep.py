@@ -9,7 +9,7 @@ from pdlm.config import Config
 from pdlm.console import say
 from pdlm.errors import UserError
 from pdlm.fields import POSITIVE, require
-from pdlm.study import named, points
+from pdlm.study import kinds, named, points
 from pdlm.study.estimate import Estimator
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
@@ -32,7 +32,7 @@ def sweep(
 
     Args:
         config: What the points share: a `Config`, or a name that `load_config` takes.
-            `None` is the folder's own, or else `quick`.
+            `None` is the folder's own, or else the study's preset, or else `quick`.
         workdir: The sweep's folder. Other processes may work on it too.
         grid: Values by dotted field name. Every combination is a point.
         study: A named study, or a Python file. Each of its points meets each of the grid's.
@@ -57,7 +57,7 @@ def sweep(
         )
     if rates and not grid and study is None:
         raise UserError("--rates needs the points to try them on. Give --grid or --study too.")
-    base = stored.base if stored and config is None else named.base_config(config or "quick", study)
+    base = stored.base if stored and config is None else named.base_config(config, study)
     chosen = None if study is None else named.load_study(study)
     wanted = _wanted(base, grid or {}, chosen, rates)
 
@@ -96,6 +96,8 @@ def _wanted(
         wanted += [{**point, **fields} for point in own]
     if rates and any(points.RATE in fields for fields in wanted):
         raise UserError(f"Both --rates and the points set {points.RATE}. Keep one of the two.")
+    for point in wanted if rates else ():
+        kinds.require_validation(points.changed(base, point), "--rates")
     return wanted
 
 
@@ -119,7 +121,7 @@ def _outcomes(folder: StudyFolder, plan: Plan) -> list[dict[str, Any]]:
                 "name": point.name,
                 "fields": point.fields,
                 "status": status,
-                "results": folder.run(point).find_results(),
+                "results": folder.run(point).find_results([]),
                 "error": failure.message if failure and status != "finished" else None,
             }
         )
@@ -141,7 +143,7 @@ def _estimated(folder: StudyFolder, plan: Plan) -> list[dict[str, Any]]:
     for row, config, done in zip(rows, configs, steps, strict=True):
         try:
             to_run = row["status"] in ("started", "pending")
-            row["seconds"] = estimator.seconds(config, done) if to_run else 0.0
+            row["seconds"] = estimator.seconds(config, done, plan.has_powers) if to_run else 0.0
         except UserError as error:
             row |= {"seconds": 0.0, "error": str(error)}
     return rows

@@ -14,8 +14,8 @@ from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
 from pdlm.study.scores import Result
-from pdlm.training.language_model import LanguageModelTask, check_long_enough
-from pdlm.training.run import fit
+from pdlm.training.language_model import check_long_enough
+from pdlm.training.run import fit, task_for
 
 _PAUSES = (1 / 3, 2 / 3)
 
@@ -27,7 +27,7 @@ class Trials:
         self._folder, self._plan = folder, plan
         config, corpus = plan.base, load_corpus(plan.base.data)
         check_long_enough(config, corpus)
-        task, valid = LanguageModelTask(config, corpus), corpus.splits["valid"]
+        task, valid = task_for(config, corpus), corpus.splits["valid"]
         ends = list(itertools.accumulate(task.steps(config.seed, e) for e in range(config.epochs)))
         self.seed, self.steps = config.seed, min(ends[-1], config.max_steps or ends[-1])
         self.pauses = _pauses(self.steps, ends)

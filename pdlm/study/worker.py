@@ -6,12 +6,11 @@ import time
 from pdlm import parallel
 from pdlm.config import monitored_key
 from pdlm.console import say
-from pdlm.study import temperature
+from pdlm.study import kinds, temperature
 from pdlm.study.claims import Claim
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import RATE, Point
-from pdlm.training.run import fit
 
 POLL_SECONDS = 2.0
 
@@ -79,8 +78,8 @@ def _run_one(folder: StudyFolder, plan: Plan, left: list[Point]) -> Claim:
 def _run(folder: StudyFolder, plan: Plan, point: Point) -> None:
     config, run = plan.config(point), folder.run(point)
     try:
-        results = fit(config, run.path)
-        if config.loss.divergence == "kl":
+        results = kinds.train(config, run.path)
+        if config.loss.divergence == "kl" and "valid" in results and plan.has_powers:
             # Measured where the accelerator and the corpus are, so that a report needs neither.
             temperature.measure_curve(run, results["valid"]["step"])
     except Exception as error:  # Whatever ends one run must not end the others.

@@ -15,6 +15,7 @@ from pdlm.training.task import Batch
 _State = TypeVar("_State")
 
 _MOST_STEPS = 8
+_MOST_STEPS_BY_ROWS = 32  # They can be so short that the gap between dispatches would show.
 # About a second's work, since a signal or a checkpoint must wait for a dispatch to end.
 _CPU_OPERATIONS, _ACCELERATOR_OPERATIONS = 1e11, 1e13
 
@@ -30,10 +31,10 @@ class Dispatch(NamedTuple):
         return int(self.counts[0])
 
 
-def room_for(operations: float) -> int:
+def room_for(operations: float, by_rows: bool = False) -> int:
     """The steps in a dispatch, if each takes this many floating-point operations."""
     budget = _CPU_OPERATIONS if jax.default_backend() == "cpu" else _ACCELERATOR_OPERATIONS
-    return min(max(int(budget / operations), 1), _MOST_STEPS)
+    return min(max(int(budget / operations), 1), _MOST_STEPS_BY_ROWS if by_rows else _MOST_STEPS)
 
 
 def grouped(batches: Iterable[Batch], room: int) -> Iterator[Dispatch]:

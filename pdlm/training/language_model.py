@@ -1,4 +1,4 @@
-"""The language-model task: an AWD-LSTM with a tied table, over contiguous streams."""
+"""The language-model task: a recurrent model over contiguous streams."""
 
 import math
 from collections.abc import Iterator
@@ -37,10 +37,15 @@ def check_long_enough(config: Config, corpus: Corpus) -> None:
         )
 
 
+def initial_bias(config: Config, counts: np.ndarray) -> Array:
+    """The output bias before training, from the targets' counts."""
+    counts = np.maximum(counts, 1)
+    bias = np.log(counts / counts.sum()) if config.model.unigram_bias else np.zeros(len(counts))
+    return jnp.asarray(bias, jnp.float32)
+
+
 class LanguageModelTask:
     """Predicts each word of a corpus from those before it. See `Task` for the methods."""
-
-    output = ("words", "bias")
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self._config, self._corpus, self._vocabulary = config, corpus, corpus.vocabulary
@@ -48,30 +53,25 @@ class LanguageModelTask:
             corpus.splits["train"], config.batch_size, self._vocabulary.eos
         )
         self._counts = self._vocabulary.expected_counts(config.data.word_dropout)
+        self._dropout_rates = self._vocabulary.dropout_rates()
         self._readout = Readout(config, self._vocabulary)
-        self._model = self._readout.model
+        self._model, self.output = self._readout.model, (self._readout.output, "bias")
+        self.positions = config.batch_size * config.window
+        self.row_rates: dict[str, Any] = {}
 
     def init(self, key: Array) -> Params:
         table_key, model_key = jax.random.split(key)
-        table = uniform(_TABLE_BOUND)(
-            table_key, (len(self._vocabulary), self._config.model.features)
-        )
-        counts = np.maximum(self._counts, 1)
-        bias = (
-            np.log(counts / counts.sum())
-            if self._config.model.unigram_bias
-            else np.zeros(len(counts))
-        )
+        shape, draw = (len(self._vocabulary), self._config.model.features), uniform(_TABLE_BOUND)
+        tables = {"words": draw(table_key, shape), "bias": initial_bias(self._config, self._counts)}
+        if not self._config.model.tied:
+            tables["outputs"] = draw(jax.random.fold_in(table_key, 1), shape)
         word = jnp.zeros((1, 1), int)
         model = self._model.init(
-            model_key, table[word], word, jnp.ones(1, int), self._model.fresh_carry(1)
+            model_key, tables["words"][word], word, jnp.ones(1, int), self._model.fresh_carry(1)
         )
-        return {
-            "tables": {"words": table, "bias": jnp.asarray(bias, jnp.float32)},
-            "model": model["params"],
-        }
+        return {"tables": tables, "model": model["params"]}
 
-    def fresh_carry(self) -> Carry:
+    def fresh_carry(self) -> Any:
         return self._model.fresh_carry(self._config.batch_size)
 
     def noise(self) -> Noise:
@@ -85,15 +85,12 @@ class LanguageModelTask:
         shapes = (
             batching.padded_lengths(config.window) if config.random_windows else (config.window,)
         )
-        rates = self._vocabulary.dropout_rates()
         start = sum(lengths[:cursor])
         for index, length in enumerate(lengths[cursor:], cursor):
             window = batching.cut_window(
                 self._streams, start, length, next(n for n in shapes if n >= length)
             )
-            if config.data.word_dropout:
-                draws = np.random.default_rng([seed, epoch, index, 1]).random(window.words.shape)
-                window.words[draws < rates[window.words]] = self._vocabulary.unk
+            self._drop_words(window.words, seed, epoch, index)
             rate = length / config.window if config.random_windows else 1.0
             yield Batch(window, np.full(config.batch_size, rate, np.float32))
             start += length
@@ -117,6 +114,12 @@ class LanguageModelTask:
         result = measure(self._readout, weights, self._corpus.splits[split], split)
         monitored = result[monitored_key(self._config)]
         return Evaluation(math.log(monitored), result, {name: result[name] for name in _FOLLOWED})
+
+    def _drop_words(self, words: np.ndarray, *place: int) -> None:
+        """Applies word dropout in place, if it is on."""
+        if self._config.data.word_dropout:
+            draws = np.random.default_rng([*place, 1]).random(words.shape)
+            words[draws < self._dropout_rates[words]] = self._vocabulary.unk
 
     def _lengths(self, seed: int, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([seed, epoch]) if self._config.random_windows else None

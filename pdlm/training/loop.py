@@ -23,6 +23,7 @@ from pdlm.runs.folder import RunFolder
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.signals import Stopped, deferred_signals
 from pdlm.training.step import Trainer
+from pdlm.training.task import Given
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
@@ -42,11 +43,16 @@ class Loop:
     """Takes a run from its start, or from a checkpoint, to its end."""
 
     def __init__(
-        self, config: Config, trainer: Trainer, folder: RunFolder, resumed: Checkpoint | None
+        self,
+        config: Config,
+        trainer: Trainer,
+        folder: RunFolder,
+        resumed: Checkpoint | None,
+        given: Given | None = None,
     ) -> None:
         self._config, self._folder = config, folder
         self._trainer, self._task = trainer, trainer.task
-        state = trainer.initial_state(config.seed, config.loss.power)
+        state = trainer.initial_state(config.seed, config.loss.power, given)
         self._state = parallel.replicate(resumed.fill(state) if resumed else state)
         self.progress = resumed.progress if resumed else Progress()
         self._saved = copy.deepcopy(self.progress) if resumed else None
@@ -134,7 +140,8 @@ class Loop:
                 progress.loss += total
                 progress.tokens += count
             progress.seconds += self._lap()
-            speed, mean = progress.tokens / progress.seconds, progress.loss / progress.tokens
+            speed = progress.tokens / progress.seconds
+            mean = progress.loss / max(progress.tokens, 1)
             self._bar.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s", refresh=False)
             self._bar.update(len(steps))
 
@@ -157,19 +164,21 @@ class Loop:
     def _validate(self) -> None:
         progress, trainer = self.progress, self._trainer
         evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
-        if not math.isfinite(evaluation.monitored):
+        if evaluation and not math.isfinite(evaluation.monitored):
             raise self._diverged(f"The validation loss is NaN or infinite at step {progress.step}")
         row = {
             "epoch": progress.epoch + 1,
             "step": progress.step,
-            "train_loss": progress.loss / progress.tokens,
+            "train_loss": progress.loss / max(progress.tokens, 1),
             "tokens_per_second": progress.tokens / progress.seconds,
             "averaging": trainer.is_averaging(self._state),
-        } | {f"valid_{name}": value for name, value in evaluation.metrics.items()}
+        }
         progress.rows.append(row)
-        self.validated[progress.step] = evaluation.result
-        if progress.best_score is None or evaluation.monitored < progress.best_score:
-            progress.best_score, progress.best_step = evaluation.monitored, progress.step
+        if evaluation:
+            row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
+            self.validated[progress.step] = evaluation.result
+            if progress.best_score is None or evaluation.monitored < progress.best_score:
+                progress.best_score, progress.best_step = evaluation.monitored, progress.step
         if parallel.is_primary():
             say(_describe(row))
 
@@ -177,7 +186,8 @@ class Loop:
         if progress.cursor == self._task.steps(self._config.seed, progress.epoch):
             progress.epoch += 1
             progress.cursor, progress.loss, progress.tokens, progress.seconds = 0, 0.0, 0.0, 0.0
-            self._state = trainer.end_epoch(self._state, progress.epoch, evaluation.monitored)
+            monitored = evaluation.monitored if evaluation else math.nan
+            self._state = trainer.end_epoch(self._state, progress.epoch, monitored)
 
     def _save(self) -> None:
         progress, state = self.progress, self._state
@@ -216,5 +226,5 @@ def _describe(row: dict[str, Any]) -> str:
     averaged = " (averaged)" if row["averaging"] else ""
     return (
         f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
-        f"{row['tokens_per_second']:,.0f} tokens/s; valid {', '.join(valid)}{averaged}"
-    )
+        f"{row['tokens_per_second']:,.0f} tokens/s"
+    ) + f"; valid {', '.join(valid)}{averaged}" * bool(valid)

@@ -19,8 +19,8 @@ from pdlm.parallel import Keys
 from pdlm.training import dispatch
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
-from pdlm.training.task import Batch, Params, Prediction, Task
-from pdlm.training.updates import Gradients, RowGradient, update_dense, update_rows
+from pdlm.training.task import Batch, Given, Params, Prediction, Task
+from pdlm.training.updates import Gradients, RowGradient, choose_update
 
 
 class State(NamedTuple):
@@ -47,6 +47,7 @@ class Trainer:
         # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
+        self._update = choose_update(config.optimizer, self._by_rows)
         self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
         self._initial = jax.jit(self._initialize)
 
@@ -57,18 +58,20 @@ class Trainer:
             return dispatch.grouped(batches, 1)
         scored = len(table) if config.loss.estimator == "exact" else config.loss.samples
         model = sum(x.size for x in jax.tree.leaves(state.params["model"]))
-        operations = 6 * config.batch_size * config.window * (model + scored * table.shape[1])
-        return dispatch.grouped(batches, dispatch.room_for(operations))
+        operations = 6 * self.task.positions * (model + scored * table.shape[1])
+        return dispatch.grouped(batches, dispatch.room_for(operations, self._by_rows))
 
-    def initial_state(self, seed: int, power: float) -> State:
+    def initial_state(self, seed: int, power: float, given: Given | None = None) -> State:
         """The state before the first step. Nothing compiled depends on the seed or the power."""
         noise = self.task.noise()
         release_freed_memory()
-        return self._initial(np.uint32(seed), np.float32(power), noise)
+        return self._initial(np.uint32(seed), np.float32(power), noise, given or {})
 
-    def _initialize(self, seed: Array, power: Array, noise: Noise) -> State:
+    def _initialize(self, seed: Array, power: Array, noise: Noise, given: Given) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
         params, raw_key = self.task.init(init_key), jax.random.key_data(key)
+        for name, (ids, rows) in given.items():
+            params["tables"][name] = params["tables"][name].at[ids].set(rows)
         optimizer, carry = self._optimizer.init(params), self.task.fresh_carry()
         return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 
@@ -95,8 +98,7 @@ class Trainer:
         gradients, carry, loss = self._gradients(
             state, batch.examples, Keys.for_shard(key, len(batch.rate))
         )
-        update = update_rows if self._by_rows else update_dense
-        params, optimizer = update(
+        params, optimizer = self._update(
             self._optimizer, state.params, state.optimizer, gradients, batch.rate[0]
         )
         state = state._replace(
@@ -109,30 +111,36 @@ class Trainer:
         task, tables, carry = self.task, state.params["tables"], parallel.own_part(state.carry)
         model_keys, noise_keys = keys.split(2)
 
-        def predict(model: Any, vectors: Any) -> tuple[tuple[Array, Array], Prediction]:
-            prediction = task.apply(model, vectors, examples, carry, model_keys)
-            return (prediction.hidden, prediction.extra_loss), prediction
+        def predict(model: Any, vectors: Any) -> tuple[tuple[Array, ...], Prediction]:
+            out = task.apply(model, vectors, examples, carry, model_keys)
+            return (out.hidden, jnp.asarray(out.log_normalizer), out.extra_loss), out
 
         read = task.rows(examples)
         vectors = {name: tables[name][ids] for name, ids in read.items()}
-        _, backward, out = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
+        primals, backward, out = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
+        hidden, log_z, _ = primals
 
         candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
-        output = [tables[name] for name in task.output]
-        if self._by_rows:
-            scored, candidates = candidates.compact()
-            output = [table[scored] for table in output]
+        output = [
+            candidates.rows_of(tables[name]) if self._by_rows else tables[name]
+            for name in task.output
+        ]
 
-        def loss(hidden: Array, table: Array, bias: Array) -> tuple[Array, Array]:
-            return self._objective.loss(hidden, table, bias, candidates, out.weights, state.power)
+        def loss(hidden: Array, log_z: Array, table: Any, bias: Any) -> tuple[Array, Array]:
+            return self._objective.loss(
+                hidden, table, bias, candidates, out.weights, state.power, log_z
+            )
 
-        total, loss_backward, count = jax.vjp(loss, out.hidden, *output, has_aux=True)
+        total, loss_backward, count = jax.vjp(loss, hidden, log_z, *output, has_aux=True)
 
         share = 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)
-        d_hidden, *d_output = loss_backward(share)
-        d_model, d_vectors = backward((d_hidden, share))
+        d_hidden, d_log_z, *d_output = loss_backward(share)
+        d_model, d_vectors = backward((d_hidden, d_log_z, share))
         rows = [RowGradient(name, read[name], d_vectors[name]) for name in read]
         whole = dict(zip(task.output, d_output, strict=True))
-        if self._by_rows:
-            rows += [RowGradient(name, scored, whole.pop(name)) for name in task.output]
-        return Gradients(d_model, whole, rows), out.carry, jnp.stack([total, count])
+        for name in task.output if self._by_rows else ():
+            d_targets, d_samples = whole.pop(name)
+            rows += [RowGradient(name, candidates.targets, d_targets)]
+            rows += [RowGradient(name, candidates.samples, d_samples)]
+        gradients = Gradients(d_model, whole, rows).scaled(task.row_rates)
+        return gradients, out.carry, jnp.stack([total, count])

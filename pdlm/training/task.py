@@ -11,6 +11,8 @@ from pdlm.parallel import Keys
 
 # {"tables": {name: [rows, ...]}, "model": the rest}. Only tables can be updated by rows.
 Params = dict[str, Any]
+# Rows that do not start at random: by table, their ids and their values.
+Given = dict[str, tuple[Any, Any]]
 
 
 class Batch(NamedTuple):
@@ -21,7 +23,11 @@ class Batch(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What an objective needs from a model."""
+    """What an objective needs from a model.
+
+    A hidden vector may predict a span of consecutive targets. Then `hidden` is `[batch, time,
+    features]`, `targets` is `[batch, time + span - 1]`, and `weights` is `[batch, time, span]`.
+    """
 
     hidden: Array  # [batch, ..., features]
     targets: Array  # [batch, ...]
@@ -29,6 +35,7 @@ class Prediction(NamedTuple):
     previous: Array  # [batch, ...] the word before each target, for bigram noise
     extra_loss: Array  # a sum, which is divided by the total weight as the loss is
     carry: Any
+    log_normalizer: Any = 0.0  # [batch, ...] subtracted from all of a target's scores
 
 
 class Evaluation(NamedTuple):
@@ -43,6 +50,8 @@ class Task(Protocol):
     """A kind of model, with its data."""
 
     output: tuple[str, str]  # the names of the output table and its bias
+    positions: int  # the hidden vectors in a batch, roughly
+    row_rates: dict[str, Any]  # for some tables, a factor on each row's gradient
 
     def init(self, key: Array) -> Params:
         """The initial parameters."""
@@ -67,5 +76,5 @@ class Task(Protocol):
     ) -> Prediction:
         """Runs `params["model"]` for training. `vectors` are the rows that `rows` asked for."""
 
-    def evaluate(self, weights: Weights, split: str) -> Evaluation:
-        """Measures a held-out split."""
+    def evaluate(self, weights: Weights, split: str) -> Evaluation | None:
+        """Measures a held-out split. Without one, the latest checkpoint counts as the best."""

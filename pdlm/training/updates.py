@@ -1,5 +1,6 @@
 """Applying gradients: to whole tables, or only to the rows that a step read."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import optax
 from jax import Array
 
 from pdlm import parallel
+from pdlm.config import OptimizerConfig
 from pdlm.training.task import Params
 
 
@@ -26,6 +28,25 @@ class Gradients(NamedTuple):
     tables: dict[str, Array]  # of whole tables
     rows: list[RowGradient]
 
+    def scaled(self, row_rates: dict[str, Any]) -> "Gradients":
+        """With each row of the named tables multiplied by its rate."""
+
+        def scale(name: str, ids: Any, values: Array) -> Array:
+            if name not in row_rates:
+                return values
+            rates = jnp.asarray(row_rates[name], values.dtype)[ids]
+            return values * (rates[..., None] if values.ndim > rates.ndim else rates)
+
+        tables = {name: scale(name, ..., values) for name, values in self.tables.items()}
+        return Gradients(self.model, tables, [r._replace(values=scale(*r)) for r in self.rows])
+
+
+def choose_update(config: OptimizerConfig, by_rows: bool) -> Callable[..., tuple[Params, Any]]:
+    """The cheapest of the functions below that is right for this optimiser."""
+    if not by_rows:
+        return update_dense
+    return add_rows if config.name == "sgd" and config.clip_norm is None else update_rows
+
 
 def update_dense(
     optimizer: optax.GradientTransformationExtraArgs,
@@ -43,6 +64,27 @@ def update_dense(
     return optax.apply_updates(params, updates), state
 
 
+def add_rows(
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: Params,
+    state: Any,
+    gradients: Gradients,
+    rate: Array,
+) -> tuple[Params, Any]:
+    """`update_rows` for an optimiser that is linear in the gradient: no row need be found twice."""
+    ids, values = {}, {}
+    for name, table in params["tables"].items():
+        ids[name], values[name] = _joined(gradients, name, table)
+    summed = {"tables": values, "model": parallel.total(gradients.model)}
+    # Decay reads the model's parameters, and skips the tables'.
+    updates, state = optimizer.update(summed, state, summed | {"model": params["model"]}, rate=rate)
+    tables = {n: x.at[ids[n]].add(updates["tables"][n]) for n, x in params["tables"].items()}
+    return {
+        "tables": tables,
+        "model": optax.apply_updates(params["model"], updates["model"]),
+    }, state
+
+
 def update_rows(
     optimizer: optax.GradientTransformationExtraArgs,
     params: Params,
@@ -53,10 +95,7 @@ def update_rows(
     """Runs the optimiser on tables of just the rows read, at a cost that ignores their size."""
     read, tables = {}, {}
     for name, table in params["tables"].items():
-        own = [rows for rows in gradients.rows if rows.table == name]
-        ids = jnp.concatenate([rows.ids.ravel() for rows in own])
-        values = jnp.concatenate([rows.values.reshape(-1, *table.shape[1:]) for rows in own])
-        ids, values = parallel.gather((ids, values))
+        ids, values = _joined(gradients, name, table)
         # Spare places point past the table: they read as 0, and are not written.
         size = min(len(ids), len(table))
         read[name], places = jnp.unique(ids, return_inverse=True, size=size, fill_value=len(table))
@@ -81,3 +120,11 @@ def update_rows(
     return jax.tree.map_with_path(
         put, (params, state), (optax.apply_updates(few_params, updates), few_state)
     )
+
+
+def _joined(gradients: Gradients, name: str, table: Array) -> tuple[Array, Array]:
+    """All devices' ids and gradients for a table. Written in parts, it would be copied."""
+    own = [rows for rows in gradients.rows if rows.table == name]
+    ids = jnp.concatenate([rows.ids.ravel() for rows in own])
+    values = jnp.concatenate([rows.values.reshape(-1, *table.shape[1:]) for rows in own])
+    return parallel.gather((ids, values))

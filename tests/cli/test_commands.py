@@ -95,7 +95,8 @@ def test_generate_prints_the_prompt_and_its_continuation(trained, cli):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_is_short_and_the_same_through_launch(name, cli):
-    status, out, _ = cli(name, "--help")
+    first, *others = name.split()
+    status, out, _ = cli(first, *others, "--help")
     assert (
         status == 0
         and len(out.splitlines()) < 20
@@ -104,7 +105,7 @@ def test_help_is_short_and_the_same_through_launch(name, cli):
     )
     assert (
         subprocess.check_output(
-            [sys.executable, ROOT / "launch" / f"{name}.py", "--help"], text=True
+            [sys.executable, ROOT / "launch" / f"{first}.py", *others, "--help"], text=True
         )
         == out
     )

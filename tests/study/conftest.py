@@ -1,6 +1,6 @@
 import pytest
 
-from pdlm.study import worker
+from pdlm.study import kinds
 from tests.study import pretend
 
 
@@ -13,5 +13,5 @@ def pretended(monkeypatch):
         ran.append(config)
         return pretend.fit(config, workdir)
 
-    monkeypatch.setattr(worker, "fit", fit)
+    monkeypatch.setattr(kinds, "train", fit)
     return ran

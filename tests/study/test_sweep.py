@@ -191,11 +191,15 @@ def test_a_named_study_runs_at_tiny_size_and_its_report_is_complete(corpus, tmp_
     runs = json.loads(out)
     assert status == 0 and {run["status"] for run in runs} == {"finished"}
     folder = pdlm.report(tmp_path).parent
+    assert len((folder / "runs.csv").read_text().splitlines()) == 1 + len(runs)
+    assert "Problems" not in (folder / "index.html").read_text(encoding="utf-8")
+    if study in ("mnih_teh", "noise"):
+        assert list(folder.glob("tables/*by-noise-test.tex"))
+        assert list(folder.glob("figures/*by-noise.pdf"))
+        return
     estimators = {run["name"].split("-")[0] for run in runs}
     each = [f"{kind}-{e}" for kind in ("buckets", "learning", "counterpart") for e in estimators]
     figures = {f"{name}.{s}" for name in ("power", "frequent-rare", *each) for s in ("png", "pdf")}
     assert {path.name for path in folder.glob("figures/*")} == figures
     tables = {"objectives", "perplexity", "counterpart", "buckets", "temperature", "words"}
     assert {path.stem for path in folder.glob("tables/*.tex")} == tables
-    assert len((folder / "runs.csv").read_text().splitlines()) == 1 + len(runs)
-    assert "Problems" not in (folder / "index.html").read_text(encoding="utf-8")

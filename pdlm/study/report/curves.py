@@ -29,10 +29,10 @@ def learning(setting: Setting, estimator: str) -> Plot:
     figure, grid = style.panels(labels, shown, "epoch")
     for column, group, look in _lines(setting, estimator):
         for axes, measure in zip(grid[:, column], measures.values(), strict=False):
-            _draw(axes, _series(group, measure), look)
+            draw(axes, series(group, measure), look)
         if relative and kl:
             rare = measures["rarest bucket, nats"]
-            _draw(grid[-1, column], _minus(_series(group, rare), _series(kl, rare)), look)
+            draw(grid[-1, column], _minus(series(group, rare), series(kl, rare)), look)
     if relative:
         style.difference_scale(grid[-1])
     style.legend(figure)
@@ -48,10 +48,10 @@ def counterpart(setting: Setting, estimator: str) -> Plot:
     shown = families(setting.of(estimator))
     figure, grid = style.panels(["validation perplexity"], shown, "epoch", share_y="none")
     for column, group, look in _lines(setting, estimator):
-        own = _series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
-        _draw(grid[0, column], own, look)
+        own = series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
+        draw(grid[0, column], own, look)
         dotted = look | {"linestyle": ":", "marker": None, "label": None, "linewidth": 1}
-        _draw(grid[0, column], _series(group, scores.perplexity), dotted, band=False)
+        draw(grid[0, column], series(group, scores.perplexity), dotted, band=False)
     for axes in grid[0]:
         style.log_scale(axes)
     grid[0, 0].plot([], [], ":", color="grey", label="raw perplexity")
@@ -72,7 +72,9 @@ def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, dict[
             yield column, group, {"color": style.KL, "label": "kl"}
 
 
-def _series(group: Group, measure: Measure) -> _Series:
+def series(group: Group, measure: Measure) -> _Series:
+    """A measure of each seed's validations."""
+
     def by_epoch(run: Run) -> dict[int, float]:
         # An epoch's last row wins over those where `max_steps` paused it.
         return {row["epoch"]: measure(scores.validation(row)) for row in run.rows}
@@ -90,16 +92,17 @@ def _minus(ours: _Series, theirs: _Series) -> _Series:
     }
 
 
-def _draw(axes: Axes, series: _Series, look: dict[str, Any], band: bool = True) -> None:
+def draw(axes: Axes, lines: _Series, look: dict[str, Any], band: bool = True) -> None:
+    """The mean over seeds, with a band of one standard deviation."""
     # Only epochs that all seeds have, or the mean would jump where one of them ends.
-    epochs = sorted(set.intersection(*map(set, series.values()))) if series else []
+    epochs = sorted(set.intersection(*map(set, lines.values()))) if lines else []
     if not epochs:
         return
-    found = [estimate(own[epoch] for own in series.values()) for epoch in epochs]
+    found = [estimate(own[epoch] for own in lines.values()) for epoch in epochs]
     mean, spread = np.array([(one.mean, one.spread) for one in found]).T
     look = {"marker": "o" if len(epochs) <= 12 else None, **look}
     axes.plot(epochs, mean, **look)
-    if band and len(series) > 1:
+    if band and len(lines) > 1:
         axes.fill_between(
             epochs, mean - spread, mean + spread, color=look["color"], alpha=0.15, lw=0
         )

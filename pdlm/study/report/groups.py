@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pdlm.config import Config, monitored_key
 from pdlm.fields import find
@@ -16,8 +16,10 @@ from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate, estimate
 
 Measure = Callable[[Result], float]
+_Item = TypeVar("_Item")
 
-_ANY = dict(zip(points.OBJECTIVE, ("exact", "kl", 1), strict=True)) | {"seed": 0, points.RATE: 1}
+ANY_OBJECTIVE = dict(zip(points.OBJECTIVE, ("exact", "kl", 1), strict=True))
+ANY_OBJECTIVE |= {"seed": 0, points.RATE: 1}
 _ENDED = ("finished", "diverged")
 
 
@@ -84,6 +86,10 @@ class Setting:
         return list(dict.fromkeys(objective.estimator for objective in self.groups))
 
     @property
+    def has_powers(self) -> bool:
+        return any(objective.family != "kl" for objective in self.groups)
+
+    @property
     def best(self) -> Group | None:
         """The objective with the lowest mean of the monitored perplexity."""
         monitored = partial(scores.perplexity, kind=monitored_key(self.example.config))
@@ -110,13 +116,21 @@ def families(groups: Iterable[Group]) -> list[str]:
 
 
 def settings(runs: Iterable[Run]) -> list[Setting]:
-    found: dict[str, tuple[Config, list[Run]]] = {}
-    for run in runs:
-        shared = points.changed(run.config, _ANY)
-        found.setdefault(repr(shared), (shared, []))[1].append(run)
+    alike = sharing(runs, lambda run: run.config, ANY_OBJECTIVE)
+    return [_setting(title, own) for title, own in alike]
+
+
+def sharing(
+    items: Iterable[_Item], config_of: Callable[[_Item], Config], ignored: points.Fields
+) -> list[tuple[str, list[_Item]]]:
+    """Items whose configs differ only in `ignored`, under the fields that tell them from others."""
+    found: dict[str, tuple[Config, list[_Item]]] = {}
+    for item in items:
+        shared = points.changed(config_of(item), ignored)
+        found.setdefault(repr(shared), (shared, []))[1].append(item)
     configs = [config for config, _ in found.values()]
     varied = {name: None for config in configs for name in points.differences(configs[0], config)}
-    return [_setting(", ".join(_named(c, varied, configs)), own) for c, own in found.values()]
+    return [(", ".join(_named(c, varied, configs)), own) for c, own in found.values()]
 
 
 def _named(config: Config, names: Iterable[str], configs: list[Config]) -> Iterator[str]:

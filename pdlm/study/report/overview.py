@@ -31,16 +31,18 @@ def summary(contents: Contents) -> Iterator[str]:
     )
 
 
-def description(setting: Setting) -> str:
+def description(setting: Setting, noise: bool = True) -> str:
     """A setting's corpus and size."""
     config, corpus = setting.example.config, setting.example.corpus
     text = f"Corpus: {config.data.source}"
     if {"tokens", "vocabulary"} <= corpus.keys():
         text += f", {corpus['tokens']['train']:,} training tokens of {corpus['vocabulary']:,} words"
-    text += f". Layers: {config.model.layers}. Features: {config.model.features}."
+    is_lbl = config.model.kind == "lbl"
+    text += f". Words of context: {config.window}" if is_lbl else f". Layers: {config.model.layers}"
+    text += f". Features: {config.model.features}."
     text += f" Steps: at most {config.max_steps}." if config.max_steps else ""
     text += f" Epochs: {config.epochs}."
-    if setting.estimators != ["exact"]:
+    if noise and setting.estimators != ["exact"]:
         text += f" Noise: {config.loss.samples} {config.loss.noise} samples."
     if not setting.example.valid:
         return f"{text} No run has reached its first validation."

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pdlm.presets import load_config
 from pdlm.study import points
 from pdlm.study.report.groups import Objective, Setting
+from pdlm.study.report.runs import Run
 
 _Rows = dict[float, tuple[float, float, float]]  # by power: alpha, beta, gamma
 
@@ -131,9 +132,17 @@ _FREE = {
 def matching(setting: Setting) -> Paper | None:
     """The paper's results, if the setting has its corpus and its preset."""
     run = setting.example
-    tokens = run.corpus.get("tokens", {})
-    size = (run.corpus.get("vocabulary"), *map(tokens.get, ("train", "valid", "test")))
-    paper = next((paper for known, paper in _BY_SIZE.items() if known == size), None)
+    paper = _of_corpus(run)
     if paper and points.differences(load_config(paper.preset), run.config).keys() <= _FREE:
         return paper
     return None
+
+
+def is_ptb(run: Run) -> bool:
+    return _of_corpus(run) is _PTB
+
+
+def _of_corpus(run: Run) -> Paper | None:
+    tokens = run.corpus.get("tokens", {})
+    size = (run.corpus.get("vocabulary"), *map(tokens.get, ("train", "valid", "test")))
+    return next((paper for known, paper in _BY_SIZE.items() if known == size), None)

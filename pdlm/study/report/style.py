@@ -1,13 +1,9 @@
-"""How figures look. No pyplot, so a caller's back end and settings stay as they are."""
+"""The panels, colours and scales of a report's figures."""
 
-import contextlib
-import io
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import matplotlib
-import matplotlib.style
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
@@ -21,21 +17,6 @@ FAMILIES = {
     "beta": ("#009E73", "s"),
     "gamma": ("#D55E00", "D"),
 }
-_RC: Any = {
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "lines.linewidth": 1.4,
-    "lines.markersize": 4,
-    "pdf.fonttype": 42,  # Publishers refuse Type 3.
-    "text.parse_math": False,
-}
 
 
 class Plot(NamedTuple):
@@ -43,17 +24,6 @@ class Plot(NamedTuple):
     title: str
     caption: str
     figure: Figure
-
-
-@contextlib.contextmanager
-def styled() -> Iterator[None]:
-    with (
-        matplotlib.style.context(["default", _RC]),
-        warnings.catch_warnings(),
-        np.errstate(all="ignore"),
-    ):
-        warnings.simplefilter("ignore", UserWarning)  # A diverging run leaves some panels empty.
-        yield
 
 
 def panels(
@@ -125,13 +95,3 @@ def difference_scale(row: Sequence[Axes], linear: float = 0.1) -> None:
 def _plain_ticks(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}".replace("-", "−"))
     axes.yaxis.set_minor_locator(ticker.NullLocator())
-
-
-def render(figure: Figure) -> dict[str, bytes]:
-    """The figure's files by suffix, with no date in them."""
-    rendered = {}
-    for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-        figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130, metadata=metadata)
-        figure.set_layout_engine("none")  # It is laid out by now, which is half of the time.
-        rendered[suffix] = buffer.getvalue()
-    return rendered

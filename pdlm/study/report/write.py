@@ -5,20 +5,21 @@ import contextlib
 import importlib.resources
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from pdlm import files
+from pdlm import drawing, files
 from pdlm.console import say
 from pdlm.errors import UserError, os_errors
-from pdlm.study import temperature
-from pdlm.study.report import figures, formats, groups, overview, runs, style
+from pdlm.study import kinds, temperature
+from pdlm.study.report import figures, formats, groups, noise, overview, runs
 from pdlm.study.report.formats import Table
 from pdlm.study.report.groups import Setting
 from pdlm.study.report.search_tables import search_tables
+from pdlm.study.report.style import Plot
 from pdlm.study.report.tables import tables
 
 _MANIFEST = ".written.json"
@@ -35,19 +36,40 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
         The path of `index.html`. Beside it are `runs.csv`, `tables/` and `figures/`.
     """
     contents = runs.read(workdir)
+    for run in contents.runs:
+        kinds.require_validation(run.config, "A report")
     settings = groups.settings(contents.runs)
     problems = [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
-    problems += _add_curves(settings)
+    comparisons = noise.comparisons(settings)
+    # Where only the noise varies, a setting has nothing to add to its comparison.
+    compared = {id(setting) for comparison in comparisons for setting in comparison.settings}
+    detailed = [s for s in settings if s.has_powers or id(s) not in compared]
+    problems += _add_curves(detailed)
 
     written: dict[str, bytes] = {}
     leading = [overview.settings_table(settings)] if len(settings) > 1 else []
     leading += search_tables(contents.search) if contents.search else []
     _add_latex(written, leading)
     sections = []
+    for number, comparison in enumerate(comparisons, 1):
+        prefix = f"noise{number}-" if len(comparisons) > 1 else ""
+        own = noise.tables(comparison, contents.studies)
+        context = f" Setting: {comparison.title}." * bool(comparison.title)
+        title = "Noise" + f": {comparison.title}" * bool(comparison.title)
+        about = {
+            "title": title,
+            "description": overview.description(comparison.settings[0], noise=False),
+        }
+        sections.append(about | _section(own, noise.plots(comparison), prefix, context, written))
     for number, setting in enumerate(settings, 1):
-        prefix = f"setting{number}-" if len(settings) > 1 else ""
-        title = f"Setting {number}: {setting.title}" if prefix else "Results"
-        sections.append(_section(setting, prefix, written) | {"title": title})
+        if any(setting is other for other in detailed):
+            prefix = f"setting{number}-" if len(settings) > 1 else ""
+            context = f" Setting: {setting.title}." * bool(prefix)
+            context += " No run has finished." * setting.provisional
+            title = f"Setting {number}: {setting.title}" if prefix else "Results"
+            about = {"title": title, "description": overview.description(setting)}
+            own, plots = tables(setting), figures.plots(setting)
+            sections.append(about | _section(own, plots, prefix, context, written))
     written["runs.csv"] = formats.csv_text([overview.record(r) for r in contents.runs]).encode()
     written["index.html"] = _page(
         title=f"pdlm {contents.kind}: {contents.name}",
@@ -79,20 +101,26 @@ def _add_curves(settings: Sequence[Setting]) -> Iterator[str]:
                     yield f"{run.name} could not be read at other temperatures: {error}"
 
 
-def _section(setting: Setting, prefix: str, written: dict[str, bytes]) -> dict[str, Any]:
-    own = [table._replace(name=prefix + table.name) for table in tables(setting)]
-    context = f" Setting: {setting.title}." * bool(prefix)
-    context += " No run has finished." * setting.provisional
+def _section(
+    found: Iterable[Table],
+    plots: Iterable[Plot],
+    prefix: str,
+    context: str,
+    written: dict[str, bytes],
+) -> dict[str, Any]:
+    """Adds the files, and gives what the page shows. A LaTeX table needs its `context` said."""
+    own = [table._replace(name=prefix + table.name) for table in found]
     _add_latex(written, [table._replace(caption=table.caption + context) for table in own])
     images = []
-    with style.styled():
-        for plot in figures.plots(setting):
-            name, rendered = prefix + plot.name, style.render(plot.figure)
+    with drawing.styled():
+        for plot in plots:
+            name = prefix + plot.name
+            rendered = {suffix: drawing.render(plot.figure, suffix) for suffix in ("png", "pdf")}
             written |= {f"figures/{name}.{suffix}": data for suffix, data in rendered.items()}
             data, width = base64.b64encode(rendered["png"]).decode(), plot.figure.get_figwidth()
             shown = {"name": name, "title": plot.title, "caption": plot.caption}
             images.append(shown | {"data": data, "width": str(round(100 * width))})
-    return {"description": overview.description(setting), "tables": own, "images": images}
+    return {"tables": own, "images": images}
 
 
 def _add_latex(written: dict[str, bytes], own: Sequence[Table]) -> None:

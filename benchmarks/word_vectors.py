@@ -1,0 +1,58 @@
+"""The rows that time skip-gram and CBOW against gensim, on lower-cased WikiText-2."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import launches
+from benchmarks.machine import Machine
+from benchmarks.steps import Row
+from benchmarks.turns import Lap, Laps
+
+_ROUNDS = 2
+# The real command, which also prints the time of its epochs and checkpoints, less compilation.
+_OURS = """
+import time
+from pdlm.allocator import keep_freed_memory
+keep_freed_memory()
+from pdlm.cli.main import main
+from pdlm.training.loop import Loop
+run = Loop.run
+def timed(loop):
+    start = time.perf_counter()
+    run(loop)
+    print(time.perf_counter() - start - loop._trainer.advance.compile_seconds)
+Loop.run = timed
+main()
+"""
+_GENSIM = """
+import sys, time
+from gensim.models import Word2Vec
+start = time.perf_counter()
+Word2Vec(corpus_file=sys.argv[1], sg=sys.argv[2] == "skipgram", workers=2)
+print(time.perf_counter() - start)
+"""
+
+
+def vectors(machine: Machine) -> Iterator[Row]:
+    """Training, and the whole command with empty caches, against gensim's one call."""
+    from pdlm.data.named import fetch
+
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "train.txt")
+        text.write_bytes(fetch("wikitext2")["train"].read_bytes().decode().lower().encode())
+        for preset in ("skipgram", "cbow"):
+            training, command, peer = Laps([]), Laps([]), Laps([])
+            for turn in range(_ROUNDS):
+                peer.laps.append(Lap(1, float(launches.output(["-c", _GENSIM, str(text), preset]))))
+                own, start = f"{folder}/{preset}-{turn}", time.perf_counter()
+                flags = [f"--config={preset}", f"--config.data.source={text}", f"--workdir={own}"]
+                printed = launches.output(
+                    ["-c", _OURS, "vectors", "train", *flags], launches.caching_in(f"{own}-cache")
+                )
+                command.laps.append(Lap(1, time.perf_counter() - start))
+                training.laps.append(Lap(1, float(printed.split()[0])))
+            for measure, laps in {"training": training, "whole command": command}.items():
+                seconds = f"{1 / laps.rate:.1f} s against {1 / peer.rate:.1f}"
+                yield f"`{preset}`, {measure}", f"{peer.against(laps)} gensim's time: {seconds}"

@@ -1,0 +1,184 @@
+"""The commands for word vectors."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl.flags import FlagValues
+
+import pdlm
+from pdlm.cli import vector_tables
+from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from, numbers_from
+from pdlm.console import say
+from pdlm.errors import UserError
+from pdlm.files import to_json
+
+if TYPE_CHECKING:
+    from pdlm.vectors import Vectors
+
+_READING = [
+    Flag("limit", int, None, "read only this many of the most frequent words", "N"),
+    Flag("encoding", str, "utf-8", "that of files which are not plainly Unicode", "NAME"),
+]
+_VECTORS = [
+    Flag("workdir", str, None, "a run folder, a language model's too", "FOLDER"),
+    Flag("vectors", str, None, "or a word2vec, GloVe or fastText file", "FILE"),
+]
+
+
+def _train(flags: FlagValues) -> None:
+    results = pdlm.vectors.train(config_from(flags), flags.workdir)
+    print(to_json(results) if flags.json else vector_tables.trained(results, flags.workdir))
+
+
+def _evaluate(flags: FlagValues) -> None:
+    from pdlm.runs.folder import STUDY_FILE
+    from pdlm.vectors._evaluation import Benchmarks
+
+    path, edges = _path(flags), numbers_from(flags, "buckets", int)
+    buckets = edges if "," in flags.buckets else edges[0]
+    benchmarks = Benchmarks(flags.similarity or (), flags.analogies or (), buckets, flags.encoding)
+    if Path(path, STUDY_FILE).expanduser().exists():
+        from pdlm.study.vector_scores import score_sweep
+
+        groups = score_sweep(path, benchmarks, flags.limit)
+        print(to_json(groups) if flags.json else vector_tables.sweep(groups))
+    else:
+        results = benchmarks.score(_load(flags, path))
+        print(to_json(results) if flags.json else vector_tables.evaluation(results))
+
+
+def _nearest(flags: FlagValues) -> None:
+    vectors = _load(flags, _path(flags))
+    found = [(query, vectors.nearest(query, top=flags.top)) for query in flags.query]
+    rows = [
+        {"query": query, "nearest": [{"word": word, "cosine": cosine} for word, cosine in near]}
+        for query, near in found
+    ]
+    print(to_json(rows) if flags.json else vector_tables.nearest(rows))
+
+
+def _plot(flags: FlagValues) -> None:
+    words = re.findall(r"[^ ,\t\n]+", flags.words)
+    pdlm.vectors.plot(_load(flags, _path(flags)), words, flags.output)
+    print(flags.output)
+
+
+def _export(flags: FlagValues) -> None:
+    _refuse_to_replace(flags.output, [_path(flags)])
+    _load(flags, _path(flags)).save(flags.output, header=flags.header)
+    print(flags.output)
+
+
+def _align(flags: FlagValues) -> None:
+    names = ("source.txt", "target.txt", "alignment.png")
+    written = [Path(flags.output, name) for name in names] if flags.output else []
+    for path in written:
+        _refuse_to_replace(path, [flags.source, flags.target, flags.dictionary, flags.test])
+    alignment = pdlm.vectors.align(
+        _load(flags, flags.source),
+        _load(flags, flags.target),
+        flags.dictionary,
+        test=flags.test,
+        refine=flags.refine,
+        encoding=flags.encoding,
+    )
+    print(to_json(alignment.result) if flags.json else vector_tables.alignment(alignment.result))
+    writers = (alignment.source.save, alignment.target.save, alignment.plot)
+    for write, path in zip(writers, written, strict=False):
+        write(path)
+        say(f"Wrote {path}.")
+
+
+def _path(flags: FlagValues) -> str:
+    if bool(flags.workdir) == bool(flags.vectors):
+        raise UserError("Give either --workdir=FOLDER, a run's, or --vectors=FILE.")
+    return flags.workdir or flags.vectors
+
+
+def _load(flags: FlagValues, path: str) -> "Vectors":
+    return pdlm.vectors.load(path, limit=flags.limit, encoding=flags.encoding)
+
+
+def _refuse_to_replace(output: str | Path, inputs: list[str | None]) -> None:
+    given = [Path(path).expanduser().resolve() for path in inputs if path]
+    if Path(output).expanduser().resolve() in [*given, *(path / "vectors.txt" for path in given)]:
+        raise UserError(f"{output} is one of the inputs, and would be lost. Change --output.")
+
+
+ALL = [
+    Command(
+        "vectors train",
+        "Train word vectors, or continue their run.",
+        _train,
+        [
+            WORKDIR,
+            CONFIG._replace(
+                default="skipgram", doc="skipgram, cbow, ppmi_svd, FILE.py or config.json"
+            ),
+            JSON,
+        ],
+    ),
+    Command(
+        "vectors evaluate",
+        "Score vectors, or a sweep of them, on word similarity and analogies.",
+        _evaluate,
+        [
+            *_VECTORS,
+            Flag("similarity", list, None, "two words and a score a line; may repeat", "FILE"),
+            Flag("analogies", list, None, "four words a line; may repeat", "FILE"),
+            Flag("buckets", str, "3", "a number of buckets, or counts at their edges", "N|A,B"),
+            *_READING,
+            JSON,
+        ],
+    ),
+    Command(
+        "vectors nearest",
+        "Print the neighbours of a word or a sum of words.",
+        _nearest,
+        [
+            *_VECTORS,
+            Flag("query", list, None, "a word, or 'king - man + woman'; may repeat", "TEXT", True),
+            Flag("top", int, 10, "how many to print", "N"),
+            *_READING,
+            JSON,
+        ],
+    ),
+    Command(
+        "vectors plot",
+        "Draw chosen words in two dimensions.",
+        _plot,
+        [
+            *_VECTORS,
+            Flag("words", str, None, "the words, with commas or spaces between", "A,B", True),
+            Flag("output", str, None, "a .png, .pdf or .svg file", "FILE", True),
+            *_READING,
+        ],
+    ),
+    Command(
+        "vectors export",
+        "Write vectors in another format.",
+        _export,
+        [
+            *_VECTORS,
+            Flag("output", str, None, "text, or .bin; may end in .gz, .bz2, .xz", "FILE", True),
+            Flag("header", bool, True, "--noheader leaves out the line of sizes, as GloVe does"),
+            *_READING,
+        ],
+    ),
+    Command(
+        "vectors align",
+        "Rotate one language's vectors onto another's.",
+        _align,
+        [
+            Flag("source", str, None, "a run folder or a vector file", "PATH", True),
+            Flag("target", str, None, "that of the other language", "PATH", True),
+            Flag("dictionary", str, None, "a source word and a translation a line", "FILE", True),
+            Flag("test", str, None, "a dictionary of other words, to measure precision", "FILE"),
+            Flag("refine", int, 5, "rounds that add mutual neighbours to the dictionary", "N"),
+            Flag("output", str, None, "for the aligned vectors and a plot", "FOLDER"),
+            *_READING,
+            JSON,
+        ],
+    ),
+]

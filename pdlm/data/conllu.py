@@ -1,0 +1,64 @@
+"""Reading CoNLL-U, the format of the Universal Dependencies treebanks."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pdlm.data.decoding import numbered_lines
+from pdlm.errors import UserError
+
+_COLUMNS = 10
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # a multi-word token, or an empty node
+
+
+class Word(NamedTuple):
+    line: int
+    form: str
+    head: int | None  # from 1; 0 for the root, and `None` if the file does not say
+    relation: str
+
+
+def sentences(blocks: Iterable[str], name: str) -> Iterator[list[Word]]:
+    """The syntactic words of each sentence in decoded text."""
+    words: list[Word] = []
+    for number, line in itertools.chain(numbered_lines(blocks), [(0, "")]):
+        if not line.strip():
+            if words:
+                yield _checked(words, name)
+            words = []
+        elif not line.lstrip().startswith("#"):
+            columns = line.strip(" ").split("\t")
+            if len(columns) < _COLUMNS or any(map(str.strip, columns[_COLUMNS:])):
+                raise UserError(
+                    f"{name}, line {number}: CoNLL-U has {_COLUMNS} columns with tabs between, "
+                    f"and this line has {len(columns)}. Mend it, with _ in each empty column."
+                )
+            if not _NO_WORD.fullmatch(columns[0]):
+                words.append(_word(columns, len(words) + 1, name, number))
+
+
+def _word(columns: list[str], expected: int, name: str, number: int) -> Word:
+    index, form, head, relation = (columns[i].strip(" ") for i in (0, 1, 6, 7))
+    if index != str(expected):
+        raise UserError(
+            f"{name}, line {number}: the ID is {index[:20]!r} where {expected} is due. Number each "
+            "sentence's words from 1, and end it with a blank line."
+        )
+    if not form:
+        raise UserError(f"{name}, line {number}: the FORM is empty. Write the word, or _.")
+    if not re.fullmatch(r"_|[0-9]{1,9}", head):
+        raise UserError(
+            f"{name}, line {number}: the HEAD is {head[:20]!r}. Write a word's ID, 0 or _."
+        )
+    return Word(number, form, None if head == "_" else int(head), relation)
+
+
+def _checked(words: list[Word], name: str) -> list[Word]:
+    for word in words:
+        if word.head is not None and word.head > len(words):
+            raise UserError(
+                f"{name}, line {word.line}: the HEAD is {word.head}, and the sentence has "
+                f"{len(words)} words. Mend it, or remove a blank line that cuts the sentence."
+            )
+    return words

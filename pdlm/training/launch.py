@@ -1,0 +1,98 @@
+"""Opening a run folder for training, for any task: the lock, resuming, and the loop."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from pdlm import objective, parallel
+from pdlm.config import Config, checked
+from pdlm.data import sources
+from pdlm.data.corpus import Corpus
+from pdlm.errors import UserError
+from pdlm.presets import load_config
+from pdlm.runs.folder import VECTORS_FILE, RunFolder
+from pdlm.training import notes, pretrained, resuming
+from pdlm.training.loop import Loop, is_finished
+from pdlm.training.trainers import MakeTask, trainer_for
+
+
+class Launch:
+    """A locked folder, and a config that may start or continue its run."""
+
+    def __init__(self, config: Config, corpus: Corpus, folder: RunFolder) -> None:
+        self._corpus, self._folder = corpus, folder
+        self._resumed = folder.checkpoints.latest()
+        # Count vectors are the one result that has no checkpoint.
+        has_vectors = (folder.path / VECTORS_FILE).exists() and folder.find_record()
+        record = folder.record() if self._resumed or has_vectors else None
+        self.config = resuming.settle(config, record.config if record else None)
+        if record:
+            resuming.check_continues(self.config, corpus.checksum, record, folder.path)
+        self.has_no_steps_left = bool(
+            self._resumed and is_finished(self.config, self._resumed.progress)
+        )
+
+    def begin(self) -> None:
+        """Records the launch in the folder."""
+        folder, progress = self._folder, self._resumed and self._resumed.progress
+
+        def write() -> None:
+            folder.start(self.config, self._corpus.summary(), self._corpus.vocabulary)
+            with folder.writing():
+                folder.checkpoints.set_aside_after(progress.step if progress else 0)
+            folder.write_metrics(progress.rows if progress else [])
+
+        notes.tell(self._corpus.describe())
+        parallel.on_any_host([False])  # Every process has read the folder before one changes it.
+        parallel.on_primary(write)
+        if progress:
+            notes.tell(f"Resuming from step {progress.step}.")
+
+    def train(self, make_task: MakeTask) -> dict[int, dict[str, Any]]:
+        """Takes the steps that are left. Returns this launch's validations, by step."""
+        config = self.config
+        given = None if self._resumed else pretrained.rows_for(config, self._corpus.vocabulary)
+        self.begin()
+        trainer = trainer_for(config, self._corpus, make_task)
+        loop = Loop(config, trainer, self._folder, self._resumed, given)
+        self._resumed = given = None  # They are as large as the model.
+        notes.tell(
+            f"{loop.parameters:,} parameters; products in {config.dtype}; objective: "
+            f"{objective.describe(config.loss)}"
+        )
+        for note in notes.before_training(config, self._corpus):
+            notes.tell(note)
+        loop.run()
+        return loop.validated
+
+
+@contextlib.contextmanager
+def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Launch]:
+    """Holds the folder for the block."""
+    folder.find_record()  # Refuses another program's folder before a lock is left in it.
+    # A notebook may have float64 on; a run is the same either way.
+    with jax.enable_x64(False), parallel.explained_failures(), contextlib.ExitStack() as stack:
+        parallel.on_primary(lambda: stack.enter_context(folder.lock()))
+        yield Launch(config, corpus, folder)
+
+
+def resolved(config: Config | str) -> Config:
+    """A checked copy, with its files found."""
+    config = checked(config) if isinstance(config, Config) else load_config(config)
+    config.data = sources.resolve(config.data)
+    config.model.vectors = pretrained.located(config.model.vectors)
+    return config
+
+
+def check_devices(config: Config) -> None:
+    """Says which devices will train, and refuses a batch that they cannot share."""
+    devices = parallel.device_count()
+    if config.batch_size % devices:
+        nearest = max(round(config.batch_size / devices), 1) * devices
+        raise UserError(
+            f"batch_size={config.batch_size} cannot be split evenly over {devices} devices. "
+            f"Use a multiple of {devices}, such as {nearest}."
+        )
+    notes.tell(parallel.describe())

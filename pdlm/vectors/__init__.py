@@ -1,0 +1,9 @@
+"""Static word vectors: training them, judging them, searching them and aligning them."""
+
+from pdlm.vectors._alignment import Alignment, align
+from pdlm.vectors._evaluation import evaluate
+from pdlm.vectors._plots import plot
+from pdlm.vectors._training import train
+from pdlm.vectors._vectors import Vectors, load
+
+__all__ = ["Alignment", "Vectors", "align", "evaluate", "load", "plot", "train"]

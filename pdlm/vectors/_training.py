@@ -1,0 +1,93 @@
+"""What `pdlm vectors train` does."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from pdlm import parallel
+from pdlm.config import WORD_VECTORS, Config
+from pdlm.data import vector_files
+from pdlm.data.corpus import Corpus, corpus_for
+from pdlm.errors import UserError
+from pdlm.runs.folder import VECTORS_FILE, RunFolder
+from pdlm.runs.word_table import of_words
+from pdlm.training import notes
+from pdlm.training.launch import Launch, check_devices, launched, resolved
+from pdlm.vectors._word2vec import Word2VecTask
+
+_FEW_STEPS = 100
+
+
+def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Trains word vectors, or continues the run that `workdir` holds, and writes `vectors.txt`.
+
+    Args:
+        config: A `Config`, or a name that `load_config` takes: `skipgram`, `cbow`, `ppmi_svd`.
+        workdir: The run folder.
+
+    Returns:
+        What `results.json` holds: `{"train": {"words": ..., "features": ..., "tokens": ...}}`.
+    """
+    config, folder = resolved(config), RunFolder(workdir)
+    kind, file = config.model.kind, folder.path / VECTORS_FILE
+    if kind not in WORD_VECTORS:
+        raise UserError(
+            f"model.kind={kind} is a language model. Use `pdlm train`, whose table the other "
+            "`pdlm vectors` commands can read, or --config=skipgram, cbow or ppmi_svd."
+        )
+    if file.exists() and not folder.find_record():
+        raise UserError(f"{file} is not from a pdlm run. Move it, or choose another --workdir.")
+    if kind != "counts":
+        check_devices(config)
+    corpus = corpus_for(config)
+    with launched(config, corpus, folder) as launch:
+        is_done = (kind == "counts" or launch.has_no_steps_left) and file.exists()
+        if is_done and (results := folder.find_results(["train"])):
+            notes.tell(f"The run in {folder.path} is finished.")
+            return results
+        table = _count(launch, corpus) if kind == "counts" else _predict(launch, folder)
+        words, matrix, _ = of_words(corpus.vocabulary, table)
+        tokens = len(corpus.splits["train"])
+        results = {"train": {"words": len(words), "features": matrix.shape[1], "tokens": tokens}}
+        parallel.on_primary(lambda: vector_files.write(file, words, matrix))
+        parallel.on_primary(lambda: folder.write_results(results))
+        return results
+
+
+def _predict(launch: Launch, folder: RunFolder) -> np.ndarray:
+    launch.train(Word2VecTask)
+    last = folder.checkpoints.best()
+    if last.progress.step < _FEW_STEPS and not launch.config.max_steps:
+        notes.tell(
+            f"Note: this text gave only {last.progress.step} steps, and vectors need about "
+            f"{_FEW_STEPS} to leave their random start. Raise epochs, in a new --workdir."
+        )
+    if not any(row["tokens_per_second"] for row in last.progress.rows):
+        raise _no_pairs(launch.config, "vectors.subsample, ")
+    return last.kept_params["tables"]["words"]
+
+
+def _count(launch: Launch, corpus: Corpus) -> np.ndarray:
+    from pdlm.vectors import _counting  # SciPy would delay the first step of the other models.
+
+    config = launch.config
+    launch.begin()
+    for note in notes.ignored_fields(config):
+        notes.tell(note)
+    try:
+        counts = _counting.cooccurrences(config, corpus)
+        if not counts.nnz or not (matrix := _counting.weighted(counts, config.vectors)).nnz:
+            raise _no_pairs(config, "")
+        notes.tell(f"Factorising {matrix.nnz:,} pairs of a word and a context.")
+        power = config.vectors.singular_power
+        return _counting.factorized(matrix, config.model.features, power, config.seed)
+    except MemoryError:
+        raise UserError("Out of memory. Raise data.min_count, or lower window.") from None
+
+
+def _no_pairs(config: Config, other_fields: str) -> UserError:
+    return UserError(
+        f"No two words of data.source={config.data.source} are left to learn from. Lower "
+        f"{other_fields}data.min_count={config.data.min_count}, or add lines of several words."
+    )

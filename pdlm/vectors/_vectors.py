@@ -1,0 +1,168 @@
+"""Words with their vectors."""
+
+import collections
+import difflib
+import functools
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pdlm.config import check_encoding
+from pdlm.data import vector_files
+from pdlm.data.vector_files import Matrix
+from pdlm.errors import UserError
+from pdlm.fields import POSITIVE, require
+from pdlm.runs.word_table import read_word_table
+
+PathLike = str | os.PathLike[str]
+
+_SIGNS = {"+": 1, "-": -1, "−": -1}
+_BLOCK_SCORES = 2**24
+
+
+class Vectors:
+    """A vector for each word, the most frequent words first.
+
+    >>> vectors = Vectors(["red", "car", "ferrari", "sky"], [[1, 0], [0, 1], [2, 2], [-1, 0]])
+    >>> [word for word, cosine in vectors.nearest("red + car")]
+    ['ferrari', 'sky']
+
+    Attributes:
+        words: The words, each once.
+        matrix: `[words, features]`, in float32 and read-only.
+        counts: Each word's training count, or `None` if that is not known.
+    """
+
+    def __init__(
+        self, words: Sequence[str], matrix: ArrayLike, counts: ArrayLike | None = None
+    ) -> None:
+        self.words, self.matrix = tuple(words), np.array(matrix, np.float32)
+        self.counts = None if counts is None else np.asarray(counts)
+        self.matrix.flags.writeable = False
+        if self.matrix.ndim != 2 or len(self.matrix) != len(self.words) or not self.matrix.size:
+            raise UserError(
+                f"A matrix of shape {self.matrix.shape} does not go with {len(self.words)} words. "
+                "Give one row of features for each word."
+            )
+        if self.counts is not None and self.counts.shape != (len(self.words),):
+            raise UserError(f"Give one count for each of the {len(self.words)} words, or none.")
+        self._rows = {word: row for row, word in enumerate(self.words)}
+        if len(self._rows) < len(self.words):
+            ((word, _),) = collections.Counter(self.words).most_common(1)
+            raise UserError(f"The word {word!r} has several vectors. Keep one.")
+        for row, word in enumerate(self.words):
+            if not word.isascii():
+                self._rows.setdefault(unicodedata.normalize("NFC", word), row)
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.words)
+
+    def __contains__(self, word: str) -> bool:
+        return word in self._rows or unicodedata.normalize("NFC", word) in self._rows
+
+    def __getitem__(self, word: str) -> Matrix:
+        """The word's vector. An unknown word is a `UserError` that offers near spellings."""
+        return self.matrix[self._row(word)]
+
+    def __repr__(self) -> str:
+        return f"<Vectors: {len(self):,} words, {self.matrix.shape[1]} features>"
+
+    def nearest(self, query: str, *, top: int = 10) -> list[tuple[str, float]]:
+        """The words with the highest cosine to a word or a sum, less the query's own.
+
+        Args:
+            query: Such as `king - man + woman`, with spaces around the signs. Each word
+                counts at unit length.
+            top: How many to give.
+        """
+        require("top", top, POSITIVE)
+        signs, rows = zip(*self._terms(query), strict=True)
+        cosines = self._unit @ unit_rows(np.array(signs, np.float32) @ self._unit[list(rows)])
+        order = np.argsort(-cosines, kind="stable")[: top + len(rows)]
+        return [(self.words[i], float(cosines[i])) for i in order if i not in rows][:top]
+
+    def save(self, path: PathLike, *, header: bool = True) -> None:
+        """Writes word2vec's text format, or its binary one if the name ends in `.bin`.
+
+        Args:
+            path: A further `.gz`, `.bz2` or `.xz` compresses the file.
+            header: False leaves out the line of sizes, which is GloVe's format.
+        """
+        vector_files.write(Path(path).expanduser(), self.words, self.matrix, header=header)
+
+    @functools.cached_property
+    def _unit(self) -> Matrix:
+        return unit_rows(self.matrix)
+
+    def _row(self, word: str) -> int:
+        if word in self:
+            return self._rows[word if word in self._rows else unicodedata.normalize("NFC", word)]
+        near = [other for other in self.words if other.lower() == word.lower()]
+        near += difflib.get_close_matches(word, self.words)
+        hint = f"Did you mean {' or '.join(map(repr, list(dict.fromkeys(near))[:3]))}?"
+        if not near:
+            hint = f"No spelling among the {len(self):,} words is near it."
+        if set(word[1:]) & set("+-") or word[:1] in _SIGNS:
+            hint += " In a sum, put spaces around each + and -."
+        raise UserError(f"{word!r} has no vector. {hint}")
+
+    def _terms(self, query: str) -> list[tuple[int, int]]:
+        """Signs and rows. A sign where a word is due is that word."""
+        if query in self:
+            return [(1, self._row(query))]
+        parts = [part for part in query.replace("\t", " ").split(" ") if part]
+        if len(parts) % 2:
+            parts.insert(0, "+")
+        if not parts or not _SIGNS.keys() >= set(parts[::2]):
+            raise UserError(
+                f"query={query!r} is not valid: give a word, or a sum such as "
+                "'king - man + woman', with spaces around the signs."
+            )
+        return [(_SIGNS[s], self._row(w)) for s, w in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def load(path: PathLike, *, limit: int | None = None, encoding: str = "utf-8") -> Vectors:
+    """Opens a vector file, or the vectors of a run folder: a language model's input table too.
+
+    Args:
+        path: A file is word2vec's text or binary, GloVe's or fastText's `.vec`, compressed or not.
+        limit: Reads only the first words, which are the most frequent.
+        encoding: That of a text file which is not plainly Unicode.
+    """
+    require("limit", 1 if limit is None else limit, POSITIVE)
+    check_encoding(encoding, "encoding")
+    return Vectors(*read_word_table(Path(path).expanduser(), limit=limit, encoding=encoding))
+
+
+def as_vectors(vectors: Vectors | PathLike) -> Vectors:
+    return vectors if isinstance(vectors, Vectors) else load(vectors)
+
+
+def unit_rows(matrix: np.ndarray) -> Matrix:
+    """Each row at length 1, but for a row of zeros."""
+    lengths = np.sqrt(np.einsum("...d,...d->...", matrix, matrix, dtype=float))[..., None]
+    return np.divide(matrix, np.where(lengths > 0, lengths, 1), out=np.empty(matrix.shape, "f4"))
+
+
+def product_blocks(queries: Matrix, table: Matrix) -> Iterator[tuple[slice, Matrix]]:
+    """`queries @ table.T`, some rows at a time."""
+    size = max(_BLOCK_SCORES // len(table), 1)
+    for start in range(0, len(queries), size):
+        yield slice(start, start + size), queries[start : start + size] @ table.T
+
+
+def folded(word: str) -> str:
+    """What two spellings share if they differ only in case or in how accents are encoded."""
+    return unicodedata.normalize("NFC", word.casefold())
+
+
+def rows_in_any_case(vectors: Vectors) -> dict[str, int]:
+    """By `folded` word, the row of its most frequent spelling."""
+    return {folded(vectors.words[row]): row for row in reversed(range(len(vectors)))}

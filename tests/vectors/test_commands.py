@@ -1,0 +1,85 @@
+"""`pdlm vectors`: what it prints, what it writes, and what it refuses."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import pdlm
+
+
+@pytest.fixture
+def here(counted, topics, tmp_path, monkeypatch):
+    shutil.copytree(counted, tmp_path / "run")
+    shutil.copy(topics, tmp_path / "topics.txt")
+    (tmp_path / "pairs").write_text("a0 a1 9\nb0 b1 9\na0 b1 1\nb0 c1 1\nzebra a0 5\n")
+    (tmp_path / "same").write_text("".join(f"{w}{i} {w}{i}\n" for w in "abc" for i in range(9)))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_run_and_its_exported_file_give_the_same_answers(here, cli):
+    assert cli("vectors", "export", "--workdir=run", "--output=out.bin.gz")[0] == 0
+    for source in ("--workdir=run", "--vectors=out.bin.gz"):
+        out = cli("vectors", "evaluate", source, "--similarity=pairs")[1]
+        assert "all 4 of 5 0.894" in " ".join(out.split())  # 2/√5, as the scores are tied in pairs
+        (found,) = json.loads(cli("vectors", "nearest", source, "--query=a0 + a1", "--json")[1])
+        assert [near["word"][0] for near in found["nearest"]][:8] == ["a"] * 8
+
+
+def test_a_language_models_table_is_vectors_too(trained):
+    vectors, model = pdlm.vectors.load(trained), pdlm.load(trained)
+    assert set(model.words) - set(vectors) == {"<eos>", "<unk>"}
+    np.testing.assert_array_equal(vectors["café"], model.embeddings[model.words.index("café")])
+
+
+def test_a_plot_takes_any_word_as_text(tmp_path):
+    words = [r"$\frac$", "<b>", "語"]
+    pdlm.vectors.plot(pdlm.vectors.Vectors(words, np.eye(3)), words, tmp_path / "plot.svg")
+    drawn = (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    assert r"$\frac$" in drawn and "<b>" not in drawn
+
+
+def test_align_writes_both_languages_and_a_plot(here, cli):
+    flags = ["--source=run", "--target=run/vectors.txt", "--dictionary=same", "--test=same"]
+    status, out, err = cli("vectors", "align", *flags, "--output=aligned")
+    assert status == 0 and "27 of 27 pairs" in out and "flatters" in err
+    source, target = (pdlm.vectors.load(f"aligned/{name}.txt") for name in ("source", "target"))
+    np.testing.assert_allclose(source.matrix, target.matrix, atol=1e-4)
+    assert (here / "aligned" / "alignment.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
+    flags = ["--workdir=grid", "--config=ppmi_svd", "--config.data.source=topics.txt"]
+    assert cli("sweep", *flags, "--grid=window=1,2", "--grid=seed=0,1")[0] == 0
+    out = cli("vectors", "evaluate", "--workdir=grid", "--similarity=pairs")[1]
+    assert "counts, window=2 2 4 of 5 0.894 ± 0.000" in " ".join(out.split())
+    assert "pdlm vectors evaluate" in cli("report", "--workdir=grid")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("vectors neerest", "Did you mean nearest?"),
+        ("vectors nearest --workdir=run --query=A1", "Did you mean 'a1'"),
+        ("vectors nearest --workdir=run --query=a1+a2", "put spaces around"),
+        ("vectors nearest --query=a1", "Give either --workdir"),
+        ("vectors nearest --vectors=missing --query=a1", "Cannot read missing"),
+        ("vectors nearest --vectors=topics.txt --query=a1", "topics.txt, line 1"),
+        ("vectors evaluate --workdir=run", "nothing to score"),
+        ("vectors evaluate --workdir=run --analogies=pairs", "pairs, line 1: expected four words"),
+        ("vectors plot --workdir=run --words=a1,a2 --output=plot.doc", "one of .png"),
+        ("vectors export --workdir=run --output=run/vectors.txt", "would be lost"),
+        ("vectors align --source=run --target=run --dictionary=topics.txt", "topics.txt, line 1"),
+        ("vectors train --workdir=new --config=tiny", "is a language model"),
+        ("vectors train --workdir=run --config=run/config.json --config.window=2", "window=2 (was"),
+        ("train --workdir=new --config=cbow", "pdlm vectors train"),
+        ("generate --workdir=run", "holds word vectors"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_changes_nothing(here, counted, cli, arguments, message):
+    status, out, err = cli(*arguments.split())
+    assert (status, out) == (1, "") and message in err.splitlines()[-1]
+    assert (here / "run/vectors.txt").read_bytes() == (counted / "vectors.txt").read_bytes()
+    assert not (here / "new").exists()

@@ -1,0 +1,80 @@
+"""Count vectors, against loops over the text and dense algebra."""
+
+import collections
+import itertools
+import math
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pdlm
+from pdlm.config import VectorsConfig
+from pdlm.data.corpus import corpus_for
+from pdlm.vectors import _counting
+
+LINES = st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=9), min_size=1, max_size=5)
+
+
+def counts_of(path, fields):
+    config = pdlm.load_config("ppmi_svd", {"data.source": path, "data.min_count": 1} | fields)
+    corpus = corpus_for(config)
+    return _counting.cooccurrences(config, corpus), corpus.vocabulary.words
+
+
+@given(LINES, st.sampled_from([1, 2, 4, None]))
+def test_counts_are_those_of_a_loop(tmp_path_factory, lines, window):
+    path = tmp_path_factory.mktemp("text") / "text"
+    path.write_text("".join(" ".join(line) + "\n" for line in lines))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_counting, "_BLOCK", 3)
+        fields = {"window": window} if window else {"vectors.contexts": "sentence"}
+        counts, words = counts_of(path, fields)
+    expected = collections.Counter(
+        (line[i], line[j])
+        for line in lines
+        for i, j in itertools.permutations(range(len(line)), 2)
+        if abs(i - j) <= (window or math.inf)
+    )
+    assert {(words[i], words[j]): n for (i, j), n in counts.todok().items()} == expected
+
+
+def test_an_arc_is_a_context_with_its_relation_and_direction(tmp_path):
+    sentences = [("cats", "nsubj"), ("dogs", "nsubj"), ("nights", "obl")]
+    (tmp_path / "a.conllu").write_text(
+        "".join(
+            f"1\t{word}\t_\t_\t_\t_\t2\t{relation}\t_\t_\n2\tsleep\t_\t_\t_\t_\t0\troot\t_\t_\n\n"
+            for word, relation in sentences
+        )
+    )
+    counts, words = counts_of(tmp_path / "a.conllu", {"vectors.contexts": "dependency"})
+    rows = counts.toarray()[[words.index(w) for w in ("cats", "dogs", "nights", "sleep")]]
+    assert (rows @ rows.T).tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 3]]
+
+
+@pytest.mark.parametrize("weighting", ["raw", "pmi", "ppmi"])
+def test_weights_by_hand(weighting):
+    counts = scipy.sparse.csr_array([[15.0, 1], [1, 0]])
+    # Contexts are seen 16 times and once, which smoothing makes 8/9 and 1/9.
+    pmi = np.log([[15 / 16 * 9 / 8, 1 / 16 * 9], [9 / 8, 1]])
+    expected = {"raw": counts.toarray(), "pmi": pmi, "ppmi": np.maximum(pmi, 0)}[weighting]
+    found = _counting.weighted(counts, VectorsConfig(weighting=weighting))
+    np.testing.assert_allclose(found.toarray(), expected)
+
+
+@pytest.mark.parametrize("features", [3, 50])
+def test_the_factors_are_numpys(features):
+    matrix = scipy.sparse.random_array((40, 30), density=0.3, random_state=0).tocsr()
+    left, values, _ = np.linalg.svd(matrix.toarray(), full_matrices=False)
+    found = _counting.factorized(matrix, features, 0.5, 0)
+    assert found.shape == (40, features)
+    expected = (left * values)[:, :features] @ left[:, :features].T
+    np.testing.assert_allclose(found @ found.T, expected, atol=1e-4)
+
+
+def test_ppmi_over_100_000_words_stays_sparse(tmp_path):
+    (tmp_path / "text").write_text(" ".join(f"w{i}" for i in range(100_000)))
+    counts, _ = counts_of(tmp_path / "text", {"window": 1})
+    assert _counting.weighted(counts, VectorsConfig()).nnz == 2 * 99_999
