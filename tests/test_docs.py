@@ -1,6 +1,6 @@
 """Every command and code block of the README and the docs runs."""
 
-import os
+import io
 import re
 import shlex
 import shutil
@@ -21,12 +21,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def commands(script):
+    lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
+    return [line[1:] for line in lines if line]
+
+
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     for name in ("README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
 def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
@@ -42,13 +46,16 @@ def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
     assert status == 0 and out.split()[:6] == shown.split()[:6]
 
 
-def test_the_readmes_commands(clone):
-    script = blocks(ROOT / "README.md", "sh")[1]
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Perplexity") == 2 and "\tsmall" in done.stdout
+def test_the_readmes_commands(clone, cli, monkeypatch):
+    printed = ""
+    for line in commands(blocks(ROOT / "README.md", "sh")[1]):
+        if "|" in line:
+            text, _, _, *line = line
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        status, out, err = cli(*line)
+        assert status == 0, err
+        printed += out
+    assert printed.count("Perplexity") == 2 and "\tsmall" in printed
 
 
 def test_the_readmes_studies(clone, cli, monkeypatch):
@@ -56,12 +63,17 @@ def test_the_readmes_studies(clone, cli, monkeypatch):
     monkeypatch.setattr("pdlm.study.sweep.work", lambda folder: None)
     monkeypatch.setattr("pdlm.study.search._search", lambda *arguments: {})
     monkeypatch.setattr("pdlm.study.estimate.Estimator.seconds", lambda *arguments: 60)
-    (script,) = blocks(ROOT / "README.md", "sh")[2:]
-    lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
-    done = [cli(*line[1:], *["--json"] * (line[1] == "search")) for line in lines if line]
+    lines = commands(blocks(ROOT / "README.md", "sh")[2])
+    done = [cli(*line, *["--json"] * (line[0] == "search")) for line in lines]
     assert [status for status, _, _ in done] == [0] * 4
     assert "6 pending" in done[0][1] and "51 runs to go: about 51.0 min" in done[3][1]
     assert Path("runs/grid/report/index.html").exists()
+
+
+def test_the_readmes_vectors(clone, cli):
+    (script,) = blocks(ROOT / "README.md", "sh")[3:]
+    assert [cli(*line)[0] for line in commands(script)] == [0] * 3
+    assert Path("runs/words.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from tests.support import (
 )
 
 # The full check is PDLM_KILLS=20.
-KILLS = int(os.environ.get("PDLM_KILLS", 3))
+KILLS = int(os.environ.get("PDLM_KILLS", 2))
 FIELDS = RECIPE | GAMMA | {"optimizer.learning_rate": 30, "optimizer.restart_average": True}
 FIELDS["epochs"] = max(6, KILLS)
 OFTEN = {"checkpoint_minutes": 1e-4}

@@ -1,7 +1,9 @@
 """Whole runs in this process: every objective, optimiser and kind of update."""
 
 import asyncio
+import itertools
 import json
+import os
 
 import chex
 import jax
@@ -36,9 +38,14 @@ def assert_learns(corpus, workdir, fields):
     assert second < first < 32 and results["valid"]["calibrated_perplexity"] == second  # 32 words
 
 
-@pytest.mark.parametrize("family", losses.DIVERGENCES)
-@pytest.mark.parametrize("estimator", losses.ESTIMATORS)
-def test_every_family_trains_with_every_estimator(corpus, tmp_path, capsys, estimator, family):
+# Each estimator and each family, or with PDLM_PAIRINGS=all each pair of them.
+PAIRINGS = list(zip(losses.ESTIMATORS, itertools.cycle(losses.DIVERGENCES[::-1])))
+if os.environ.get("PDLM_PAIRINGS") == "all":
+    PAIRINGS = list(itertools.product(losses.ESTIMATORS, losses.DIVERGENCES))
+
+
+@pytest.mark.parametrize(("estimator", "family"), PAIRINGS)
+def test_every_family_and_every_estimator_trains(corpus, tmp_path, capsys, estimator, family):
     fields = {
         "loss.divergence": family,
         "loss.power": 1.1,

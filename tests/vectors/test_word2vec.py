@@ -106,11 +106,11 @@ def test_the_loss_of_spans_is_the_sum_over_their_pairs(estimator, divergence, pe
     objective = Objective.from_config(loss, "float32")
 
     @jax.jit
-    def ours(key):
+    def ours(key, table, bias):
         drawn = objective.draw(q, Keys(jax.random.split(key, 3)), targets, previous)
         return drawn.samples, objective.loss(hidden, table, bias, drawn, weights, 1.3)
 
-    samples, (total, count) = jax.device_get(ours(jax.random.key(0)))
+    samples, (total, count) = jax.device_get(ours(jax.random.key(0), table, bias))
     rows, times, offsets = np.argwhere(weights).T
     logits, labels = hidden[rows, times] @ table.T + bias, targets[rows, times + offsets]
     if estimator == "exact":
@@ -125,7 +125,7 @@ def test_the_loss_of_spans_is_the_sum_over_their_pairs(estimator, divergence, pe
         each = jax.jit(getattr(losses, f"{estimator}_loss"), static_argnames="divergence")(
             next(scores)[:, 0], next(scores), divergence=divergence, **options
         )
-    assert (total, count) == pytest.approx((each.sum(), len(labels)), rel=1e-5)
+    assert (total, count) == pytest.approx((float(each.sum()), len(labels)), rel=1e-5)
 
 
 def assert_finds_the_topics(workdir):
