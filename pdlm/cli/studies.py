@@ -1,5 +1,7 @@
 """The commands that work on many runs."""
 
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
@@ -36,10 +38,11 @@ def _sweep(flags: FlagValues) -> None:
     else:
         print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
     if not flags.dry_run:
+        workdir = shlex.quote(flags.workdir)
         if study_tables.has_only_vectors(runs):
-            say(f"For their scores, run: pdlm vectors evaluate --workdir={flags.workdir} ...")
+            say(f"For their scores, run: pdlm vectors evaluate --workdir={workdir} ...")
         else:
-            say(f"For tables and figures, run: pdlm report --workdir={flags.workdir}")
+            say(f"For tables and figures, run: pdlm report --workdir={workdir}")
         if failed := [run for run in runs if run["status"] == "failed"]:
             raise UserError(
                 f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
@@ -59,6 +62,8 @@ def _search(flags: FlagValues) -> None:
         seeds=flags.seeds,
     )
     print(to_json(found) if flags.json else study_tables.search(found))
+    if found.get("confirmation"):
+        say(f"The winning trial's folder is {Path(flags.workdir, 'runs', found['winner']['name'])}")
 
 
 def _report(flags: FlagValues) -> None:
@@ -67,10 +72,14 @@ def _report(flags: FlagValues) -> None:
 
 def _given_config(flags: FlagValues, study: str | None = None) -> "Config | None":
     """The config that the flags describe, or `None` if they leave it to the folder."""
+    from pdlm.study.folder import StudyFolder
     from pdlm.study.named import config_for
+    from pdlm.study.points import changed
 
     overrides = overrides_from(flags)
     name = flags.config if flags["config"].present else None
+    if name is None and overrides and (stored := StudyFolder(flags.workdir).find_plan()):
+        return changed(stored.base, overrides)
     return config_for(study, name, overrides) if overrides or name is not None else None
 
 

@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,7 +90,8 @@ class Checkpoints:
         try:
             with files.atomically(self.path(progress.step)) as scratch, _orbax() as orbax:
                 scratch.mkdir()
-                orbax.save(scratch.absolute() / "state", traverse_util.unflatten_dict(arrays))
+                with _without_wildcards(scratch.absolute()) as plain:
+                    orbax.save(plain / "state", traverse_util.unflatten_dict(arrays))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             cause = re.search(
                 "No space left on device|Disk quota exceeded|File too large|Permission denied",
@@ -179,6 +181,17 @@ def _checksum(arrays: dict[tuple[str, ...], np.ndarray]) -> int:
             np.ascontiguousarray(arrays[path]).data, zlib.crc32("/".join(path).encode(), checksum)
         )
     return checksum
+
+
+@contextlib.contextmanager
+def _without_wildcards(folder: Path) -> Iterator[Path]:
+    """A path to the folder. Orbax reads its own as a pattern, and would miss half of its files."""
+    if "[" not in str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "link")).symlink_to(folder)
+        yield link
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,6 +63,8 @@ def search(
     kept = (stored.search or {}) if stored else {}
     options = Options(**kept | {name: x for name, x in given.items() if x is not None})
     options.check(base)
+    if kept:
+        _check_extends(options, Options(**kept), folder)
     if cap is not None and options.bucket is None:
         raise UserError(
             f"cap={cap} limits a search for a bucket. Give --bucket too, or drop --cap."
@@ -76,6 +79,21 @@ def search(
         with folder.changing(plan) as saved:
             saved.base, saved.search = plan.base, plan.search
         return _search(folder, trials, target, options, base.loss.estimator)
+
+
+def _check_extends(options: Options, stored: Options, folder: StudyFolder) -> None:
+    """Refuses options that would replace the stored search's trials and verdict."""
+    new, old = (json.loads(json.dumps(dataclasses.asdict(one))) for one in (options, stored))
+    changes = [
+        f"{name}={new[name]} (was {old[name]})"
+        for name in new
+        if new[name] != old[name] and not (name in ("budget", "seeds") and new[name] > old[name])
+    ]
+    if changes:
+        raise UserError(
+            f"The search in {folder.path} was started with other options: {', '.join(changes)}. "
+            "Choose a new --workdir; only budget and seeds may grow."
+        )
 
 
 def _search(

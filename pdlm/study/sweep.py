@@ -70,6 +70,8 @@ def sweep(
     # A copy first, so that a mistake leaves no folder behind.
     plan = extend(copy.deepcopy(stored) or Plan(base))
     _describe(plan, wanted)
+    if wanted and not rates and (plan.followers or plan.released):
+        say(f"Note: new points take {points.RATE} as it is set. To tune it, give --rates again.")
     if dry_run:
         return _estimated(folder, plan)
     with folder.changing(Plan(base)) as plan:
@@ -108,6 +110,9 @@ def _describe(plan: Plan, wanted: Sequence[points.Fields]) -> None:
     varies_power = len({str(fields.get("loss.power")) for fields in wanted}) > 1
     if varies_power and all(config.loss.divergence == "kl" for config in configs):
         say("Note: kl has no power, so it runs once. Add --grid=loss.divergence=alpha,beta,gamma.")
+    has_family = any(fields.get("loss.divergence", "kl") != "kl" for fields in wanted)
+    if has_family and not plan.has_powers:
+        say("Note: a family at power 1 is kl, which runs once. Add --grid=loss.power=0.9,1.1.")
     if "figure1" in plan.studies and corpora in ("ptb", "wikitext2"):
         say(f"Note: figure1 is about rare words, which {corpora} lacks. Try another data.source.")
 

@@ -27,7 +27,7 @@ def work(folder: StudyFolder) -> None:
             claim = _run_one(folder, plan, left)
         if claim is Claim.MINE:
             continue
-        if claim is Claim.HELD and not plan.followers:
+        if claim is Claim.HELD and not (left and plan.followers):
             return
         if not told:
             say("Waiting for other workers' runs to end, or for their claims to expire.")
@@ -36,10 +36,12 @@ def work(folder: StudyFolder) -> None:
 
 
 def release_followers(folder: StudyFolder) -> Plan:
-    """The plan, after giving their rate to the runs whose trials have all ended."""
+    """The plan, after giving their rate to the runs whose trials all have a result."""
 
     def is_ready(plan: Plan, trials: list[str]) -> bool:
-        return all(folder.is_settled(point) for point in plan.points if point.name in trials)
+        # A failed trial has none: its followers wait for `--retry`.
+        statuses = {folder.status(point) for point in plan.points if point.name in trials}
+        return statuses <= {"finished", "diverged"}
 
     plan = folder.plan()
     if not any(is_ready(plan, follower.trials) for follower in plan.followers):

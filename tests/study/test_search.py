@@ -142,6 +142,7 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
     status, out, _ = cli(*flags[:2])
     assert status == 0 and "fresh seeds" in out and "best temperature" in out
     assert set(splits) == {"valid"}
+    assert "bucket=0 (was -1)" in cli(*flags[:2], "--bucket=0", "--budget=3")[2]
 
     before, found = len(splits), pdlm.search(None, tmp_path)
     assert len(splits) == before and found["steps"] == 2 * 24

@@ -100,6 +100,24 @@ def test_other_seeds_take_each_objectives_best_rate(corpus, tmp_path, pretended)
     assert len(pdlm.sweep(None, tmp_path)) == 9 and ran() == []
 
 
+def test_seeds_wait_for_failed_trials_to_be_retried(corpus, tmp_path, pretended, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("pdlm.study.kinds.train", lambda config, workdir: 1 / 0)
+        runs = pdlm.sweep(small_config(corpus), tmp_path, grid={"seed": [0, 1]}, rates=[9, 0.01])
+    assert [run["status"] for run in runs] == ["failed"] * 2
+    runs = pdlm.sweep(None, tmp_path, retry=True)
+    assert [run["status"] for run in runs] == ["diverged", "finished", "finished"]
+
+
+def test_fields_without_a_preset_apply_to_the_stored_config(corpus, tmp_path, pretended, cli):
+    pdlm.sweep(small_config(corpus), tmp_path, grid=POWERS)
+    assert cli("sweep", f"--workdir={tmp_path}", "--config.epochs=2")[0] == 0
+    assert (
+        "settings: epochs=3 (was 2)."
+        in cli("sweep", f"--workdir={tmp_path}", "--config.epochs=3")[2]
+    )
+
+
 def test_a_moved_corpus_is_accepted_and_a_changed_one_is_not(corpus, tmp_path, pretended):
     pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid=POWERS)
     moved = shutil.copytree(corpus, tmp_path / "moved")

@@ -165,6 +165,12 @@ def test_changed_fields_and_changed_text_are_refused_by_name(run_copy, tmp_path)
     assert len(metrics(run_copy)) == 4
 
 
+def test_a_folders_name_may_look_like_a_pattern(run_copy):
+    workdir = run_copy.rename(run_copy.with_name("[a]*?"))
+    pdlm.train(pdlm.load_config(workdir / "config.json", {"epochs": 4}), workdir)
+    assert latest(workdir).progress.epoch == 4
+
+
 def test_a_second_process_is_refused(run_copy):
     with RunFolder(run_copy).lock():
         process = start(["train", f"--workdir={run_copy}", f"--config={run_copy / 'config.json'}"])

@@ -46,7 +46,7 @@ def learning(setting: Setting, estimator: str) -> Plot:
 def counterpart(setting: Setting, estimator: str) -> Plot:
     """The paper's Figure 5."""
     shown = families(setting.of(estimator))
-    figure, grid = style.panels(["validation perplexity"], shown, "epoch", share_y="none")
+    figure, grid = style.panels(["counterpart perplexity"], shown, "epoch", share_y="none")
     for column, group, look in _lines(setting, estimator):
         own = series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
         draw(grid[0, column], own, look)
@@ -56,14 +56,17 @@ def counterpart(setting: Setting, estimator: str) -> Plot:
         style.log_scale(axes)
     grid[0, 0].plot([], [], ":", color="grey", label="raw perplexity")
     style.legend(figure)
-    caption = "Each objective's counterpart perplexity, as in the paper's Figure 5."
+    caption = (
+        "Each objective's counterpart perplexity on validation, as in the paper's Figure 5. Two "
+        "objectives' cannot be compared."
+    )
     return Plot(f"counterpart-{estimator}", f"Counterparts by epoch, {estimator}", caption, figure)
 
 
 def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, dict[str, Any]]]:
     """For each family's panel its powers, then kl."""
     groups = setting.of(estimator)
-    colours = style.power_colours([g.objective.power for g in groups if g.objective.family != "kl"])
+    colours = style.power_colours(setting.powers(estimator))
     for column, family in enumerate(families(groups)):
         for group in setting.of(estimator, family) if family != "kl" else []:
             power = group.objective.power

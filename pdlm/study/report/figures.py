@@ -77,7 +77,7 @@ def buckets(setting: Setting, estimator: str) -> Plot:
     kl = setting.kl(estimator) if shown != ["kl"] else None
     labels = [f"{name}{' minus kl' * bool(kl)}, nats" for name in ("raw", "calibrated")]
     figure, grid = style.panels(labels, shown, "bucket, from frequent to rare words", share_y="all")
-    colours = style.power_colours([g.objective.power for g in groups if g.objective.family != "kl"])
+    colours = style.power_colours(setting.powers(estimator))
     for (row, column), axes in np.ndenumerate(grid):
         own = [group for group in groups if group.objective.family == shown[column]]
         width = 0.8 / len(own)
@@ -134,8 +134,8 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     style.legend(figure)
     caption = (
-        "Raw validation cross-entropy. The line is kl read at other temperatures T: a point on it "
-        f"does no more than a temperature, and one below it does. {_BARS}"
+        "Raw validation cross-entropy. The line is kl read at other temperatures T. Only a point "
+        f"below the line does more than a temperature. {_BARS}"
     )
     return Plot("frequent-rare", "Frequent against rare words", caption, figure)
 

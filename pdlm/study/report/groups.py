@@ -103,6 +103,9 @@ class Setting:
             if its_estimator == estimator and family in (None, its_family)
         ]
 
+    def powers(self, estimator: str) -> list[float]:
+        return [g.objective.power for g in self.of(estimator) if g.objective.family != "kl"]
+
     def kl(self, estimator: str) -> Group | None:
         """The baseline for that estimator, if it has results."""
         group = self.groups.get(Objective(estimator, "kl", 1.0))
@@ -169,12 +172,21 @@ def rate_scores(by_rate: dict[float, list[Run]]) -> dict[float, float]:
         rate: {run.config.seed: _monitored(run) for run in runs if run.status in _ENDED}
         for rate, runs in by_rate.items()
     }
-    ended = {rate: by_seed for rate, by_seed in ended.items() if by_seed}
+    # Two rates that have no seed in common cannot be compared.
+    first = max(
+        sorted({s for own in ended.values() for s in own}),
+        key=partial(_rates_with, ended),
+        default=0,
+    )
+    ended = {rate: by_seed for rate, by_seed in ended.items() if first in by_seed}
     shared = set.intersection(*map(set, ended.values())) if ended else set()
     return {
-        rate: estimate(by_seed[seed] for seed in shared or by_seed).mean
-        for rate, by_seed in ended.items()
+        rate: estimate(by_seed[seed] for seed in shared).mean for rate, by_seed in ended.items()
     }
+
+
+def _rates_with(ended: dict[float, dict[int, float]], seed: int) -> int:
+    return sum(seed in by_seed for by_seed in ended.values())
 
 
 def _monitored(run: Run) -> float:

@@ -21,6 +21,7 @@ def summary(contents: Contents) -> Iterator[str]:
     yield "Runs: " + ", ".join(f"{n} {status}" for status, n in counts.items() if n) + "."
     if contents.kind == "search":
         yield (contents.search or {}).get("summary") or "The search has not finished."
+        yield "The results below the search's own tables are those of the trials' one seed."
     if contents.studies:
         yield f"Study: {', '.join(contents.studies)}."
     if "figure4" in contents.studies:
@@ -77,6 +78,7 @@ def record(run: Run) -> dict[str, Any]:
     last = run.rows[-1] if run.rows else {}
     row: dict[str, Any] = {"name": run.name, "status": run.status, "error": run.error}
     row |= {key: last.get(key) for key in ("epoch", "step", "tokens_per_second")}
+    row["best_step"] = run.valid and run.valid["step"]
     for split, result in (("valid", run.valid), ("test", run.test)):
         row |= {
             f"{split}_{kind}": result and scores.perplexity(result, kind)

@@ -38,7 +38,11 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
     contents = runs.read(workdir)
     for run in contents.runs:
         kinds.require_validation(run.config, "A report")
-    settings = groups.settings(contents.runs)
+    # Only a search's first seed has every objective; the others are in its confirmation.
+    is_search = contents.kind == "search"
+    settings = groups.settings(
+        r for r in contents.runs if not is_search or r.config.seed == contents.runs[0].config.seed
+    )
     problems = [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
     comparisons = noise.comparisons(settings)
     # Where only the noise varies, a setting has nothing to add to its comparison.
@@ -144,6 +148,10 @@ def _replace(folder: Path, written: dict[str, bytes]) -> None:
     before = set()
     with contextlib.suppress(OSError, ValueError, TypeError):
         before = set(json.loads((folder / _MANIFEST).read_bytes()))
+    if foreign := [name for name in written if (folder / name).exists() and not before]:
+        raise UserError(f"{folder / foreign[0]} is not from a report. Choose another --output.")
+    # First too, so that a report which is cut short is still known as one.
+    files.write_json(folder / _MANIFEST, sorted({*before, *written}))
     for name, content in written.items():
         files.write_bytes(folder / name, content)
     for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:

@@ -130,6 +130,13 @@ def test_one_unfinished_run_has_its_results_so_far(run_copy):
     assert len(list(figures.plots(setting_of(run_copy)))) == 5
 
 
+def test_a_users_page_is_not_replaced(swept, no_figures):
+    (swept / "index.html").write_text("mine")
+    with pytest.raises(pdlm.UserError, match="is not from a report"):
+        pdlm.report(swept, swept)
+    assert (swept / "index.html").read_text() == "mine"
+
+
 def test_a_new_report_removes_only_the_last_ones_files(swept, no_figures):
     folder = pdlm.report(swept).parent
     (folder / "tables" / "mine.tex").write_text("mine")
