@@ -1,6 +1,5 @@
 """The commands for word vectors."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,8 +58,7 @@ def _nearest(flags: FlagValues) -> None:
 
 
 def _plot(flags: FlagValues) -> None:
-    words = re.findall(r"[^ ,\t\n]+", flags.words)
-    pdlm.vectors.plot(_load(flags, _path(flags)), words, flags.output)
+    pdlm.vectors.plot(_load(flags, _path(flags)), flags.words, flags.output)
     print(flags.output)
 
 
@@ -72,9 +70,11 @@ def _export(flags: FlagValues) -> None:
 
 def _align(flags: FlagValues) -> None:
     names = ("source.txt", "target.txt", "alignment.png")
-    written = [Path(flags.output, name) for name in names] if flags.output else []
+    written = [Path(flags.output, name).expanduser() for name in names] if flags.output else []
     for path in written:
         _refuse_to_replace(path, [flags.source, flags.target, flags.dictionary, flags.test])
+        if path.exists() and not written[-1].exists():
+            raise UserError(f"{path} is not from an alignment, and would be lost. Change --output.")
     alignment = pdlm.vectors.align(
         _load(flags, flags.source),
         _load(flags, flags.target),
@@ -85,7 +85,8 @@ def _align(flags: FlagValues) -> None:
     )
     print(to_json(alignment.result) if flags.json else vector_tables.alignment(alignment.result))
     writers = (alignment.source.save, alignment.target.save, alignment.plot)
-    for write, path in zip(writers, written, strict=False):
+    # The plot first, since it is what marks the folder as an alignment's.
+    for write, path in reversed(list(zip(writers, written, strict=False))):
         write(path)
         say(f"Wrote {path}.")
 
@@ -101,9 +102,11 @@ def _load(flags: FlagValues, path: str) -> "Vectors":
 
 
 def _refuse_to_replace(output: str | Path, inputs: list[str | None]) -> None:
-    given = [Path(path).expanduser().resolve() for path in inputs if path]
-    if Path(output).expanduser().resolve() in [*given, *(path / "vectors.txt" for path in given)]:
+    path, *given = (Path(one).expanduser().resolve() for one in [output, *inputs] if one)
+    if path in given:
         raise UserError(f"{output} is one of the inputs, and would be lost. Change --output.")
+    if path.name == "vectors.txt" and (path.parent / "vocabulary.json").exists():
+        raise UserError(f"{output} is a run's result, and would be lost. Change --output.")
 
 
 ALL = [

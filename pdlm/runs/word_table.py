@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pdlm.config import WORD_VECTORS
 from pdlm.data import vector_files
-from pdlm.data.vector_files import Matrix
+from pdlm.data.vector_text import Matrix
 from pdlm.data.vocabulary import Vocabulary
 from pdlm.errors import UserError
 from pdlm.runs.folder import VECTORS_FILE, RunFolder

@@ -54,7 +54,7 @@ def before_training(config: Config, corpus: Corpus) -> Iterator[str]:
     if config.model.kind in LANGUAGE_MODELS:
         yield from _on_language_models(config, corpus)
     if loss.estimator == "self_normalized":
-        yield "Note: self_normalized is unbounded below. If validation worsens, raise loss.samples."
+        yield "Note: self_normalized is unbounded below. If the model worsens, raise loss.samples."
     if loss.estimator == "nce" and not config.model.unigram_bias:
         yield "Note: nce starts slowly from unnormalised scores. Try model.unigram_bias=true."
     if loss.divergence == "kl" and loss.power != 1:

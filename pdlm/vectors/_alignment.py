@@ -13,7 +13,7 @@ import numpy as np
 from pdlm.config import check_encoding
 from pdlm.console import say
 from pdlm.data import word_lists
-from pdlm.data.vector_files import Matrix
+from pdlm.data.vector_text import Matrix
 from pdlm.errors import UserError
 from pdlm.fields import NOT_NEGATIVE, require
 from pdlm.vectors import _plots
@@ -50,7 +50,10 @@ class Alignment:
     _pairs: np.ndarray = dataclasses.field(repr=False)
 
     def plot(self, path: PathLike) -> None:
-        """Draws some words and their translations before and after, as .png, .pdf or .svg."""
+        """Draws some words and their translations before and after, as .png, .pdf or .svg.
+
+        They are from `test`, or else from the dictionary that the rotation was fitted to.
+        """
         ours, theirs = self._pairs.T
         cosines = np.sum(self.source.matrix[ours] * self.target.matrix[theirs], 1)
         # Each word's nearest translation, for words evenly spaced by frequency: not the best ones.
@@ -93,6 +96,11 @@ def align(
             "model.features."
         )
     known, *tested = (_rows(*one, source, target) for one in zip(paths, listed, strict=True))
+    if len(known) < ours:
+        say(
+            f"Warning: only {len(known)} pairs of {dictionary} have vectors, which is too few to "
+            f"fix a rotation of {ours} features. Add pairs, with the source's word first."
+        )
     x, y = _centred(source.matrix), _centred(target.matrix)
     rotation = _procrustes(x[known[:, 0]], y[known[:, 1]])
     for _ in range(refine):

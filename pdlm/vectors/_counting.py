@@ -100,7 +100,7 @@ def _arcs(data: DataConfig, vocabulary: Vocabulary) -> csr_array:
     if part.kind != "conllu":
         raise UserError(
             f"vectors.contexts=dependency needs a .conllu file, not data.source={data.source}. "
-            "Give a treebank, or use vectors.contexts=window."
+            "Give a treebank whose name ends so, or use vectors.contexts=window."
         )
     known, size = WordIds(vocabulary.words), len(vocabulary)
     relations: dict[str, int] = {}

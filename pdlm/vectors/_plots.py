@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdlm import files
+from pdlm.console import say
 from pdlm.errors import UserError, os_errors
 from pdlm.vectors._vectors import PathLike, Vectors, as_vectors, unit_rows
 
@@ -22,10 +24,11 @@ def plot(vectors: Vectors | PathLike, words: Sequence[str], path: PathLike) -> N
 
     Args:
         vectors: `Vectors`, or a path that `load` takes. Each counts at unit length.
-        words: Two or more.
+        words: Two or more; in one string, with commas or spaces between.
         path: A .png, .pdf or .svg file.
     """
-    words = list(dict.fromkeys(words.split() if isinstance(words, str) else words))
+    words = re.findall(r"[^ ,\t\n]+", words) if isinstance(words, str) else words
+    words = list(dict.fromkeys(words))
     if len(words) < 2:
         raise UserError(f"A plot needs two or more words, not {words}. Add some.")
     with _figure(path, 1) as (axes,):
@@ -84,8 +87,13 @@ def _plane(axes: Any, matrix: np.ndarray) -> np.ndarray:
 
 def _label(axes: Any, points: np.ndarray, words: Sequence[str], colours: Any) -> None:
     """Puts each word at the first of several places around its point that is still free."""
+    from matplotlib import font_manager, transforms
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    if boxed := [word for word in words if not all(font.get_char_index(ord(c)) for c in word)]:
+        say(f"Note: the font lacks letters of {boxed[0]!r}, so they may be drawn as boxes.")
     axes.figure.draw_without_rendering()
-    taken: list[Any] = []
+    taken = [transforms.Bbox([dot - 2, dot + 2]) for dot in axes.transData.transform(points)]
     for point, word, colour in zip(points, words, colours, strict=True):
         text = word if word.isprintable() else ascii(word)[1:-1]
         label = axes.annotate(text[:_LONGEST_LABEL], point, (0, 0), textcoords="offset points")

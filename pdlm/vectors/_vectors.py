@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from pdlm.config import check_encoding
 from pdlm.data import vector_files
-from pdlm.data.vector_files import Matrix
+from pdlm.data.vector_text import Matrix
 from pdlm.errors import UserError
 from pdlm.fields import POSITIVE, require
 from pdlm.runs.word_table import read_word_table
@@ -84,7 +84,9 @@ class Vectors:
         """
         require("top", top, POSITIVE)
         signs, rows = zip(*self._terms(query), strict=True)
-        cosines = self._unit @ unit_rows(np.array(signs, np.float32) @ self._unit[list(rows)])
+        if not (wanted := np.array(signs, np.float32) @ self._unit[list(rows)]).any():
+            raise UserError(f"The vector of {query!r} is 0, so it has no neighbours. Try another.")
+        cosines = self._unit @ unit_rows(wanted)
         order = np.argsort(-cosines, kind="stable")[: top + len(rows)]
         return [(self.words[i], float(cosines[i])) for i in order if i not in rows][:top]
 

@@ -58,6 +58,7 @@ def test_what_is_written_is_read_back_exactly(tmp_path_factory, data, words, suf
         TEXT.replace("\n", " \r\n").encode("utf-8-sig"),
         TEXT.replace(" ", "\t").encode("utf-16"),
         TEXT.replace("\n", "\n\n").replace(" ", "  ").encode(),
+        TEXT[4:].replace("café", '"café"').replace("b", '"b"').encode(),
         gzip.compress(TEXT[4:-1].encode()),
     ],
 )
@@ -69,6 +70,20 @@ def test_other_ways_of_saving(tmp_path, content):
         assert_holds(tmp_path / name, ["café", "b"], [[0.5, -1], [2, 3]])
 
 
+@pytest.mark.parametrize("corner", ["", "word"])
+def test_numbered_columns_are_a_heading(tmp_path, corner):
+    rows = [[corner, *range(9)], ["a", *[0.5] * 9]]
+    (tmp_path / "v").write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+    assert_holds(tmp_path / "v", ["a"], [[0.5] * 9])
+
+
+def test_a_binary_files_words_take_the_encoding(tmp_path, capsys):
+    (tmp_path / "v").write_bytes(b"1 1\ncaf\xe9 \0\0\x80?")
+    assert vector_files.read(tmp_path / "v", encoding="cp1252")[0] == ["café"]
+    assert vector_files.read(tmp_path / "v")[0] == ["caf\ufffd"]
+    assert "Set --encoding" in capsys.readouterr().err
+
+
 def test_gloves_words_may_hold_spaces(tmp_path):
     (tmp_path / "v").write_text("a 1 2\n. . . 3 4\n")
     assert_holds(tmp_path / "v", ["a", ". . ."], [[1, 2], [3, 4]])
@@ -78,6 +93,7 @@ def test_gloves_words_may_hold_spaces(tmp_path):
     ("content", "message"),
     [
         (b"", "holds no vectors"),
+        (b"0.5 1 2\n-1.5 3 4\n", "numbers but no words"),
         (b"a 1 2\nb 3\n", "line 2: expected a word and 2 numbers"),
         (b"a 1 2\nb 3 4 5\n", "line 2: expected a word and 2 numbers"),
         (b"a 1 2\nb 3 4,5\n", "line 2: '4,5' is no number"),

@@ -15,6 +15,7 @@ def here(counted, topics, tmp_path, monkeypatch):
     shutil.copy(topics, tmp_path / "topics.txt")
     (tmp_path / "pairs").write_text("a0 a1 9\nb0 b1 9\na0 b1 1\nb0 c1 1\nzebra a0 5\n")
     (tmp_path / "same").write_text("".join(f"{w}{i} {w}{i}\n" for w in "abc" for i in range(9)))
+    (tmp_path / "source.txt").write_text("A corpus, perhaps.")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -26,6 +27,11 @@ def test_a_run_and_its_exported_file_give_the_same_answers(here, cli):
         assert "all 4 of 5 0.894" in " ".join(out.split())  # 2/√5, as the scores are tied in pairs
         (found,) = json.loads(cli("vectors", "nearest", source, "--query=a0 + a1", "--json")[1])
         assert [near["word"][0] for near in found["nearest"]][:8] == ["a"] * 8
+
+
+def test_a_vector_of_zeros_has_no_neighbours(random_vectors):
+    with pytest.raises(pdlm.UserError, match="has no neighbours"):
+        random_vectors.nearest("w1 - w1")
 
 
 def test_a_language_models_table_is_vectors_too(trained):
@@ -71,6 +77,8 @@ def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
         ("vectors evaluate --workdir=run --analogies=pairs", "pairs, line 1: expected four words"),
         ("vectors plot --workdir=run --words=a1,a2 --output=plot.doc", "one of .png"),
         ("vectors export --workdir=run --output=run/vectors.txt", "would be lost"),
+        ("vectors export --workdir=run --output=run/config.json", "End its name in .txt"),
+        ("vectors align --source=run --target=run --dictionary=same --output=.", "would be lost"),
         ("vectors align --source=run --target=run --dictionary=topics.txt", "topics.txt, line 1"),
         ("vectors train --workdir=new --config=tiny", "is a language model"),
         ("vectors train --workdir=run --config=run/config.json --config.window=2", "window=2 (was"),
