@@ -14,6 +14,7 @@ from pdlm.study.report.style import Plot
 from pdlm.study.scores import CALIBRATED, RAW
 
 _BARS = "Bars are one standard deviation over seeds."
+_WIDEST = 50  # A collapsed run would flatten all others.
 
 
 def plots(setting: Setting) -> Iterator[Plot]:
@@ -46,10 +47,11 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
         if kl:
             level = kl.over_seeds(scores.perplexity, splits[row]).mean
             axes.axhline(level, color=style.KL, linewidth=0.8, label="kl")
-        style.log_scale(axes)
+        style.log_scale(axes, _WIDEST)
     style.legend(figure)
     caption = (
-        f"As in the paper's Figure 4. Solid lines are raw, and dashed ones calibrated. {_BARS}"
+        f"As in the paper's Figure 4. Solid lines are raw, and dashed ones calibrated. {_BARS} "
+        f"Points over {_WIDEST} times the best are left above the panel."
     )
     return Plot("power", "Perplexity against power", caption, figure)
 
@@ -60,7 +62,7 @@ def _draw_family(axes: Axes, groups: list[Group], family: str, kind: str, split:
     axes.errorbar(
         [group.objective.power for group in groups],
         np.nan_to_num([one.mean for one in found], nan=np.nan, posinf=np.nan),
-        np.nan_to_num([one.spread for one in found], posinf=0),
+        [one.spread if one.spread < one.mean else 0 for one in found],
         color=colour,
         marker=marker,
         markerfacecolor=colour if kind == RAW else "white",
@@ -114,8 +116,8 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
     figure, grid = style.panels(["rarest bucket, nats"], estimators, x_label, share_y="none")
     for axes, estimator in zip(grid[0], estimators, strict=True):
         groups = [group for group in setting.of(estimator) if group.counted]
-        notes = []
-        for group in groups:
+        means, notes = [group.over_seeds(scores.perplexity).mean for group in groups], []
+        for group in (g for g, m in zip(groups, means, strict=True) if m <= _WIDEST * min(means)):
             x, y = (group.over_seeds(partial(scores.bucket, index=index)) for index in ends)
             if not np.isfinite([x.mean, y.mean]).all():
                 continue
@@ -129,13 +131,14 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
                 notes.append((f"{its_power:g}", (x.mean, y.mean), colour))
         if kl := setting.kl(estimator):
             _trace(axes, kl, ends, alone=len(groups) == 1)
-        axes.margins(0.1)
+        axes.margins(0.16, 0.1)
         _label_apart(axes, notes)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     style.legend(figure)
     caption = (
         "Raw validation cross-entropy. The line is kl read at other temperatures T. Only a point "
-        f"below the line does more than a temperature. {_BARS}"
+        f"below the line does more than a temperature. {_BARS} Runs with over {_WIDEST} times the "
+        "best perplexity are left out."
     )
     return Plot("frequent-rare", "Frequent against rare words", caption, figure)
 

@@ -70,14 +70,18 @@ def legend(figure: Figure) -> None:
     figure.legend(handles, order, loc="outside right upper", ncols=1 + len(order) // 17)
 
 
-def log_scale(axes: Axes) -> None:
-    """Where values span more than a factor of 2; with plain numbers as ticks."""
-    low, high = axes.dataLim.intervaly
-    if low > 0 and np.isfinite(high) and high > 2 * low:
-        axes.set_yscale("log")
-        steps = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1e4 * low else (1,)
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
-        _plain_ticks(axes)
+def log_scale(axes: Axes, widest: float = np.inf) -> None:
+    """Where values span over a factor of 2. Those over `widest` times the least are cut off."""
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines] or [[]])
+    values = values[np.isfinite(values) & (values > 0)]
+    if not len(values) or values.max() <= 2 * values.min():
+        return
+    low, high = values.min(), values[values <= widest * values.min()].max()
+    axes.set_yscale("log")
+    axes.set_ylim(low * (low / high) ** 0.1 / 1.02, high * (high / low) ** 0.1 * 1.02)
+    steps = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1e4 * low else (1,)
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps))
+    _plain_ticks(axes)
 
 
 def difference_scale(row: Sequence[Axes], linear: float = 0.1) -> None:
