@@ -5,6 +5,7 @@ import pytest
 
 import pdlm
 from pdlm import UserError, config, fields, presets
+from pdlm.study.named import STUDIES
 from tests.support import ROOT
 
 
@@ -18,8 +19,9 @@ def test_a_preset_survives_json_and_text(name):
     )
 
 
-def test_every_file_in_configs_is_a_preset():
-    assert {path.stem for path in (ROOT / "configs").glob("[!_]*.py")} == set(presets.PRESETS)
+def test_every_file_in_configs_is_a_preset_or_a_study():
+    found = {path.stem for path in (ROOT / "configs").glob("[!_]*.py")}
+    assert found == {*presets.PRESETS, *STUDIES}
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_tokens_do_not_depend_on_where_blocks_end(content, block, encoding, blan
     lines = io.StringIO(unicodedata.normalize("NFC", content.lower()), newline=None)
     expected = [token for line in lines if blank or line.split() for token in [*line.split(), "\n"]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "_BLOCK_BYTES", block)
+        patch.setattr(decoding, "BLOCK_BYTES", block)
         data = DataConfig(lowercase=True, keep_blank_lines=blank)
         chunks = list(
             text.read_stream(io.BytesIO(content.encode(encoding)), "text", data, "option")
@@ -89,7 +89,7 @@ def test_any_bytes_give_tokens_or_a_message(content, magic):
 
 @pytest.mark.parametrize("block", [4, 5, 6, 99])
 def test_a_zero_width_space_that_stands_as_a_word_is_one(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
     assert read(tmp_path, "\ufeffa \ufeff b".encode()) == ["a", "\ufeff", "b", "\n"]
 
 
