@@ -41,6 +41,32 @@ def isolated(tmp_path_factory):
     )
     jax.config.update("jax_compilation_cache_dir", compiled)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PDLM_CACHE_DIR", str(scratch / "cache"))
+        patch.setenv("TFDS_DATA_DIR", str(scratch / "tfds"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline(isolated):
+    """The patch that keeps tests off the network."""
+    with pytest.MonkeyPatch.context() as patch:
+        _go_offline(patch)
+        yield patch
+
+
+@pytest.fixture(autouse=True)
+def _hub_where_marked(request, offline):
+    if is_marked := request.node.get_closest_marker("hub"):
+        offline.undo()
+    yield
+    if is_marked:
+        _go_offline(offline)
+
+
+def _go_offline(patch):
     resolve = socket.getaddrinfo
 
     def loopback_only(host, *args, **kwargs):
@@ -48,11 +74,5 @@ def isolated(tmp_path_factory):
             pytest.fail(f"a test reached for {host}")
         return resolve(host, *args, **kwargs)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PDLM_CACHE_DIR", str(scratch / "cache"))
-        patch.setenv("TFDS_DATA_DIR", str(scratch / "tfds"))
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
-        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
-        patch.setenv("no_proxy", "*")
-        patch.setattr(socket, "getaddrinfo", loopback_only)
-        yield
+    patch.setenv("no_proxy", "*")
+    patch.setattr(socket, "getaddrinfo", loopback_only)

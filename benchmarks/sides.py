@@ -20,7 +20,7 @@ def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
     """The config, as a run would settle it, with its corpus and its task."""
     from pdlm.data.corpus import corpus_for
     from pdlm.data.sources import resolve
-    from pdlm.study.kinds import task_for
+    from pdlm.kinds import task_for
     from pdlm.training.resuming import settle
 
     config = settle(pdlm.load_config(preset, fields), None)

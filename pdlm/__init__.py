@@ -1,23 +1,25 @@
 """Power divergences for language modelling, in JAX.
 
 The public interface is the names below and the modules `pdlm.losses`, `pdlm.noise`,
-`pdlm.optim` and `pdlm.vectors`. They load on first use, so `import pdlm.losses` stays light.
+`pdlm.optim`, `pdlm.vectors` and `pdlm.encoders`. They load on first use, so
+`import pdlm.losses` stays light.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pdlm import losses, noise, optim, vectors
+    from pdlm import encoders, losses, noise, optim, vectors
     from pdlm.config import Config
     from pdlm.errors import UserError
     from pdlm.evaluation.buckets import bucket_metrics
     from pdlm.evaluation.trained import LanguageModel, evaluate, load
+    from pdlm.kinds import prepare
     from pdlm.presets import load_config
     from pdlm.study.report.write import report
     from pdlm.study.search import search
     from pdlm.study.sweep import sweep
-    from pdlm.training.run import prepare, train
+    from pdlm.training.run import train
 
 __version__ = "0.1.0"
 
@@ -26,6 +28,7 @@ __all__ = [
     "LanguageModel",
     "UserError",
     "bucket_metrics",
+    "encoders",
     "evaluate",
     "load",
     "load_config",
@@ -48,7 +51,7 @@ _HOMES = {
     "evaluate": "evaluation.trained",
     "load": "evaluation.trained",
     "load_config": "presets",
-    "prepare": "training.run",
+    "prepare": "kinds",
     "report": "study.report.write",
     "search": "study.search",
     "sweep": "study.sweep",

@@ -21,6 +21,14 @@ BUCKETS = Rule(
     "a number from 1 to 1000, or distinct training counts above 0 such as 1000,100,10",
 )
 LANGUAGE_MODELS, WORD_VECTORS = ("lstm", "lbl"), ("skipgram", "cbow", "counts")
+ENCODERS, TAGGERS = ("elmo", "bert"), ("tagger",)
+# What each group of kinds is called, its command, and some of its presets.
+_GROUPS: dict[tuple[str, ...], tuple[str, str, str]] = {
+    LANGUAGE_MODELS: ("a language model", "pdlm train", "quick or lbl"),
+    WORD_VECTORS: ("word vectors", "pdlm vectors train", "skipgram, cbow or ppmi_svd"),
+    ENCODERS: ("an encoder", "pdlm encoder train", "elmo or bert"),
+    TAGGERS: ("a tagger", "pdlm tagger train", "words, characters, tagger_elmo or tagger_bert"),
+}
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
 
@@ -51,12 +59,14 @@ class DataConfig(Section):
 class ModelConfig(Section):
     """The kind of model and its size. The last layer is as wide as the word table."""
 
-    kind: str = setting("lstm", "the model", (*LANGUAGE_MODELS, *WORD_VECTORS))
+    kind: str = setting("lstm", "the model", sum(_GROUPS, ()))
     features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
-    hidden: int = setting(256, "width of the other layers", POSITIVE)
-    layers: int = setting(1, "number of LSTM layers", POSITIVE)
+    hidden: int = setting(256, "width of the other layers; bert: of the feed-forward", POSITIVE)
+    layers: int = setting(1, "number of LSTM or transformer layers", POSITIVE)
     tied: bool = setting(True, "a language model scores words with its input table")
-    vectors: str | None = setting(None, "a vector file or run folder that the table starts from")
+    vectors: str | None = setting(
+        None, "a vector file or run folder: the table starts from it, or a tagger reads it"
+    )
     learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
     unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
     row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
@@ -133,6 +143,54 @@ class VectorsConfig(Section):
 
 
 @dataclass(kw_only=True)
+class CharactersConfig(Section):
+    """What an LSTM language model, ELMo or a tagger reads of a word's spelling."""
+
+    encoder: str = setting("none", "what reads a word's characters", ("none", "lstm", "cnn"))
+    features: int = setting(100, "width of a character's embedding, and of an affix's", POSITIVE)
+    hidden: int = setting(125, "lstm: units in each direction", POSITIVE)
+    filters: tuple[int, ...] = setting(
+        (16, 32, 64, 64, 80),
+        "cnn: the number of filters of width 1, 2, 3 and so on",
+        Rule(lambda x: len(x) > 0 and min(x) > 0, "numbers above 0, such as 32,64,128"),
+    )
+    highways: int = setting(1, "cnn: highway layers", NOT_NEGATIVE)
+    length: int = setting(20, "a longer word loses its middle characters", POSITIVE)
+    affixes: int = setting(0, "embed prefixes and suffixes of up to this length", NOT_NEGATIVE)
+
+
+@dataclass(kw_only=True)
+class BertConfig(Section):
+    """What only BERT uses."""
+
+    heads: int = setting(4, "attention heads in a layer", POSITIVE)
+    activation: str = setting("gelu", "the non-linearity", ("gelu", "gelu_new", "relu"))
+    epsilon: float = setting(1e-12, "added to the variance in layer normalisation", POSITIVE)
+    tokenizer: str = setting("wordpiece", "how words are cut into pieces", ("wordpiece", "bpe"))
+    pieces: int = setting(8000, "size of the vocabulary; it always has every character", POSITIVE)
+    masking: str = setting("dynamic", "new masks each epoch, or not", ("dynamic", "static"))
+    whole_word: bool = setting(False, "mask all of a word's pieces together")
+    next_sentence: bool = setting(True, "also predict whether two segments are consecutive")
+
+
+@dataclass(kw_only=True)
+class TaggerConfig(Section):
+    """A tagger's files, and what it reads besides `characters` and `model.vectors`."""
+
+    train: str | None = setting(None, "a file in data.source; none: its *-train.conllu")
+    valid: str | None = setting(None, "a file in data.source; none: its *-dev.conllu")
+    test: str | None = setting(None, "a file in data.source; none: its *-test.conllu")
+    hold_out: float | None = setting(
+        None, "validate on this share of the training sentences, not on a file", _SHARE
+    )
+    words: bool = setting(True, "learn an embedding for each training word")
+    encoder: str | None = setting(None, "an encoder's run folder, a model folder or a hub name")
+    piece: str = setting("first", "the piece whose vector is a word's", ("first", "last"))
+    fine_tune: bool = setting(False, "train the encoder too")
+    encoder_rate: float = setting(5e-5, "the peak rate of a fine-tuned encoder", POSITIVE)
+
+
+@dataclass(kw_only=True)
 class EvalConfig(Section):
     """How held-out text is read."""
 
@@ -152,6 +210,9 @@ class Config(Section):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     vectors: VectorsConfig = field(default_factory=VectorsConfig)
+    characters: CharactersConfig = field(default_factory=CharactersConfig)
+    bert: BertConfig = field(default_factory=BertConfig)
+    tagger: TaggerConfig = field(default_factory=TaggerConfig)
     monitor: str = setting(
         "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
     )
@@ -188,7 +249,69 @@ def checked(config: Config) -> Config:
             f"optimizer.name=asgd needs validation, and model.kind={config.model.kind} holds no "
             "text out. Use optimizer.name=sgd or adamw."
         )
+    _check_encoders(config)
     return config
+
+
+def _check_encoders(config: Config) -> None:
+    kind, tagger = config.model.kind, config.tagger
+    if kind == "elmo" and config.characters.encoder == "none":
+        raise UserError(
+            "model.kind=elmo reads only characters, so characters.encoder=none leaves it no "
+            "input. Set it to cnn or lstm."
+        )
+    if kind == "bert" and config.model.features % config.bert.heads:
+        raise UserError(
+            f"bert.heads={config.bert.heads} does not divide model.features="
+            f"{config.model.features}. Change one of them."
+        )
+    if kind == "bert" and config.window < 8:
+        raise UserError(f"window={config.window} is too short for model.kind=bert. Use 8 or more.")
+    if kind != "tagger":
+        return
+    if config.loss.estimator != "exact":
+        raise UserError(
+            f"loss.estimator={config.loss.estimator} samples a vocabulary, and a tagger has only a "
+            "few tags. Use loss.estimator=exact."
+        )
+    if not (tagger.words or tagger.encoder or config.model.vectors or reads_spellings(config)):
+        raise UserError(
+            "tagger.words=false leaves the tagger no input. Set characters.encoder, "
+            "model.vectors or tagger.encoder."
+        )
+    if config.window < 2:
+        raise UserError(f"window={config.window} is too short for a tagger. Use 2 or more.")
+    if tagger.fine_tune and not tagger.encoder:
+        raise UserError("tagger.fine_tune=true has nothing to train. Set tagger.encoder.")
+    if tagger.valid and tagger.hold_out:
+        raise UserError(
+            f"Both tagger.valid={tagger.valid} and tagger.hold_out={tagger.hold_out} were given. "
+            "Choose one."
+        )
+
+
+def reads_spellings(config: Config) -> bool:
+    """Whether the model has a use for the `characters` section."""
+    wanted = config.characters.encoder != "none" or config.characters.affixes > 0
+    return wanted and config.model.kind in ("lstm", "elmo", "tagger")
+
+
+def require_kind(config: Config, kinds: tuple[str, ...], workdir: object = None) -> None:
+    """Refuses a config, or the stored run in `workdir`, that belongs to another command."""
+    kind = config.model.kind
+    if kind in kinds:
+        return
+    found, own_command, _ = next(group for names, group in _GROUPS.items() if kind in names)
+    wanted, command, presets = _GROUPS[kinds]
+    if workdir:
+        raise UserError(
+            f"{workdir} holds {found} (model.kind={kind}), not {wanted}. Give a folder that "
+            f"`{command}` wrote to."
+        )
+    raise UserError(
+        f"model.kind={kind} gives {found}, not {wanted}. Use `{own_command}`, or a preset such "
+        f"as {presets}."
+    )
 
 
 def monitored_key(config: Config) -> str:

@@ -13,7 +13,10 @@ from pdlm.config import Config, checked, from_dict
 from pdlm.errors import UserError, did_you_mean
 from pdlm.fields import find
 
-PRESETS = ("tiny", "small", "quick", "hour", "ptb", "wt2", "lbl", "skipgram", "cbow", "ppmi_svd")
+PRESETS = (
+    *("tiny", "small", "quick", "hour", "ptb", "wt2", "lbl", "skipgram", "cbow", "ppmi_svd"),
+    *("elmo", "bert", "words", "characters", "tagger_elmo", "tagger_bert"),
+)
 
 
 def load_config(
@@ -40,6 +43,11 @@ def load_config(
     for field, value in (overrides or {}).items():
         find(config, field).assign(value)
     return checked(config)
+
+
+def for_tagger(name: str) -> str:
+    """The preset that a tagger's command means: there, `elmo` is a tagger on ELMo."""
+    return f"tagger_{name}" if f"tagger_{name}" in PRESETS else name
 
 
 @contextlib.contextmanager

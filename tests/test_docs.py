@@ -12,6 +12,7 @@ import jax
 import pytest
 
 from pdlm import fields, load_config
+from tests.encoders import toys
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "WORKSPACE.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +25,16 @@ def blocks(page, language):
 def commands(script):
     lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
     return [line[1:] for line in lines if line]
+
+
+def run(cli, monkeypatch, line):
+    """What a command prints, which may be the end of a pipe from `echo`."""
+    if "|" in line:
+        text, _, _, *line = line
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    status, out, err = cli(*line)
+    assert status == 0, err
+    return out
 
 
 @pytest.fixture
@@ -47,14 +58,8 @@ def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
 
 
 def test_the_readmes_commands(clone, cli, monkeypatch):
-    printed = ""
-    for line in commands(blocks(ROOT / "README.md", "sh")[1]):
-        if "|" in line:
-            text, _, _, *line = line
-            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-        status, out, err = cli(*line)
-        assert status == 0, err
-        printed += out
+    lines = commands(blocks(ROOT / "README.md", "sh")[1])
+    printed = "".join(run(cli, monkeypatch, line) for line in lines)
     assert printed.count("Perplexity") == 2 and "\tsmall" in printed
 
 
@@ -71,9 +76,22 @@ def test_the_readmes_studies(clone, cli, monkeypatch):
 
 
 def test_the_readmes_vectors(clone, cli):
-    (script,) = blocks(ROOT / "README.md", "sh")[3:]
+    script = blocks(ROOT / "README.md", "sh")[3]
     assert [cli(*line)[0] for line in commands(script)] == [0] * 3
     assert Path("runs/words.png").exists()
+
+
+def test_the_readmes_encoders(clone, cli, monkeypatch):
+    (script,) = blocks(ROOT / "README.md", "sh")[4:]
+    toys.write_treebank(Path("TREEBANK"))
+    small = {
+        "encoder": toys.FIELDS["elmo"] | {"model.layers": 1},
+        "tagger": toys.FIELDS["characters"],
+    }
+    for line in commands(script):
+        sizes = small[line[0]] | {"max_steps": 1} if "train" in line else {}
+        out = run(cli, monkeypatch, [*line, *(f"--config.{k}={v}" for k, v in sizes.items())])
+    assert Path("runs/vectors.npz").exists() and "\n4\tsmall\t_\t" in out
 
 
 @pytest.mark.parametrize(
@@ -92,7 +110,5 @@ def test_links_and_fields_exist(page):
     for target in re.findall(r"\]\((?!https)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     known = {one.name for one in fields.settings(load_config())}
-    assert (
-        set(re.findall(r"`((?:data|model|loss|optimizer|eval|vectors)\.(?!txt)\w+)[`=]", text))
-        <= known
-    )
+    sections = "|".join({name.split(".")[0] for name in known if "." in name})
+    assert set(re.findall(rf"`((?:{sections})\.(?!txt|safet)\w+)[`=]", text)) <= known

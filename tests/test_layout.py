@@ -6,9 +6,11 @@ import tomllib
 from tests.support import ROOT
 
 LAYERS = {
-    "__main__": 9,
-    "cli": 8,
-    "study": 7,
+    "__main__": 10,
+    "cli": 9,
+    "study": 8,
+    "kinds": 7,
+    "encoders": 6,
     "vectors": 6,
     "training": 5,
     "evaluation": 4,
@@ -32,7 +34,7 @@ def test_no_module_imports_a_higher_layer_or_a_peer_library():
     for path in set((ROOT / "pdlm").rglob("*.py")) - {ROOT / "pdlm" / "__init__.py"}:
         own = LAYERS.get(path.relative_to(ROOT / "pdlm").parts[0].removesuffix(".py"), 1)
         for package, *inside in imported(path):
-            assert package not in ("torch", "tensorflow", "gensim", "pickle"), path
+            assert package not in ("torch", "tensorflow", "gensim", "transformers", "pickle"), path
             if package == "pdlm" and inside:
                 assert LAYERS.get(inside[0], 1) <= own, f"{path} imports pdlm.{inside[0]}"
 

@@ -40,6 +40,7 @@ CONFIG = Flag(
 )
 WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
 JSON = Flag("json", bool, False, "print JSON")
+ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,6 +164,6 @@ def _field_help(preset: str) -> list[str]:
     for one in settings(_default_config(preset)):
         doc, rule = one.field.metadata["doc"], one.field.metadata["rule"]
         choices = "" if rule is None or isinstance(rule, Rule) else f": {', '.join(rule)}"
-        value = str(one.value).lower()
+        value = str(one.value).lower().replace(" ", "").strip("()")
         lines.append(f"  {f'{one.name}={value}':<38}{doc}{choices}")
     return lines

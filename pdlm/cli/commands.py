@@ -3,13 +3,13 @@
 from absl.flags import FlagValues
 
 import pdlm
-from pdlm.cli import studies, tables, vectors
-from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from
-from pdlm.console import reserve_stdout, say
+from pdlm.cli import encoders, studies, tables, vectors
+from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
+from pdlm.cli.training import CLUSTER, run_training
+from pdlm.console import say
 from pdlm.files import to_json
 
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
-ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
 
 def _prepare(flags: FlagValues) -> None:
@@ -18,16 +18,7 @@ def _prepare(flags: FlagValues) -> None:
 
 
 def _train(flags: FlagValues) -> None:
-    from pdlm import parallel
-
-    config = config_from(flags)
-    cluster = (flags.coordinator, flags.processes, flags.process_id)
-    if flags.distributed or cluster != (None, None, None):
-        reserve_stdout()
-        parallel.join(*cluster)
-    results = pdlm.train(config, flags.workdir)
-    if parallel.is_primary():
-        print(to_json(results) if flags.json else tables.results(results))
+    run_training(flags, pdlm.train, tables.results)
 
 
 def _evaluate(flags: FlagValues) -> None:
@@ -78,21 +69,7 @@ _ALL = [
         "train",
         "Train a language model, or continue its run.",
         _train,
-        [
-            WORKDIR,
-            CONFIG,
-            JSON,
-            Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
-            Flag(
-                "coordinator",
-                str,
-                None,
-                "join other hosts by hand: the address of process 0",
-                "HOST:PORT",
-            ),
-            Flag("processes", int, None, "with --coordinator, the number of processes", "N"),
-            Flag("process_id", int, None, "with --coordinator, this one's number from 0", "N"),
-        ],
+        [WORKDIR, CONFIG, JSON, *CLUSTER],
     ),
     Command(
         "evaluate",
@@ -137,4 +114,4 @@ _ALL = [
         ],
     ),
 ]
-COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL, *vectors.ALL]}
+COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL, *vectors.ALL, *encoders.ALL]}

@@ -39,9 +39,9 @@ def _sweep(flags: FlagValues) -> None:
         print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
     if not flags.dry_run:
         workdir = shlex.quote(flags.workdir)
-        if study_tables.has_only_vectors(runs):
+        if study_tables.measure(runs) is None:
             say(f"For their scores, run: pdlm vectors evaluate --workdir={workdir} ...")
-        else:
+        elif study_tables.measure(runs) == "perplexity":
             say(f"For tables and figures, run: pdlm report --workdir={workdir}")
         if failed := [run for run in runs if run["status"] == "failed"]:
             raise UserError(

@@ -2,23 +2,40 @@
 
 import collections
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from pdlm.cli import encoder_tables
 from pdlm.cli.tables import Result, table
 from pdlm.console import number
 
+_SHOWN: dict[str | None, tuple[str, dict[str, str], Callable[[float], str]]] = {
+    "perplexity": (
+        "Validation perplexity",
+        {"raw": "perplexity", "calibrated": "calibrated_perplexity"},
+        lambda value: number(value, 2),
+    ),
+    "cross_entropy": (
+        "Validation cross-entropy in nats",
+        {"raw": "cross_entropy", "calibrated": "calibrated_cross_entropy"},
+        lambda value: number(value, 3),
+    ),
+    "accuracy": ("Validation accuracy", {"all words": "accuracy"}, "{:.2%}".format),
+    None: ("Word vectors", {}, str),
+}
+
 
 def sweep(runs: Sequence[Result]) -> str:
-    """Each run's status and validation perplexities."""
+    """Each run's status and validation figures; for taggers, also their means over seeds."""
+    found = measure(runs)
+    title, columns, form = _SHOWN[found]
     rows = []
     for run in runs:
-        valid = run["results"] and run["results"].get("valid")
-        names = ("perplexity", "calibrated_perplexity")
-        shown = [number(valid[name], 2) if valid else "-" for name in names]
+        valid = (run["results"] or {}).get("valid", {})
+        shown = [form(valid[name]) if name in valid else "-" for name in columns.values()]
         rows.append([run["name"], run["status"], *shown])
-    lines = [table("Validation perplexity", ["run", "status", "raw", "calibrated"], rows)]
-    if has_only_vectors(runs):
-        lines = [table("Word vectors", ["run", "status"], [row[:2] for row in rows])]
+    lines = [table(title, ["run", "status", *columns], rows)]
+    if found == "accuracy":
+        lines += ["", encoder_tables.over_seeds(runs)]
     counts = collections.Counter(run["status"] for run in runs)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
     if counts["started"] or counts["pending"]:
@@ -26,8 +43,11 @@ def sweep(runs: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def has_only_vectors(runs: Sequence[Result]) -> bool:
-    return {"valid" in run["results"] for run in runs if run["results"]} == {False}
+def measure(runs: Sequence[Result]) -> str | None:
+    """What the runs are judged by; `None` if they are all word vectors."""
+    valid = [run["results"].get("valid", {}) for run in runs if run["results"]]
+    found = (name for name in _SHOWN if any(name in result for result in valid))
+    return next(found, None if valid else "perplexity")
 
 
 def plan(runs: Sequence[Result]) -> str:

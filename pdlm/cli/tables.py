@@ -1,6 +1,6 @@
 """Results as text for a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pdlm.console import number
@@ -15,14 +15,39 @@ def results(by_split: Mapping[str, Result]) -> str:
         [split, f"{result['tokens']:,}", *(number(result[name], 2) for name in names)]
         for split, result in by_split.items()
     ]
-    parts = [table("Perplexity", ["split", "tokens", "raw", "calibrated", "counterpart"], overall)]
-    for split, result in by_split.items():
-        rows = [_bucket(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
-        if result["unknown"]["tokens"]:
-            rows.append(_bucket("unknown", result["unknown"] | {"counts": None}))
-        header = ["bucket", "training count", "types", "tokens", "raw", "calibrated"]
-        parts.append(table(f"Cross-entropy in nats by word frequency, {split}", header, rows))
-    return "\n\n".join(parts)
+    header = ["split", "tokens", "raw", "calibrated", "counterpart"]
+    buckets = [by_frequency(split, result) for split, result in by_split.items()]
+    return "\n\n".join([table("Perplexity", header, overall), *buckets])
+
+
+def _entropy(name: str) -> Callable[[Result], str]:
+    return lambda bucket: number(bucket[name], 3) if bucket["tokens"] else "empty"
+
+
+_ENTROPIES = {"raw": _entropy("cross_entropy"), "calibrated": _entropy("calibrated_cross_entropy")}
+
+
+def by_frequency(
+    split: str,
+    result: Result,
+    measure: str = "Cross-entropy in nats",
+    columns: Mapping[str, Callable[[Result], str]] = _ENTROPIES,
+) -> str:
+    """A row for each bucket, and one for unknown words if there are any."""
+    named = [(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
+    if result["unknown"]["tokens"]:
+        named.append(("unknown", result["unknown"] | {"counts": None}))
+    rows = [
+        [
+            name,
+            "{:,}-{:,}".format(*bucket["counts"]) if bucket["counts"] else "-",
+            *(f"{bucket[size]:,}" for size in ("types", "tokens")),
+            *(show(bucket) for show in columns.values()),
+        ]
+        for name, bucket in named
+    ]
+    header = ["bucket", "training count", "types", "tokens", *columns]
+    return table(f"{measure} by word frequency, {split}", header, rows)
 
 
 def corpus(summary: Result) -> str:
@@ -57,13 +82,6 @@ def generated(prompt: str, words: Sequence[str]) -> str:
         else:
             lines[-1].append(word)
     return "\n".join(" ".join(line) for line in lines)
-
-
-def _bucket(name: str, bucket: Result) -> list[str]:
-    counts = "{:,}-{:,}".format(*bucket["counts"]) if bucket["counts"] else "-"
-    entropies = [bucket["cross_entropy"], bucket["calibrated_cross_entropy"]]
-    shown = [number(value, 3) if bucket["tokens"] else "empty" for value in entropies]
-    return [name, counts, f"{bucket['types']:,}", f"{bucket['tokens']:,}", *shown]
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -24,6 +24,14 @@ class Window(NamedTuple):
     lengths: Ids  # [streams] real targets
 
 
+class SpelledWindow(NamedTuple):
+    """A `Window` as a model reads it: with `<unk>` for unknown words, and their spellings."""
+
+    words: Ids
+    lengths: Ids
+    spellings: Ids | None  # [streams, 1 + time, symbols], if the model reads any
+
+
 class Stream(NamedTuple):
     """Words to predict in order, and the word before the first."""
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from pdlm.data.decoding import numbered_lines
 from pdlm.errors import UserError
 
-_COLUMNS = 10
+_COLUMNS, _TAG = 10, 3
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # a multi-word token, or an empty node
 
 
 class Word(NamedTuple):
     line: int
     form: str
+    tag: str  # UPOS; `_` if the file does not say
     head: int | None  # from 1; 0 for the root, and `None` if the file does not say
     relation: str
 
@@ -38,8 +39,25 @@ def sentences(blocks: Iterable[str], name: str) -> Iterator[list[Word]]:
                 words.append(_word(columns, len(words) + 1, name, number))
 
 
+def resembles(line: str) -> bool:
+    """Whether a line is meant as a word's, even if it lacks some columns."""
+    return bool(re.match(r" *\d+([-.]\d+)?(\t[^\t]*){5}", line))
+
+
+def line_for(index: int, form: str) -> str:
+    """A word's line, with nothing known but its form."""
+    return "\t".join([str(index), form, *"_" * (_COLUMNS - 2)])
+
+
+def retagged(line: str, tag: str) -> str:
+    """A word's line with another UPOS."""
+    columns = line.split("\t")
+    columns[_TAG] = tag
+    return "\t".join(columns)
+
+
 def _word(columns: list[str], expected: int, name: str, number: int) -> Word:
-    index, form, head, relation = (columns[i].strip(" ") for i in (0, 1, 6, 7))
+    index, form, tag, head, relation = (columns[i].strip(" ") for i in (0, 1, _TAG, 6, 7))
     if index != str(expected):
         raise UserError(
             f"{name}, line {number}: the ID is {index[:20]!r} where {expected} is due. Number each "
@@ -51,7 +69,7 @@ def _word(columns: list[str], expected: int, name: str, number: int) -> Word:
         raise UserError(
             f"{name}, line {number}: the HEAD is {head[:20]!r}. Write a word's ID, 0 or _."
         )
-    return Word(number, form, None if head == "_" else int(head), relation)
+    return Word(number, form, tag or "_", None if head == "_" else int(head), relation)
 
 
 def _checked(words: list[Word], name: str) -> list[Word]:

@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from pdlm import files
-from pdlm.config import WORD_VECTORS, Config, DataConfig
+from pdlm.config import WORD_VECTORS, Config, DataConfig, reads_spellings
 from pdlm.console import progress_bar
 from pdlm.data import sources
 from pdlm.data.numbering import Numbering
@@ -23,19 +23,25 @@ from pdlm.errors import UserError, os_errors
 _ENCODER_VERSION = 2
 _CHUNK = 2**22
 _ID = np.dtype("<i4")
+_UNKNOWN_FILE = "unknown.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A text's splits. In `valid` and `test`, ids past the vocabulary's are unknown words."""
+    """A text's splits. Ids past the vocabulary's are unknown words.
+
+    Only a *spelled* corpus has such ids in `train` too, and says which words they are.
+    """
 
     vocabulary: Vocabulary
     splits: dict[str, Ids]
     unknown: dict[str, int]  # tokens read as <unk> because the vocabulary lacks them
-    checksum: (
-        str  # of the ids and the vocabulary, so the way that files were saved is no part of it
-    )
+    checksum: str  # of the ids and the vocabulary, however the files were saved
     folder: Path
+    unknown_words: Sequence[str] = ()  # by id, from the vocabulary's end
+
+    def attach_to(self, run: Path) -> None:
+        """Stores what else a trained model needs of its corpus, beside the vocabulary."""
 
     def summary(self) -> dict[str, Any]:
         tokens = {split: len(ids) for split, ids in self.splits.items()}
@@ -56,15 +62,16 @@ class Corpus:
 
 def corpus_for(config: Config) -> Corpus:
     """The corpus of a run. Word vectors hold no text out."""
-    return load_corpus(config.data, ("train",) if config.model.kind in WORD_VECTORS else SPLITS)
+    splits = ("train",) if config.model.kind in WORD_VECTORS else SPLITS
+    return load_corpus(config.data, splits, spelled=reads_spellings(config))
 
 
-def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS) -> Corpus:
+def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS, spelled: bool = False) -> Corpus:
     """The corpus that `data` describes, fetched and encoded if need be."""
     data = sources.resolve(data)
     parts = sources.parts(data, splits)
     with os_errors(f"read data.source={data.source}", "Check its permissions."):
-        folder = files.cache_folder() / "encoded" / _key(parts, data, splits)
+        folder = files.cache_folder() / "encoded" / (_key(parts, data, splits) + "s" * spelled)
     if corpus := _open(folder, splits):
         return corpus
     with os_errors(f"write to the cache {folder.parent}", files.CACHE_FIX):
@@ -75,7 +82,7 @@ def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS) -> Corpus:
                 files.remove_partials(folder.parent, folder.name)
                 with files.atomically(folder) as scratch:
                     scratch.mkdir()
-                    _encode(parts, data, splits, scratch)
+                    _encode(parts, data, splits, scratch, spelled)
     corpus = _open(folder, splits)
     assert corpus is not None
     return corpus
@@ -92,6 +99,7 @@ def _key(parts: dict[str, Part], data: DataConfig, splits: Sequence[str]) -> str
 
 def _checksum(folder: Path, splits: Sequence[str]) -> str:
     names = ["vocabulary.json", *(f"{split}.ids" for split in splits)]
+    names += [_UNKNOWN_FILE] * (folder / _UNKNOWN_FILE).exists()
     return hashlib.sha256(
         "".join(files.sha256(folder / name) for name in names).encode()
     ).hexdigest()
@@ -105,12 +113,16 @@ def _open(folder: Path, splits: Sequence[str]) -> Corpus | None:
             return None
         vocabulary = Vocabulary.from_json((folder / "vocabulary.json").read_bytes())
         ids: dict[str, Ids] = {s: np.memmap(folder / f"{s}.ids", _ID, "r") for s in splits}
-        return Corpus(vocabulary, ids, stored["unknown"], stored["checksum"], folder)
+        spelled = folder / _UNKNOWN_FILE
+        words = json.loads(spelled.read_bytes()) if spelled.exists() else ()
+        return Corpus(vocabulary, ids, stored["unknown"], stored["checksum"], folder, words)
     except (OSError, ValueError, KeyError):
         return None
 
 
-def _encode(parts: dict[str, Part], data: DataConfig, splits: Sequence[str], folder: Path) -> None:
+def _encode(
+    parts: dict[str, Part], data: DataConfig, splits: Sequence[str], folder: Path, spelled: bool
+) -> None:
     """One pass over the text numbers words as they come; one over those ids renumbers them."""
     draft, seen = folder / "draft", Numbering()
     spans = _write_draft(parts, seen, draft)
@@ -128,7 +140,10 @@ def _encode(parts: dict[str, Part], data: DataConfig, splits: Sequence[str], fol
             f"No word of {parts['train'].name} is left with data.min_count={data.min_count}. "
             "Lower it, or add text."
         )
-    final = WordIds(vocabulary.words).encode(words)
+    numbers = WordIds(vocabulary.words)
+    final = numbers.encode(words)
+    if spelled:
+        (folder / _UNKNOWN_FILE).write_bytes(json.dumps(numbers.since(len(vocabulary))).encode())
 
     unknown = dict.fromkeys(splits, 0)
     for split in splits:
@@ -136,9 +151,9 @@ def _encode(parts: dict[str, Part], data: DataConfig, splits: Sequence[str], fol
             for chunk in _chunks(draft, spans[split]):
                 ids = final[chunk]
                 unknown[split] += int((ids >= len(vocabulary)).sum())
-                file.write(
-                    (vocabulary.known(ids) if split == "train" else ids).astype(_ID).tobytes()
-                )
+                if split == "train" and not spelled:
+                    ids = vocabulary.known(ids)
+                file.write(ids.astype(_ID).tobytes())
     draft.unlink()
     (folder / "vocabulary.json").write_bytes(vocabulary.to_json())
     (folder / "corpus.json").write_bytes(

@@ -44,8 +44,8 @@ def resolve(data: DataConfig) -> DataConfig:
             raise UserError(
                 f"data.source={source!r} is a pipe or a device. Save the text to a file first."
             )
-        first = _split_files(path, ["train"])["train"] if path.is_dir() else path
-        wikitext = bool(re.fullmatch(r"wiki\..*\.tokens", text.plain_name(first)))
+        texts = _likeliest(files_by_split(path)["train"]) if path.is_dir() else [path]
+        wikitext = any(re.fullmatch(r"wiki\..*\.tokens", text.plain_name(p)) for p in texts)
         source = str(path.absolute())
     keep = wikitext if data.keep_blank_lines is None else data.keep_blank_lines
     return dataclasses.replace(data, source=source, keep_blank_lines=keep)
@@ -77,7 +77,8 @@ def _splits_named(words: Iterable[str]) -> list[str]:
     return [split for split, names in _SPLIT_NAMES.items() if present.intersection(names)]
 
 
-def _split_files(folder: Path, wanted: Sequence[str]) -> dict[str, Path]:
+def files_by_split(folder: Path) -> dict[str, list[Path]]:
+    """The files whose names say which split they are."""
     with os_errors(f"read data.source={folder}", "Check its permissions."):
         paths = sorted(
             path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")
@@ -87,13 +88,19 @@ def _split_files(folder: Path, wanted: Sequence[str]) -> dict[str, Path]:
         splits = _splits_named(re.split(r"[._\- ]", text.plain_name(path)))
         if len(splits) == 1:
             found[splits[0]].append(path)
+    return found
 
-    chosen = {}
+
+def _likeliest(paths: list[Path]) -> list[Path]:
+    paths = [p for p in paths if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES] or paths
+    # Mikolov's archive has ptb.char.train.txt beside ptb.train.txt.
+    return [p for p in paths if ".char." not in p.name] or paths
+
+
+def _split_files(folder: Path, wanted: Sequence[str]) -> dict[str, Path]:
+    found, chosen = files_by_split(folder), {}
     for split in wanted:
-        texts = [p for p in found[split] if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES]
-        matches = texts or found[split]
-        # Mikolov's archive has ptb.char.train.txt beside ptb.train.txt.
-        matches = [p for p in matches if ".char." not in p.name] or matches
+        matches = _likeliest(found[split])
         if not matches:
             names = " or ".join(f"{name}.txt" for name in _SPLIT_NAMES[split][:3])
             raise UserError(

@@ -1,14 +1,17 @@
 """The one way that text becomes tokens, for training and for all later text."""
 
+import dataclasses
 import functools
 import json
+import os
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from pdlm.config import DataConfig
+from pdlm.config import DataConfig, check_encoding
 from pdlm.data import conllu
 from pdlm.data.decoding import decode, opened, without_marks
 from pdlm.errors import UserError, did_you_mean
@@ -21,6 +24,8 @@ MAX_TOKEN_CHARACTERS = 10_000
 MAX_JSON_LINE_CHARACTERS = 16_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+INPUT_ENCODING = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
 
 Tokens = Iterator[list[str]]
 
@@ -52,9 +57,30 @@ def read_file(path: Path, data: DataConfig, encoding_option: str = "data.encodin
             yield from _tokenize(blocks, name, data)
 
 
+def read_input(text: str | os.PathLike[str], data: DataConfig, encoding: str | None) -> Tokens:
+    """The tokens of a file that is given to a trained model; "-" is standard input."""
+    data = with_encoding(data, encoding)
+    if text == "-":
+        return read_stream(sys.stdin.buffer, "standard input", data, INPUT_ENCODING)
+    return read_file(Path(text).expanduser(), data, INPUT_ENCODING)
+
+
+def with_encoding(data: DataConfig, encoding: str | None) -> DataConfig:
+    """`data`, with the `--encoding` of a command if it has one."""
+    if encoding is None:
+        return data
+    check_encoding(encoding, "--encoding")
+    return dataclasses.replace(data, encoding=encoding)
+
+
+def split_lines(text: str) -> list[str]:
+    """A string's lines, which end where a file's would."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+
+
 def as_token(form: str, data: DataConfig) -> str:
     """A word that is already cut out, as one token: `_` stands for the spaces within it."""
-    return "_".join(_normalize(form, data).split()) or "_"
+    return "_".join(normalize(form, data).split()) or "_"
 
 
 def read_stream(stream: IO[bytes], name: str, data: DataConfig, encoding_option: str) -> Tokens:
@@ -134,12 +160,13 @@ def _with_final_newline(blocks: Iterable[str]) -> Iterator[str]:
         yield "\n"
 
 
-def _normalize(text: str, data: DataConfig) -> str:
+def normalize(text: str, data: DataConfig) -> str:
+    """Text as a model reads it."""
     return unicodedata.normalize("NFC", text.lower() if data.lowercase else text)
 
 
 def _spaced(text: str, data: DataConfig) -> str:
-    text = _normalize(text, data)
+    text = normalize(text, data)
     return _punctuation().sub(r" \g<0> ", text) if data.split_punctuation else text
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -26,6 +27,11 @@ class WordIds(dict[str, int]):
 
     def encode(self, tokens: Sequence[str]) -> Ids:
         return np.fromiter(map(self.__getitem__, tokens), np.int32, len(tokens))
+
+    def since(self, first: int) -> list[str]:
+        """The unknown words from id `first` on."""
+        newest = itertools.islice(reversed(self), len(self) - 1 - first)
+        return list(newest)[::-1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,15 +74,21 @@ class Vocabulary:
         """`ids` with `<unk>` for each word that the vocabulary lacks."""
         return np.where(ids < len(self), ids, np.int32(self.unk))
 
+    @functools.cached_property
     def dropout_rates(self) -> NDArray[np.float64]:
         """How often word dropout reads each word as `<unk>`: 1/(1 + count)."""
         rates = 1 / (1 + self.counts)
         rates[[self.eos, self.unk]] = 0
         return rates
 
+    def drop(self, ids: Ids, *place: int) -> None:
+        """Applies word dropout in place, with the draws that belong to `place`."""
+        draws = np.random.default_rng([*place, 1]).random(ids.shape)
+        ids[draws < self.dropout_rates[ids]] = self.unk
+
     def expected_counts(self, word_dropout: bool) -> NDArray[np.float64]:
         """The counts that an epoch's targets have on average."""
-        dropped = self.counts * self.dropout_rates() * word_dropout
+        dropped = self.counts * self.dropout_rates * word_dropout
         counts = self.counts - dropped
         counts[self.unk] += dropped.sum()
         return counts

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm.evaluation.readout import Readout, Weights
+from pdlm.data.batching import SpelledWindow, Window
+from pdlm.evaluation.readout import Readout
+from pdlm.evaluation.scorer import Weights
 from pdlm.models.awd_lstm import Carry
 
 
@@ -50,17 +51,21 @@ class Generator:
         carry, rng = self._readout.model.fresh_carry(1), np.random.default_rng(seed)
         word = self._readout.vocabulary.eos
         for following in prompt.tolist():
-            _, carry = self._advance(weights, word, carry)
+            _, carry = self._advance(weights, self._window(word), carry)
             word = following
         while True:
-            logits, carry = self._advance(weights, word, carry)
+            logits, carry = self._advance(weights, self._window(word), carry)
             probabilities = truncated(np.asarray(logits[calibrated]), temperature, top_k, top_p)
             word = int(rng.choice(len(probabilities), p=probabilities))
             yield word
 
+    def _window(self, word: int) -> SpelledWindow:
+        window = Window(np.array([[word, 0]], np.int32), np.ones(1, np.int32))
+        return self._readout.lexicon.spelled(window)
+
 
 def _advance(
-    readout: Readout, weights: Weights, word: Array, carry: Carry
+    readout: Readout, weights: Weights, window: SpelledWindow, carry: Carry
 ) -> tuple[tuple[Array, Array], Carry]:
-    hidden, carry = readout.hidden(weights, jnp.full((1, 1), word), jnp.ones(1, int), carry)
-    return readout.logits(weights, hidden[0, 0], word), carry
+    hidden, carry = readout.hidden(weights, window, carry)
+    return readout.scorer.logits(weights, hidden[0, 0], window.words[0, 0]), carry

@@ -10,7 +10,8 @@ from pdlm.console import progress_bar
 from pdlm.data.batching import split_streams
 from pdlm.data.vocabulary import Ids
 from pdlm.evaluation.buckets import bucket_metrics
-from pdlm.evaluation.readout import Readout, Weights
+from pdlm.evaluation.readout import Readout
+from pdlm.evaluation.scorer import Weights
 
 
 def measure(

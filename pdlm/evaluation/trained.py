@@ -4,23 +4,22 @@ import copy
 import dataclasses
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pdlm import parallel
-from pdlm.config import LANGUAGE_MODELS, SEED, Config, DataConfig, check_encoding
+from pdlm.config import LANGUAGE_MODELS, SEED, Config, DataConfig, require_kind
 from pdlm.data import text as reader
 from pdlm.data.batching import Stream
-from pdlm.data.corpus import load_corpus
-from pdlm.data.vocabulary import Ids, WordIds
+from pdlm.data.corpus import corpus_for
+from pdlm.data.vocabulary import Ids
 from pdlm.errors import UserError, did_you_mean
 from pdlm.evaluation.generation import Generator
 from pdlm.evaluation.perplexity import measure, measure_tempered
-from pdlm.evaluation.readout import Readout, Weights
+from pdlm.evaluation.readout import Readout
+from pdlm.evaluation.scorer import Weights
 from pdlm.fields import NOT_NEGATIVE, POSITIVE, Rule, find, require
 from pdlm.objective import restore_noise
 from pdlm.runs.checkpoints import Checkpoint
@@ -51,11 +50,7 @@ class LanguageModel:
     def __init__(self, workdir: PathLike) -> None:
         folder = RunFolder(workdir)
         self._record = folder.record()
-        if (kind := self._record.config.model.kind) not in LANGUAGE_MODELS:
-            raise UserError(
-                f"{folder.path} holds word vectors (model.kind={kind}), not a language model. Use "
-                "`pdlm vectors evaluate` or `pdlm vectors nearest`."
-            )
+        require_kind(self._record.config, LANGUAGE_MODELS, folder.path)
         parallel.device_count()
         best = folder.checkpoints.best()
         self._step, self._weights = best.progress.step, parallel.replicate(weights_of(best))
@@ -63,7 +58,7 @@ class LanguageModel:
         folder.check_vocabulary(self._vocabulary, len(self._weights.params["tables"]["bias"]))
         self._readout = Readout(self._record.config, self._vocabulary)
         self._generator = Generator(self._readout)
-        self._ids = WordIds(self._vocabulary.words)
+        self._ids = self._readout.lexicon.ids
 
     @property
     def config(self) -> Config:
@@ -108,7 +103,7 @@ class LanguageModel:
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
         else:
-            name, chunks = "text", self._read(text, self._record.config.data, encoding)
+            name, chunks = "text", reader.read_input(text, self._record.config.data, encoding)
             ids = np.concatenate([np.zeros(0, np.int32), *map(self._ids.encode, chunks)])
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
@@ -140,7 +135,7 @@ class LanguageModel:
             For each line, `log_prob` (natural, `<eos>` included) and `tokens`.
         """
         if isinstance(lines, str):
-            lines = lines.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+            lines = reader.split_lines(lines)
         return list(
             self._score(
                 reader.read_records(lines, "lines", self._every_line), per_token, calibrated
@@ -156,7 +151,8 @@ class LanguageModel:
         encoding: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """`score` for a file of any size, a line at a time; "-" is standard input."""
-        return self._score(self._read(text, self._every_line, encoding), per_token, calibrated)
+        tokens = reader.read_input(text, self._every_line, encoding)
+        return self._score(tokens, per_token, calibrated)
 
     def generate(
         self,
@@ -186,10 +182,9 @@ class LanguageModel:
         require("top_p", top_p, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1"))
         require("seed", seed, SEED)
         words = next(reader.read_records([prompt], "prompt", self._every_line))[:-1]
-        ids = self._vocabulary.known(self._ids.encode(words))
         drawn = self._generator(
             self._weights,
-            ids,
+            self._ids.encode(words),
             calibrated=calibrated,
             seed=seed,
             temperature=temperature,
@@ -212,23 +207,17 @@ class LanguageModel:
             "To evaluate without the run's corpus, give a file with --text.",
         )
         try:
-            corpus = load_corpus(data)
+            corpus = corpus_for(self._record.config)
         except UserError as error:
             raise UserError(f"{error} {fix}") from error
         if corpus.checksum != self._record.corpus_checksum:
             raise UserError(
                 f"The text of data.source={data.source} has changed since training. {fix}"
             )
-        return corpus.splits[split]
-
-    def _read(self, text: PathLike, data: DataConfig, encoding: str | None) -> reader.Tokens:
-        if encoding is not None:
-            check_encoding(encoding, "--encoding")
-            data = dataclasses.replace(data, encoding=encoding)
-        option = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
-        if text == "-":
-            return reader.read_stream(sys.stdin.buffer, "standard input", data, option)
-        return reader.read_file(Path(text).expanduser(), data, option)
+        if not corpus.unknown_words:
+            return corpus.splits[split]
+        # Text that was read before may have given unknown words other ids.
+        return self._ids.encode([*self.words, *corpus.unknown_words])[corpus.splits[split]]
 
     def _score(
         self, tokens: reader.Tokens, per_token: bool, calibrated: bool

@@ -1,8 +1,10 @@
-"""The AWD-LSTM's three kinds of dropout. Each rescales what it keeps."""
+"""Three kinds of dropout. Each rescales what it keeps."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from pdlm.parallel import Keys
 
 
 def drop(key: Array, x: Array, rate: float) -> Array:
@@ -30,3 +32,20 @@ def drop_rows(key: Array, vectors: Array, words: Array, rate: float) -> Array:
         return vectors
     draws = jax.vmap(lambda word: jax.random.uniform(jax.random.fold_in(key, word)))(words.ravel())
     return jnp.where(draws.reshape(*words.shape, 1) >= rate, vectors / (1 - rate), 0)
+
+
+class Dropouts:
+    """The dropout of one pass, with new keys at each of `uses` calls. Without keys it is off."""
+
+    def __init__(self, keys: Keys | None, uses: int) -> None:
+        self._keys = None if keys is None else iter(keys.split(uses))
+
+    def locked(self, x: Array, rate: float) -> Array:
+        """`drop_locked` of `[time, batch, features]`."""
+        return x if self._keys is None else drop_locked(next(self._keys).sequences, x, rate)
+
+    def entries(self, x: Array, rate: float) -> Array:
+        """`drop` of `[batch, ...]`."""
+        if self._keys is None:
+            return x
+        return jax.vmap(lambda key, one: drop(key, one, rate))(next(self._keys).sequences, x)

@@ -61,6 +61,15 @@ class LSTM(nn.Module):
         )
 
 
+def read_afresh(
+    name: str, features: int, dtype: Any, inputs: Array, lengths: Array, reverse: bool
+) -> tuple[Array, LSTMState]:
+    """Within a module: a layer of that name, run from the state of zeros."""
+    zeros = jnp.zeros((len(lengths), features), inputs.dtype)
+    layer = LSTM(features, dtype=dtype, name=name)
+    return layer(inputs, LSTMState(zeros, zeros), lengths, reverse=reverse)
+
+
 def uniform(bound: float) -> nn.initializers.Initializer:
     """Initial weights drawn evenly from ±`bound`."""
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pdlm.config import WORD_VECTORS
+from pdlm.config import ENCODERS, WORD_VECTORS
 from pdlm.data import vector_files
 from pdlm.data.vector_text import Matrix
 from pdlm.data.vocabulary import Vocabulary
@@ -44,7 +44,12 @@ def read_word_table(
         return WordTable(words, matrix, np.array([counts.get(word, 0) for word in words]))
     if kind in WORD_VECTORS and not folder.checkpoints.steps():
         raise UserError(f"{path} has no vectors yet. Let `pdlm vectors train` finish.")
-    table = folder.checkpoints.best().kept_params["tables"]["words"]
+    table = folder.checkpoints.best().kept_params.get("tables", {}).get("words")
+    if kind in ENCODERS or table is None:
+        raise UserError(
+            f"{path} (model.kind={kind}) has no table of words. Give another run or a vector "
+            "file; `pdlm encoder encode` gives an encoder's vectors."
+        )
     folder.check_vocabulary(vocabulary, len(table))
     words, matrix, own_counts = of_words(vocabulary, table)
     return WordTable(words[:limit], matrix[:limit], np.asarray(own_counts)[:limit])

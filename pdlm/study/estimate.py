@@ -8,12 +8,11 @@ from typing import NamedTuple
 import jax
 
 from pdlm import parallel
-from pdlm.config import Config
-from pdlm.data.corpus import corpus_for
+from pdlm.config import ENCODERS, TAGGERS, Config
 from pdlm.errors import UserError
 from pdlm.evaluation.perplexity import measure
 from pdlm.evaluation.readout import Readout
-from pdlm.study.kinds import gives_vectors, task_for
+from pdlm.kinds import corpus_for, has_perplexity, task_for
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.training import resuming
@@ -74,13 +73,15 @@ def _time(config: Config) -> _Costs:
     if config.model.kind == "counts":
         raise UserError("Count vectors take no steps, so their time is not estimated.")
     corpus = corpus_for(config)
-    check_long_enough(config, corpus)
+    if config.model.kind not in ENCODERS + TAGGERS:
+        check_long_enough(config, corpus)
     task = task_for(config, corpus)
-    trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
+    trainer = Trainer(config, task)
+    readout = Readout(config, corpus.vocabulary) if has_perplexity(config) else None
     sample = corpus.splits.get("valid", corpus.splits["train"])[:_TIMED_TOKENS]
 
     def validate() -> None:
-        if not gives_vectors(config):
+        if readout:
             measure(readout, trainer.weights(state), sample, "valid")
 
     start = time.perf_counter()

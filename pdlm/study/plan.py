@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pdlm.config import Config, from_dict
-from pdlm.data.corpus import corpus_for
 from pdlm.errors import UserError
+from pdlm.kinds import corpus_for
 from pdlm.study.points import RATE, Fields, Point, canonical, changed, differences, name_for
 
 
@@ -116,7 +116,8 @@ def _checksums() -> Callable[[Config], str]:
     found: dict[str, str] = {}
 
     def checksum(config: Config) -> str:
-        if (key := f"{config.model.kind} {config.data}") not in found:
+        model, sections = config.model, (config.data, config.characters, config.bert, config.tagger)
+        if (key := repr((model.kind, model.vectors, sections))) not in found:
             found[key] = corpus_for(config).checksum
         return found[key]
 

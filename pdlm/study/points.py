@@ -14,7 +14,7 @@ from pdlm.config import Config, LossConfig, checked
 from pdlm.data import sources
 from pdlm.errors import UserError
 from pdlm.fields import find, settings
-from pdlm.training.pretrained import located
+from pdlm.training.pretrained import located, located_model
 
 Fields = Mapping[str, Any]  # values by dotted name
 
@@ -79,6 +79,7 @@ def canonical(base: Config, fields: Fields) -> Config:
     if "data.source" in fields:
         config.data.source = sources.resolve(config.data).source
     config.model.vectors = located(config.model.vectors)
+    config.tagger.encoder = located_model(config.tagger.encoder)
     if is_kl(config.loss):
         config.loss.divergence, config.loss.power = "kl", 1.0
     for name in _unused(config):
@@ -105,7 +106,7 @@ def name_for(config: Config, shown: Iterable[str], taken: set[str]) -> str:
     parts = ["counts" if config.model.kind == "counts" else f"{loss.estimator}-{family}"]
     for one in settings(config):
         if one.name in shown and one.name not in hidden:
-            is_path = one.name in ("data.source", "model.vectors")
+            is_path = one.name in ("data.source", "model.vectors", "tagger.encoder")
             value = PurePath(str(one.value)).name if is_path else one.value
             parts.append(f"{one.field.name}={value}")
     name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", ",".join([*parts, f"seed={config.seed}"]))

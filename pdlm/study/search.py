@@ -10,10 +10,11 @@ from typing import Any
 
 import filelock
 
+from pdlm import kinds
 from pdlm.config import Config, LossConfig
 from pdlm.console import say
 from pdlm.errors import UserError
-from pdlm.study import kinds, named, points
+from pdlm.study import named, points
 from pdlm.study.confirmation import confirm
 from pdlm.study.exploration import explore
 from pdlm.study.folder import StudyFolder
@@ -56,7 +57,7 @@ def search(
     if stored and stored.search is None:
         raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
     base = stored.base if stored and config is None else named.base_config(config)
-    kinds.require_validation(base, "A search")
+    kinds.require_perplexity(base, "A search")
     base.loss.divergence, base.loss.power = "kl", 1.0
     given: dict[str, Any] = {"budget": budget, "families": families, "powers": powers}
     given |= {"bucket": bucket, "cap": cap, "seeds": seeds}

@@ -35,3 +35,11 @@ def estimate(values: Iterable[float]) -> Estimate:
         mean, spread = float(array.mean()), float(array.std(ddof=1))
     margin = float(stdtrit(len(array) - 1, 0.975)) * spread / math.sqrt(len(array))
     return Estimate(mean, spread, margin, len(array))
+
+
+def over_seeds(values: Iterable[float | None], form: str = ".3f") -> str:
+    """The mean, and the standard deviation of several."""
+    found = estimate(value for value in values if value is not None)
+    if math.isnan(found.mean):
+        return "-"
+    return f"{found.mean:{form}}" + f" ± {found.spread:{form}}" * math.isfinite(found.spread)

@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdlm.config import Config
+from pdlm import kinds
+from pdlm.config import WORD_VECTORS, Config
 from pdlm.console import say
 from pdlm.errors import UserError
 from pdlm.fields import POSITIVE, require
-from pdlm.study import kinds, named, points
+from pdlm.study import named, points
 from pdlm.study.estimate import Estimator
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
@@ -99,7 +100,8 @@ def _wanted(
     if rates and any(points.RATE in fields for fields in wanted):
         raise UserError(f"Both --rates and the points set {points.RATE}. Keep one of the two.")
     for point in wanted if rates else ():
-        kinds.require_validation(points.changed(base, point), "--rates")
+        if (config := points.changed(base, point)).model.kind in WORD_VECTORS:
+            kinds.require_perplexity(config, "--rates")
     return wanted
 
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from pdlm.console import say
-from pdlm.data.corpus import load_corpus
+from pdlm.data.corpus import corpus_for
 from pdlm.errors import Diverged
 from pdlm.evaluation.buckets import bucket_metrics
 from pdlm.study import scores, temperature
@@ -25,7 +25,7 @@ class Trials:
 
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self._folder, self._plan = folder, plan
-        config, corpus = plan.base, load_corpus(plan.base.data)
+        config, corpus = plan.base, corpus_for(plan.base)
         check_long_enough(config, corpus)
         task, valid = task_for(config, corpus), corpus.splits["valid"]
         ends = list(itertools.accumulate(task.steps(config.seed, e) for e in range(config.epochs)))

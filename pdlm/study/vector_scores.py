@@ -1,6 +1,5 @@
 """Scoring every run of a sweep as word vectors, over seeds."""
 
-import math
 import os
 from typing import Any
 
@@ -8,7 +7,6 @@ from pdlm import objective
 from pdlm.errors import UserError
 from pdlm.study import points
 from pdlm.study.folder import StudyFolder
-from pdlm.study.statistics import estimate
 from pdlm.vectors import load
 from pdlm.vectors._evaluation import Benchmarks
 
@@ -32,11 +30,3 @@ def score_sweep(
     if not groups:
         raise UserError(f"No run in {folder.path} has finished. Let `pdlm sweep` go on.")
     return list(groups.values())
-
-
-def over_seeds(values: list[float | None]) -> str:
-    """The mean, and the standard deviation of several."""
-    found = estimate(value for value in values if value is not None)
-    if math.isnan(found.mean):
-        return "-"
-    return f"{found.mean:.3f}" + f" ± {found.spread:.3f}" * math.isfinite(found.spread)

@@ -3,10 +3,9 @@
 import gc
 import time
 
-from pdlm import parallel
-from pdlm.config import monitored_key
+from pdlm import kinds, parallel
 from pdlm.console import say
-from pdlm.study import kinds, temperature
+from pdlm.study import temperature
 from pdlm.study.claims import Claim
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
@@ -59,7 +58,7 @@ def release_followers(folder: StudyFolder) -> Plan:
 
 def _monitored(folder: StudyFolder, plan: Plan, point: Point) -> float:
     results = folder.run(point).find_results()
-    return (results and results["valid"][monitored_key(plan.config(point))]) or float("inf")
+    return kinds.monitored(plan.config(point), results["valid"]) if results else float("inf")
 
 
 def _run_one(folder: StudyFolder, plan: Plan, left: list[Point]) -> Claim:
@@ -81,7 +80,7 @@ def _run(folder: StudyFolder, plan: Plan, point: Point) -> None:
     config, run = plan.config(point), folder.run(point)
     try:
         results = kinds.train(config, run.path)
-        if config.loss.divergence == "kl" and "valid" in results and plan.has_powers:
+        if config.loss.divergence == "kl" and kinds.has_perplexity(config) and plan.has_powers:
             # Measured where the accelerator and the corpus are, so that a report needs neither.
             temperature.measure_curve(run, results["valid"]["step"])
     except Exception as error:  # Whatever ends one run must not end the others.

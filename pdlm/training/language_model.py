@@ -1,7 +1,7 @@
 """The language-model task: a recurrent model over contiguous streams."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from pdlm.data import batching
 from pdlm.data.corpus import Corpus
 from pdlm.errors import UserError
 from pdlm.evaluation.perplexity import measure
-from pdlm.evaluation.readout import Readout, Weights
+from pdlm.evaluation.readout import Readout
+from pdlm.evaluation.scorer import Weights
 from pdlm.models.awd_lstm import Carry
 from pdlm.models.lstm import uniform
 from pdlm.noise import Noise
@@ -22,7 +23,6 @@ from pdlm.objective import build_noise
 from pdlm.parallel import Keys
 from pdlm.training.task import Batch, Evaluation, Params, Prediction
 
-_TABLE_BOUND = 0.1
 _FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
 
 
@@ -44,6 +44,24 @@ def initial_bias(config: Config, counts: np.ndarray) -> Array:
     return jnp.asarray(bias, jnp.float32)
 
 
+def initial_tables(
+    key: Array, config: Config, counts: np.ndarray, names: Sequence[str], bound: float = 0.1
+) -> dict[str, Array]:
+    """The output bias, and the tables among "words" and "outputs" that `names` has."""
+    keys = {"words": key, "outputs": jax.random.fold_in(key, 1)}
+    shape = (len(counts), config.model.features)
+    tables = {name: uniform(bound)(keys[name], shape) for name in names}
+    return tables | {"bias": initial_bias(config, counts)}
+
+
+def noise_for(config: Config, corpus: Corpus, counts: np.ndarray) -> Noise:
+    """The configured noise, over words with these expected counts."""
+    text = corpus.splits["train"]
+    # Only a spelled corpus needs the copy that `known` makes.
+    tokens = corpus.vocabulary.known(text) if corpus.unknown_words else text
+    return build_noise(config.loss, counts, tokens)
+
+
 class LanguageModelTask:
     """Predicts each word of a corpus from those before it. See `Task` for the methods."""
 
@@ -53,29 +71,30 @@ class LanguageModelTask:
             corpus.splits["train"], config.batch_size, self._vocabulary.eos
         )
         self._counts = self._vocabulary.expected_counts(config.data.word_dropout)
-        self._dropout_rates = self._vocabulary.dropout_rates()
         self._readout = Readout(config, self._vocabulary)
-        self._model, self.output = self._readout.model, (self._readout.output, "bias")
-        self.positions = config.batch_size * config.window
+        self._readout.lexicon.ids.encode(corpus.unknown_words)
+        self._model, self.output = self._readout.model, (self._readout.scorer.output, "bias")
+        self.positions = None if config.random_windows else config.batch_size * config.window
         self.row_rates: dict[str, Any] = {}
 
     def init(self, key: Array) -> Params:
         table_key, model_key = jax.random.split(key)
-        shape, draw = (len(self._vocabulary), self._config.model.features), uniform(_TABLE_BOUND)
-        tables = {"words": draw(table_key, shape), "bias": initial_bias(self._config, self._counts)}
-        if not self._config.model.tied:
-            tables["outputs"] = draw(jax.random.fold_in(table_key, 1), shape)
-        word = jnp.zeros((1, 1), int)
-        model = self._model.init(
-            model_key, tables["words"][word], word, jnp.ones(1, int), self._model.fresh_carry(1)
-        )
-        return {"tables": tables, "model": model["params"]}
+        tables = initial_tables(table_key, self._config, self._counts, ["words", self.output[0]])
+        window = self._readout.lexicon.spelled(batching.cut_window([self._streams[0]], 0, 1, 1))
+        word, model = window.words[:, :-1], {}
+        if characters := self._readout.characters:
+            spelled = characters.init(jax.random.fold_in(model_key, 1), window.spellings)
+            model["characters"] = spelled["params"]
+        vectors = self._readout.inputs(model, tables["words"][word], window)
+        carry = self._model.fresh_carry(1)
+        model |= self._model.init(model_key, vectors, word, window.lengths, carry)["params"]
+        return {"tables": tables, "model": model}
 
     def fresh_carry(self) -> Any:
         return self._model.fresh_carry(self._config.batch_size)
 
     def noise(self) -> Noise:
-        return build_noise(self._config.loss, self._counts, self._corpus.splits["train"])
+        return noise_for(self._config, self._corpus, self._counts)
 
     def steps(self, seed: int, epoch: int) -> int:
         return len(self._lengths(seed, epoch))
@@ -87,8 +106,9 @@ class LanguageModelTask:
         )
         start = sum(lengths[:cursor])
         for index, length in enumerate(lengths[cursor:], cursor):
-            window = batching.cut_window(
-                self._streams, start, length, next(n for n in shapes if n >= length)
+            padded = next(n for n in shapes if n >= length)
+            window = self._readout.lexicon.spelled(
+                batching.cut_window(self._streams, start, length, padded)
             )
             self._drop_words(window.words, seed, epoch, index)
             rate = length / config.window if config.random_windows else 1.0
@@ -102,8 +122,9 @@ class LanguageModelTask:
         self, model: Any, vectors: dict[str, Array], examples: Any, carry: Carry, keys: Keys
     ) -> Prediction:
         previous, targets = examples.words[:, :-1], examples.words[:, 1:]
+        inputs = self._readout.inputs(model, vectors["words"], examples)
         reading: Any = self._model.apply(
-            {"params": model}, vectors["words"], previous, examples.lengths, carry, keys
+            {"params": model}, inputs, previous, examples.lengths, carry, keys
         )
         weights = (jnp.arange(targets.shape[1]) < examples.lengths[:, None]).astype(jnp.float32)
         return Prediction(
@@ -118,8 +139,7 @@ class LanguageModelTask:
     def _drop_words(self, words: np.ndarray, *place: int) -> None:
         """Applies word dropout in place, if it is on."""
         if self._config.data.word_dropout:
-            draws = np.random.default_rng([*place, 1]).random(words.shape)
-            words[draws < self._dropout_rates[words]] = self._vocabulary.unk
+            self._vocabulary.drop(words, *place)
 
     def _lengths(self, seed: int, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([seed, epoch]) if self._config.random_windows else None

@@ -1,7 +1,7 @@
 """Opening a run folder for training, for any task: the lock, resuming, and the loop."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +15,11 @@ from pdlm.presets import load_config
 from pdlm.runs.folder import VECTORS_FILE, RunFolder
 from pdlm.training import notes, pretrained, resuming
 from pdlm.training.loop import Loop, is_finished
+from pdlm.training.task import Given
 from pdlm.training.trainers import MakeTask, trainer_for
+
+# What a run starts from, where that is not random.
+Start = Callable[[Config, Any], Given | None]
 
 
 class Launch:
@@ -41,6 +45,7 @@ class Launch:
         def write() -> None:
             folder.start(self.config, self._corpus.summary(), self._corpus.vocabulary)
             with folder.writing():
+                self._corpus.attach_to(folder.path)
                 folder.checkpoints.set_aside_after(progress.step if progress else 0)
             folder.write_metrics(progress.rows if progress else [])
 
@@ -50,10 +55,12 @@ class Launch:
         if progress:
             notes.tell(f"Resuming from step {progress.step}.")
 
-    def train(self, make_task: MakeTask) -> dict[int, dict[str, Any]]:
+    def train(
+        self, make_task: MakeTask, start: Start = pretrained.rows_for
+    ) -> dict[int, dict[str, Any]]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
         config = self.config
-        given = None if self._resumed else pretrained.rows_for(config, self._corpus.vocabulary)
+        given = None if self._resumed else start(config, self._corpus)
         self.begin()
         trainer = trainer_for(config, self._corpus, make_task)
         loop = Loop(config, trainer, self._folder, self._resumed, given)
@@ -83,6 +90,7 @@ def resolved(config: Config | str) -> Config:
     config = checked(config) if isinstance(config, Config) else load_config(config)
     config.data = sources.resolve(config.data)
     config.model.vectors = pretrained.located(config.model.vectors)
+    config.tagger.encoder = pretrained.located_model(config.tagger.encoder)
     return config
 
 

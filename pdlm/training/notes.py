@@ -18,13 +18,25 @@ _PREDICTING = (
 )
 _COUNTING = ("vectors.contexts", "vectors.weighting", "vectors.smoothing", "vectors.singular_power")
 _STEPPING = ("loss.", "optimizer.", "epochs", "max_steps", "batch_size", "model.unigram_bias")
+_ENCODING = ("characters.", "bert.", "tagger.")
+_STATIC = (*_RECURRENT, *_PREDICTING, *_ENCODING)
+_AWD = (
+    *("model.row_dropout", "model.embedding_noise", "model.weight_dropout", "random_windows"),
+    *("model.activation_penalty", "model.temporal_penalty", "eval.streams", "vectors."),
+)
 # By kind of model, the fields and sections that have no effect.
 _IGNORED = {
-    "lstm": ("vectors.",),
-    "lbl": ("vectors.", *_RECURRENT),
-    "skipgram": (*_RECURRENT, *_PREDICTING, *_COUNTING),
-    "cbow": (*_RECURRENT, *_PREDICTING, *_COUNTING),
-    "counts": (*_RECURRENT, *_PREDICTING, *_STEPPING, "model.vectors", "vectors.subsample"),
+    "lstm": ("vectors.", "bert.", "tagger."),
+    "lbl": ("vectors.", *_RECURRENT, *_ENCODING),
+    "skipgram": (*_STATIC, *_COUNTING),
+    "cbow": (*_STATIC, *_COUNTING),
+    "counts": (*_STATIC, *_STEPPING, "model.vectors", "vectors.subsample"),
+    "elmo": (*_AWD, "bert.", "tagger.", "model.hidden=", "model.vectors"),
+    "bert": (
+        *(*_AWD, "characters.", "tagger.", "model.vectors", "model.output_dropout"),
+        *("data.min_count", "data.max_vocabulary", "data.word_dropout"),
+    ),
+    "tagger": (*_AWD, "bert.", "monitor", "data.valid_share", "data.test_share"),
 }
 
 
@@ -40,7 +52,7 @@ def ignored_fields(config: Config) -> Iterator[str]:
     unread = [
         f"{one.name}={one.value}"
         for one in settings(config)
-        if one.name.startswith(_IGNORED[kind])
+        if f"{one.name}=".startswith(_IGNORED[kind])
         and one.value != one.field.default
         and one.name != "optimizer.horizon"  # It is set at launch.
     ]

@@ -6,14 +6,23 @@ import jax
 import optax
 
 from pdlm import optim
-from pdlm.config import OptimizerConfig
+from pdlm.config import Config, OptimizerConfig
 from pdlm.training.task import Params
 
 _FINAL_RATE = 0.01  # of the peak; not 0, so that a run can be extended past its horizon
 
 
+def module_rates(config: Config) -> dict[str, float]:
+    """The peak rates of the parts of `params["model"]` that have their own."""
+    is_tuned = config.model.kind == "tagger" and config.tagger.fine_tune
+    return {"encoder": config.tagger.encoder_rate} if is_tuned else {}
+
+
 def build_optimizer(
-    config: OptimizerConfig, horizon_steps: int, by_rows: bool
+    config: OptimizerConfig,
+    horizon_steps: int,
+    by_rows: bool,
+    own_rates: dict[str, float] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Clip, precondition, decay, step. Its `update` takes `rate`, which scales that one step."""
 
@@ -29,7 +38,9 @@ def build_optimizer(
         parts["adam"] = optax.scale_by_adam()
     if config.weight_decay:
         parts["decay"] = optax.add_decayed_weights(config.weight_decay, decayed)
-    parts["rate"] = _scale_by_rate()
+    parts["rate"] = _scale_by_rate(
+        {name: rate / config.learning_rate for name, rate in (own_rates or {}).items()}
+    )
     schedule = _schedule(config, horizon_steps)
     if config.name == "asgd":
         parts["asgd"] = optim.nt_asgd(
@@ -40,9 +51,12 @@ def build_optimizer(
     return optax.named_chain(*parts.items())
 
 
-def _scale_by_rate() -> optax.GradientTransformationExtraArgs:
+def _scale_by_rate(factors: dict[str, float]) -> optax.GradientTransformationExtraArgs:
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        return jax.tree.map(lambda update: extra["rate"] * update, updates), state
+        updates = optax.tree.scale(extra["rate"], updates)
+        for name, factor in factors.items():
+            updates["model"][name] = optax.tree.scale(factor, updates["model"][name])
+        return updates, state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 

@@ -1,14 +1,18 @@
-"""Starting a word table from vectors that were trained before."""
+"""Finding what was trained before, and starting a word table from its vectors."""
 
+import os
+import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from pdlm.config import Config
+from pdlm.data.corpus import Corpus
 from pdlm.data.vocabulary import Vocabulary
 from pdlm.errors import UserError
-from pdlm.runs.word_table import read_word_table
+from pdlm.runs.word_table import WordTable, read_word_table
 from pdlm.training.notes import tell
 from pdlm.training.task import Given
 
@@ -18,27 +22,49 @@ def located(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().absolute())
 
 
-def rows_for(config: Config, vocabulary: Vocabulary) -> Given:
-    """The rows that `model.vectors` has: by the word as written, or else in any case."""
-    if not config.model.vectors:
-        return {}
-    field, features = f"model.vectors={config.model.vectors}", config.model.features
-    if not Path(config.model.vectors).exists():
+def located_model(name: str | None) -> str | None:
+    """`tagger.encoder` likewise, unless it can only be a name on the hub."""
+    if name is None or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        return located(name)
+    return located(name) if os.path.lexists(name.split("/")[0]) else name
+
+
+class Lookup:
+    """Finds a word among vectors: as it is written, or else in any case."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        # In reverse, so that the first of several spellings, which is the most frequent, wins.
+        rows = reversed(range(len(words)))
+        self._exact = {unicodedata.normalize("NFC", words[row]): row for row in rows}
+        self._folded = {word.lower(): row for word, row in self._exact.items()}
+
+    def __call__(self, words: Sequence[str]) -> np.ndarray:
+        """Each word's row, or -1."""
+        return np.array([self._exact.get(w, self._folded.get(w.lower(), -1)) for w in words], int)
+
+
+def read_vectors(config: Config, vocabulary: Vocabulary) -> tuple[WordTable, np.ndarray]:
+    """What `model.vectors` names, and the row that each word of the vocabulary has in it."""
+    field, path = f"model.vectors={config.model.vectors}", Path(str(config.model.vectors))
+    if not path.exists():
         raise UserError(f"{field} does not exist. Give a vector file or a run folder.")
-    words, matrix, _ = read_word_table(
-        Path(config.model.vectors), encoding=config.data.encoding, option="data.encoding"
-    )
-    if matrix.shape[1] != features:
-        raise UserError(
-            f"{field} has {matrix.shape[1]} features, and model.features={features}. Set "
-            f"model.features={matrix.shape[1]}."
-        )
-    # In reverse, so that the first of several spellings, which is the most frequent, wins.
-    exact = {unicodedata.normalize("NFC", words[i]): i for i in reversed(range(len(words)))}
-    folded = {word.lower(): row for word, row in exact.items()}
-    rows = np.array([exact.get(w, folded.get(w.lower(), -1)) for w in vocabulary.words])
-    (ids,) = np.nonzero(rows >= 0)
-    if not len(ids):
+    table = read_word_table(path, encoding=config.data.encoding, option="data.encoding")
+    rows = Lookup(table.words)(vocabulary.words)
+    if rows.max() < 0:
         raise UserError(f"{field} has none of the corpus's words. Give vectors of its language.")
-    tell(f"{len(ids):,} of {len(vocabulary):,} words start from {config.model.vectors}.")
-    return {"words": (ids, matrix[rows[ids]])}
+    return table, rows
+
+
+def rows_for(config: Config, corpus: Corpus) -> Given | None:
+    """The rows of the input table that `model.vectors` has."""
+    if not config.model.vectors:
+        return None
+    (_, matrix, _), rows = read_vectors(config, corpus.vocabulary)
+    if matrix.shape[1] != config.model.features:
+        raise UserError(
+            f"model.vectors={config.model.vectors} has {matrix.shape[1]} features, and "
+            f"model.features={config.model.features}. Set model.features={matrix.shape[1]}."
+        )
+    (ids,) = np.nonzero(rows >= 0)
+    tell(f"{len(ids):,} of {len(rows):,} words start from {config.model.vectors}.")
+    return Given({"words": (ids, matrix[rows[ids]])}, {})

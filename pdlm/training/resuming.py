@@ -11,7 +11,10 @@ from pdlm.fields import settings
 from pdlm.runs.folder import Record
 
 # These cannot change the result. The corpus is compared by its checksum instead.
-_FREE = ("checkpoint_minutes", "data.source", "data.encoding", "data.text_field")
+_FREE = (
+    *("checkpoint_minutes", "data.source", "data.encoding", "data.text_field"),
+    *("tagger.train", "tagger.valid", "tagger.test", "tagger.encoder"),
+)
 _EXTENDING = ("epochs", "max_steps")
 
 
@@ -37,6 +40,12 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
             f"{workdir} holds a run with other settings: {', '.join(changes)}. Choose a new "
             f"--workdir, or continue with --config={workdir / 'config.json'}; only epochs and "
             "max_steps may grow."
+        )
+    if checksum != record.corpus_checksum and config.model.kind == "tagger":
+        raise UserError(
+            f"The run in {workdir} was trained on other sentences than those of data.source="
+            f"{config.data.source}, or on another tagger.encoder or model.vectors. Restore them, "
+            "or choose a new --workdir."
         )
     if checksum != record.corpus_checksum:
         raise UserError(

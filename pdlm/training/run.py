@@ -1,32 +1,21 @@
-"""From a config and a folder to results: what `pdlm prepare` and `pdlm train` do."""
+"""From a config and a folder to results: what `pdlm train` does."""
 
 import os
 from collections.abc import Sequence
 from typing import Any, cast
 
 from pdlm import parallel
-from pdlm.config import LANGUAGE_MODELS, Config
+from pdlm.config import LANGUAGE_MODELS, Config, require_kind
 from pdlm.data.corpus import Corpus, corpus_for
-from pdlm.errors import UserError
 from pdlm.evaluation.trained import weights_of
 from pdlm.runs.folder import HELD_OUT, RunFolder
 from pdlm.training.language_model import LanguageModelTask, check_long_enough
-from pdlm.training.launch import check_devices, launched, resolved
+from pdlm.training.launch import Start, check_devices, launched, resolved
 from pdlm.training.log_bilinear import LogBilinearTask
 from pdlm.training.notes import tell
+from pdlm.training.pretrained import rows_for
 from pdlm.training.task import Evaluation, Task
-from pdlm.training.trainers import trainer_for
-
-
-def prepare(config: Config | str) -> dict[str, Any]:
-    """Fetches and encodes a config's corpus into the cache, for machines without a network.
-
-    Returns:
-        The corpus's `checksum` and `vocabulary` size, its `tokens` and `unknown` tokens
-        by split, and the `folder` that holds it.
-    """
-    corpus = corpus_for(resolved(config))
-    return corpus.summary() | {"folder": str(corpus.folder)}
+from pdlm.training.trainers import MakeTask, trainer_for
 
 
 def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -53,25 +42,34 @@ def fit(
 ) -> dict[str, Any]:
     """`train`, with results for `splits` alone. Without any, no `results.json` is written."""
     config, folder = resolved(config), RunFolder(workdir)
-    if config.model.kind not in LANGUAGE_MODELS:
-        raise UserError(
-            f"model.kind={config.model.kind} gives word vectors, not a language model. Use "
-            "`pdlm vectors train`, or `pdlm.vectors.train` in Python."
-        )
+    require_kind(config, LANGUAGE_MODELS)
     check_devices(config)
     corpus = corpus_for(config)
     check_long_enough(config, corpus)
+    results = fit_task(config, corpus, folder, task_for, splits=splits)
+    if results:
+        _warn_of_result(results["valid"], len(corpus.vocabulary))
+    return results
+
+
+def fit_task(
+    config: Config,
+    corpus: Corpus,
+    folder: RunFolder,
+    make_task: MakeTask,
+    start: Start = rows_for,
+    splits: Sequence[str] = HELD_OUT,
+) -> dict[str, Any]:
+    """Takes any task that has held-out text to its end, and measures its best checkpoint."""
     with launched(config, corpus, folder) as launch:
         if launch.has_no_steps_left and splits and (results := folder.find_results(splits)):
             tell(f"The run in {folder.path} is finished.")
             return results
-        validated = launch.train(task_for)
+        validated = launch.train(make_task, start)
         if not splits:
             return {}
-        task = trainer_for(launch.config, corpus, task_for).task
-        results = _finish(task, folder, splits, validated)
-        _warn_of_result(results["valid"], len(corpus.vocabulary))
-        return results
+        task = trainer_for(launch.config, corpus, make_task).task
+        return _finish(task, folder, splits, validated)
 
 
 def task_for(config: Config, corpus: Corpus) -> LanguageModelTask:

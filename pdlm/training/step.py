@@ -12,13 +12,13 @@ from jax import Array
 from pdlm import optim, parallel
 from pdlm.allocator import release_freed_memory
 from pdlm.config import Config
-from pdlm.evaluation.readout import Weights
+from pdlm.evaluation.scorer import Weights
 from pdlm.noise import Noise
 from pdlm.objective import Objective
 from pdlm.parallel import Keys
 from pdlm.training import dispatch
 from pdlm.training.dispatch import Dispatch
-from pdlm.training.optimizer import build_optimizer
+from pdlm.training.optimizer import build_optimizer, module_rates
 from pdlm.training.task import Batch, Given, Params, Prediction, Task
 from pdlm.training.updates import Gradients, RowGradient, choose_update
 
@@ -46,7 +46,9 @@ class Trainer:
         self._averages = config.optimizer.name == "asgd"
         # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
-        self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows)
+        self._optimizer = build_optimizer(
+            config.optimizer, steps, self._by_rows, module_rates(config)
+        )
         self._update = choose_update(config.optimizer, self._by_rows)
         self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
         self._initial = jax.jit(self._initialize)
@@ -54,7 +56,7 @@ class Trainer:
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
         """The batches, grouped for `advance`."""
         config, table = self._config, state.params["tables"][self.task.output[0]]
-        if config.random_windows:  # Neighbours seldom have one shape.
+        if self.task.positions is None:
             return dispatch.grouped(batches, 1)
         scored = len(table) if config.loss.estimator == "exact" else config.loss.samples
         model = sum(x.size for x in jax.tree.leaves(state.params["model"]))
@@ -65,13 +67,14 @@ class Trainer:
         """The state before the first step. Nothing compiled depends on the seed or the power."""
         noise = self.task.noise()
         release_freed_memory()
-        return self._initial(np.uint32(seed), np.float32(power), noise, given or {})
+        return self._initial(np.uint32(seed), np.float32(power), noise, given or Given({}, {}))
 
     def _initialize(self, seed: Array, power: Array, noise: Noise, given: Given) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
         params, raw_key = self.task.init(init_key), jax.random.key_data(key)
-        for name, (ids, rows) in given.items():
+        for name, (ids, rows) in given.rows.items():
             params["tables"][name] = params["tables"][name].at[ids].set(rows)
+        params["model"] = params["model"] | given.modules
         optimizer, carry = self._optimizer.init(params), self.task.fresh_carry()
         return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 

@@ -5,14 +5,19 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from pdlm.evaluation.readout import Weights
+from pdlm.evaluation.scorer import Weights
 from pdlm.noise import Noise
 from pdlm.parallel import Keys
 
 # {"tables": {name: [rows, ...]}, "model": the rest}. Only tables can be updated by rows.
 Params = dict[str, Any]
-# Rows that do not start at random: by table, their ids and their values.
-Given = dict[str, tuple[Any, Any]]
+
+
+class Given(NamedTuple):
+    """Parameters that do not start at random."""
+
+    rows: dict[str, tuple[Any, Any]]  # by table, their ids and their values
+    modules: dict[str, Any]  # whole parts of `params["model"]`
 
 
 class Batch(NamedTuple):
@@ -50,7 +55,8 @@ class Task(Protocol):
     """A kind of model, with its data."""
 
     output: tuple[str, str]  # the names of the output table and its bias
-    positions: int  # the hidden vectors in a batch, roughly
+    # The hidden vectors in a batch, roughly; `None` if neighbours seldom have one shape.
+    positions: int | None
     row_rates: dict[str, Any]  # for some tables, a factor on each row's gradient
 
     def init(self, key: Array) -> Params:

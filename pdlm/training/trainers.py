@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 from pdlm.config import Config
 from pdlm.data.corpus import Corpus
 from pdlm.training.step import Trainer
 from pdlm.training.task import Task
 
-MakeTask = Callable[[Config, Corpus], Task]
+MakeTask = Callable[[Config, Any], Task]  # It takes its own kind of `Corpus`.
 
 _KEPT = 16
 _recent: dict[tuple[str, str], Trainer] = {}  # the least recently used first

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdlm import parallel
-from pdlm.config import WORD_VECTORS, Config
+from pdlm.config import WORD_VECTORS, Config, require_kind
 from pdlm.data import vector_files
 from pdlm.data.corpus import Corpus, corpus_for
 from pdlm.errors import UserError
@@ -31,11 +31,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
     """
     config, folder = resolved(config), RunFolder(workdir)
     kind, file = config.model.kind, folder.path / VECTORS_FILE
-    if kind not in WORD_VECTORS:
-        raise UserError(
-            f"model.kind={kind} is a language model. Use `pdlm train`, whose table the other "
-            "`pdlm vectors` commands can read, or --config=skipgram, cbow or ppmi_svd."
-        )
+    require_kind(config, WORD_VECTORS)
     if file.exists() and not folder.find_record():
         raise UserError(f"{file} is not from a pdlm run. Move it, or choose another --workdir.")
     if kind != "counts":

@@ -11,7 +11,7 @@ from jax import Array
 from pdlm.config import Config
 from pdlm.data.corpus import Corpus
 from pdlm.data.vocabulary import Ids
-from pdlm.evaluation.readout import Weights
+from pdlm.evaluation.scorer import Weights
 from pdlm.models.lstm import uniform
 from pdlm.noise import Noise
 from pdlm.objective import build_noise
@@ -52,7 +52,7 @@ class Word2VecTask:
     def __init__(self, config: Config, corpus: Corpus) -> None:
         self._config, self._vocabulary = config, corpus.vocabulary
         self._text, self._window = np.asarray(corpus.splits["train"]), config.window
-        self.positions = config.batch_size * STRETCH
+        self.positions: int | None = config.batch_size * STRETCH
         # Line ends and rare words are neither centres, contexts nor noise.
         self._counts = self._vocabulary.counts.copy()
         self._counts[[self._vocabulary.eos, self._vocabulary.unk]] = 0
@@ -134,7 +134,8 @@ class Word2VecTask:
         return block, draws < self._keep[block]
 
     def _count_steps(self, seed: int, epoch: int, start: int) -> int:
-        return max(-(-int(self._thinned(seed, epoch, start)[1].sum()) // self.positions), 1)
+        kept = int(self._thinned(seed, epoch, start)[1].sum())
+        return max(-(-kept // (self._config.batch_size * STRETCH)), 1)
 
     def _stretches(self, seed: int, epoch: int, start: int) -> Stretches:
         block, kept = self._thinned(seed, epoch, start)

@@ -1,6 +1,6 @@
 import pytest
 
-from pdlm.study import kinds
+from pdlm import kinds
 from tests.study import pretend
 
 

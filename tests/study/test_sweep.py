@@ -102,7 +102,7 @@ def test_other_seeds_take_each_objectives_best_rate(corpus, tmp_path, pretended)
 
 def test_seeds_wait_for_failed_trials_to_be_retried(corpus, tmp_path, pretended, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("pdlm.study.kinds.train", lambda config, workdir: 1 / 0)
+        patch.setattr("pdlm.kinds.train", lambda config, workdir: 1 / 0)
         runs = pdlm.sweep(small_config(corpus), tmp_path, grid={"seed": [0, 1]}, rates=[9, 0.01])
     assert [run["status"] for run in runs] == ["failed"] * 2
     runs = pdlm.sweep(None, tmp_path, retry=True)

@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from pdlm import kinds
 from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.runs.folder import STUDY_FILE, RunFolder, reading
-from pdlm.study import kinds, points, scores, temperature
+from pdlm.study import points, scores, temperature
 from pdlm.study.folder import StudyFolder
 from pdlm.study.scores import Result
 
@@ -77,7 +78,9 @@ def _filled(run: Run) -> Run:
     run.corpus, run.rows = record.corpus, run.folder.metrics()
     if points.is_kl(run.config.loss):
         run.config.loss.divergence, run.config.loss.power = "kl", 1.0
-    if run.rows and not kinds.gives_vectors(run.config):
+    if not kinds.has_perplexity(run.config):
+        return run
+    if run.rows:
         with reading(run.folder.path / "metrics.jsonl"):
             run.valid = scores.best_validation(run.config, run.rows)
             for row in run.rows:

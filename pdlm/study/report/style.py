@@ -72,7 +72,7 @@ def legend(figure: Figure) -> None:
 
 def log_scale(axes: Axes, widest: float = np.inf) -> None:
     """Where values span over a factor of 2. Those over `widest` times the least are cut off."""
-    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines] or [[]])
+    values = np.array([y for line in axes.lines for y in np.asarray(line.get_ydata())], float)
     values = values[np.isfinite(values) & (values > 0)]
     if not len(values) or values.max() <= 2 * values.min():
         return

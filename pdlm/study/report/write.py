@@ -11,10 +11,10 @@ from typing import Any
 
 import jinja2
 
-from pdlm import drawing, files
+from pdlm import drawing, files, kinds
 from pdlm.console import say
 from pdlm.errors import UserError, os_errors
-from pdlm.study import kinds, temperature
+from pdlm.study import temperature
 from pdlm.study.report import figures, formats, groups, noise, overview, runs
 from pdlm.study.report.formats import Table
 from pdlm.study.report.groups import Setting
@@ -37,7 +37,7 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
     """
     contents = runs.read(workdir)
     for run in contents.runs:
-        kinds.require_validation(run.config, "A report")
+        kinds.require_perplexity(run.config, "A report")
     # Only a search's first seed has every objective; the others are in its confirmation.
     is_search = contents.kind == "search"
     settings = groups.settings(

@@ -1,0 +1,114 @@
+"""The commands for encoders and taggers."""
+
+from pathlib import Path
+from typing import Any
+
+from absl.flags import FlagValues
+
+import pdlm
+from pdlm.cli import encoder_tables
+from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, numbers_from
+from pdlm.cli.training import CLUSTER, run_training
+from pdlm.console import say
+from pdlm.errors import UserError
+
+_INPUT = [
+    Flag("text", str, "-", "a sentence on each line, or CoNLL-U; - is standard input", "FILE"),
+    Flag("split_punctuation", bool, False, "make each punctuation mark of plain text a word"),
+    ENCODING,
+]
+
+
+def _train(flags: FlagValues) -> None:
+    run_training(flags, pdlm.encoders.train, encoder_tables.pretraining)
+
+
+def _train_tagger(flags: FlagValues) -> None:
+    from pdlm.presets import for_tagger
+
+    flags["config"].value = for_tagger(flags.config)
+    run_training(flags, pdlm.encoders.train_tagger, encoder_tables.tagging)
+
+
+def _encode(flags: FlagValues) -> None:
+    from pdlm.encoders import _encoder, _sentences, _vector_output
+
+    if (flags.workdir is None) == (flags.model is None):
+        raise UserError("pdlm encoder encode needs one of --workdir=FOLDER and --model=NAME.")
+    if flags.output is not None and not flags.output.endswith(".npz"):
+        raise UserError(
+            f"--output={flags.output} must end in .npz. For JSON Lines, redirect standard output."
+        )
+    layer = _layer(flags)
+    network = _encoder.open_network(Path(flags.workdir) if flags.model is None else flags.model)
+    encoder = _encoder.Encoder(network)
+    shape = _encoder.vector_shape(encoder, layer)
+    data = _sentences.as_written(network.config.data, flags.split_punctuation)
+    sentences = _sentences.read_words(flags.text, data, flags.encoding)
+    encoded = _encoder.read(encoder, sentences, layer, flags.piece)
+    if flags.output is None:
+        for words, vectors in encoded:
+            print(_vector_output.as_json(words, vectors))
+    else:
+        counts = _vector_output.write_archive(Path(flags.output).expanduser(), encoded, shape)
+        say("Wrote {:,} sentences of {:,} words in all to {}.".format(*counts, flags.output))
+
+
+def _layer(flags: FlagValues) -> Any:
+    if "," in flags.layer:
+        return numbers_from(flags, "layer")
+    return int(flags.layer) if flags.layer.removeprefix("-").isdecimal() else flags.layer
+
+
+def _predict(flags: FlagValues) -> None:
+    tagger = pdlm.encoders.load_tagger(flags.workdir)
+    options = {"split_punctuation": flags.split_punctuation, "encoding": flags.encoding}
+    for line in tagger.predict_file(flags.text, **options):
+        print(line)
+
+
+ALL = [
+    Command(
+        "encoder train",
+        "Pre-train an ELMo or a BERT, or continue its run.",
+        _train,
+        [
+            WORKDIR,
+            CONFIG._replace(default="elmo", doc="elmo, bert, FILE.py or config.json"),
+            JSON,
+            *CLUSTER,
+        ],
+    ),
+    Command(
+        "encoder encode",
+        "Print a contextual vector for each word and sentence, as JSON Lines.",
+        _encode,
+        [
+            Flag("workdir", str, None, "an encoder's run folder", "FOLDER"),
+            Flag("model", str, None, "or a published model's folder, or its hub name", "NAME"),
+            *_INPUT,
+            Flag("layer", str, "-1", "an index, all, or a weight for each layer", "N|all|A,B"),
+            Flag("piece", str, "first", "BERT: a word's first or last piece", "NAME"),
+            Flag("output", str, None, "write a NumPy archive instead", "FILE.npz"),
+        ],
+    ),
+    Command(
+        "tagger train",
+        "Train a part-of-speech tagger on a treebank, or continue its run.",
+        _train_tagger,
+        [
+            WORKDIR,
+            CONFIG._replace(
+                default="characters", doc="words, characters, elmo, bert, FILE.py or config.json"
+            ),
+            JSON,
+            *CLUSTER,
+        ],
+    ),
+    Command(
+        "tagger predict",
+        "Tag plain text or CoNLL-U, and print CoNLL-U.",
+        _predict,
+        [WORKDIR, *_INPUT],
+    ),
+]

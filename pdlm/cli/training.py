@@ -1,0 +1,31 @@
+"""What the commands that train on several hosts share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from absl.flags import FlagValues
+
+from pdlm.cli.command import Flag, config_from
+from pdlm.console import reserve_stdout
+from pdlm.files import to_json
+
+CLUSTER = [
+    Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
+    Flag("coordinator", str, None, "join other hosts by hand: process 0's address", "HOST:PORT"),
+    Flag("processes", int, None, "with --coordinator, the number of processes", "N"),
+    Flag("process_id", int, None, "with --coordinator, this one's number from 0", "N"),
+]
+
+
+def run_training(flags: FlagValues, train: Callable[..., Any], show: Callable[[Any], str]) -> None:
+    """Joins the other hosts if asked to, trains, and prints the results once."""
+    from pdlm import parallel
+
+    config = config_from(flags)
+    cluster = (flags.coordinator, flags.processes, flags.process_id)
+    if flags.distributed or cluster != (None, None, None):
+        reserve_stdout()
+        parallel.join(*cluster)
+    results = train(config, flags.workdir)
+    if parallel.is_primary():
+        print(to_json(results) if flags.json else show(results))

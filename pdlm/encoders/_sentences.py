@@ -1,0 +1,60 @@
+"""The sentences that a user gives to an encoder or a tagger, as words that are as written."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from pdlm.config import DataConfig
+from pdlm.data import text
+from pdlm.errors import UserError
+
+# A string of lines; or sentences, each a string or a list of words.
+Sentences = str | Iterable[str | Sequence[str]]
+
+_T = TypeVar("_T")
+_GROUP = 512  # sentences that are sorted by width together
+
+
+def as_written(data: DataConfig, split_punctuation: bool = False) -> DataConfig:
+    """A run's options, changed so that no line is dropped and no word loses its case."""
+    splits = data.split_punctuation or split_punctuation
+    return dataclasses.replace(
+        data, lowercase=False, keep_blank_lines=True, split_punctuation=splits
+    )
+
+
+def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
+    """Each sentence's words. A string is split as the run's text was."""
+    every = text.split_lines(sentences) if isinstance(sentences, str) else sentences
+    for number, sentence in enumerate(every, 1):
+        if isinstance(sentence, str):
+            line = " ".join(text.split_lines(sentence))
+            yield next(text.read_records([line], f"sentence {number}", as_written(data)))[:-1]
+        elif isinstance(sentence, Iterable) and all(map(_is_word, words := list(sentence))):
+            yield words
+        else:
+            raise UserError(
+                f"Sentence {number} is not valid: give a string, or a list of words, in whole "
+                "Unicode characters."
+            )
+
+
+def _is_word(word: object) -> bool:
+    return isinstance(word, str) and not re.search("[\ud800-\udfff]", word)
+
+
+def read_words(
+    path: str | os.PathLike[str], data: DataConfig, encoding: str | None
+) -> Iterator[list[str]]:
+    """The words of each line, record or CoNLL-U sentence of a file; "-" is standard input."""
+    return (line[:-1] for line in text.lines_of(text.read_input(path, data, encoding)))
+
+
+def in_groups(sentences: Iterable[_T]) -> Iterator[list[_T]]:
+    """A bounded number at a time."""
+    rest = iter(sentences)
+    while group := list(itertools.islice(rest, _GROUP)):
+        yield group

@@ -1,0 +1,122 @@
+"""A trained tagger, opened from its run folder."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import jax
+
+from pdlm import parallel
+from pdlm.config import TAGGERS, DataConfig, require_kind
+from pdlm.data import conllu
+from pdlm.data import text as reader
+from pdlm.data.decoding import decode, numbered_lines, opened
+from pdlm.encoders._networks import from_run
+from pdlm.encoders._sentences import Sentences, as_written, in_groups, read_words, words_of
+from pdlm.encoders._tagger_inputs import Inputs
+from pdlm.encoders._tagger_task import TaggerModel
+from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY
+from pdlm.errors import UserError
+from pdlm.runs.folder import RunFolder
+from pdlm.runs.word_table import read_word_table
+
+
+class Tagger:
+    """The best checkpoint of a run; `pdlm.encoders.load_tagger` makes one."""
+
+    def __init__(self, workdir: str | os.PathLike[str]) -> None:
+        folder = RunFolder(workdir)
+        record = folder.record()
+        self._config = config = record.config
+        require_kind(config, TAGGERS, folder.path)
+        parallel.device_count()
+        self._params = parallel.replicate(folder.checkpoints.best().kept_params)
+        self._tags, vocabulary = tuple(record.corpus["tags"]), folder.vocabulary()
+        if config.tagger.words:
+            folder.check_vocabulary(vocabulary, len(self._params["tables"]["words"]))
+        network = from_run(_stored(folder, ENCODER_FOLDER)) if config.tagger.encoder else None
+        vectors = read_word_table(_stored(folder, VECTORS_COPY)) if config.model.vectors else None
+        self._model = TaggerModel(config, Inputs(config, vocabulary, network, vectors))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The tags of the training sentences."""
+        return self._tags
+
+    def predict(self, sentences: Sentences) -> list[list[str]]:
+        """A tag for each word.
+
+        Args:
+            sentences: Each is a list of words, or a string that is split at whitespace. One
+                string alone has a sentence on each line.
+        """
+        return [tags for _, tags in self._tagged(words_of(sentences, self._config.data))]
+
+    def predict_file(
+        self,
+        text: str | os.PathLike[str],
+        *,
+        split_punctuation: bool = False,
+        encoding: str | None = None,
+    ) -> Iterator[str]:
+        """The lines of CoNLL-U for a file; "-" is standard input.
+
+        Args:
+            text: CoNLL-U, of which only UPOS changes; or text with a sentence on each line.
+            split_punctuation: Makes each punctuation mark of plain text a word.
+            encoding: That of the file, if it differs from the run's `data.encoding`.
+        """
+        data = as_written(reader.with_encoding(self._config.data, encoding), split_punctuation)
+        name = "standard input" if text == "-" else os.fspath(text)
+        kind = reader.format_of(Path(name))
+        if kind == "json":
+            return self._new_lines(read_words(text, data, None))
+        lines = _lines(text, name, data)
+        if kind == "conllu" or any(map(conllu.resembles, lines)):
+            return self._changed_lines(lines, name)
+        return self._new_lines(words[:-1] for words in reader.read_records(lines, name, data))
+
+    def _tagged(self, sentences: Iterable[list[str]]) -> Iterator[tuple[list[str], list[str]]]:
+        for group in in_groups(sentences):
+            with jax.enable_x64(False), parallel.explained_failures():
+                found = iter(self._model.tag(self._params, self._model.inputs.text(group)))
+            for words in group:
+                yield words, [self._tags[tag] for tag in itertools.islice(found, len(words))]
+
+    def _new_lines(self, sentences: Iterable[list[str]]) -> Iterator[str]:
+        for words, tags in self._tagged(filter(None, sentences)):
+            for index, (word, tag) in enumerate(zip(words, tags, strict=True), 1):
+                yield conllu.retagged(conllu.line_for(index, word), tag)
+            yield ""
+
+    def _changed_lines(self, lines: list[str], name: str) -> Iterator[str]:
+        sentences = list(conllu.sentences((f"{line}\n" for line in lines), name))
+        tagged = self._tagged([word.form for word in words] for words in sentences)
+        for words, (_, tags) in zip(sentences, tagged, strict=True):
+            for word, tag in zip(words, tags, strict=True):
+                lines[word.line - 1] = conllu.retagged(lines[word.line - 1], tag)
+        return iter(lines)
+
+
+def _lines(text: str | os.PathLike[str], name: str, data: DataConfig) -> list[str]:
+    source = nullcontext(sys.stdin.buffer) if text == "-" else opened(Path(text).expanduser())
+    with source as stream:
+        blocks = decode(stream, name, data.encoding, reader.INPUT_ENCODING)
+        return [line for _, line in numbered_lines(blocks)]
+
+
+def _stored(folder: RunFolder, name: str) -> Path:
+    if not (folder.path / name).exists():
+        raise UserError(
+            f"{folder.path / name} is missing. Restore it, or run the same `pdlm tagger train` "
+            "with one more epoch, which copies it again."
+        )
+    return folder.path / name
+
+
+def load_tagger(workdir: str | os.PathLike[str]) -> Tagger:
+    """Opens the best checkpoint of a tagger's run, which needs nothing outside its folder."""
+    return Tagger(workdir)
