@@ -12,7 +12,10 @@ os.environ["JAX_PLATFORMS"] = os.environ.get("PDLM_TEST_PLATFORM", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share one GPU.
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # At these sizes, optimising machine code takes far longer than running it.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 if os.environ["JAX_PLATFORMS"] == "cuda":
     # Tests compare bits, and with float32 references. A GPU's defaults allow neither.
     os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"

@@ -86,11 +86,13 @@ def test_whole_words_are_masked_together(corpus, whole_word):
 
 
 def test_half_of_the_second_segments_follow_the_first(corpus):
-    pieces, batch = made(corpus)
+    (pieces, batch), is_text = made(corpus), []
     chunks = itertools.zip_longest(*[iter(pieces.splits["train"])] * 15, fillvalue=-1)
     for row, (chunk, (ids, _)) in enumerate(zip(chunks, restored(batch), strict=False)):
         first, last = np.flatnonzero(ids == 43)
         assert ids[0] == 42 and last == len(ids) - 1
         assert list(np.flatnonzero(batch.segments[row])) == list(range(first + 1, last + 1))
-        assert (list(ids[ids < 40]) == [i for i in chunk if i >= 0]) == batch.follows[row]
+        is_text.append(list(ids[ids < 40]) == [i for i in chunk if i >= 0])
+    wrong = batch.follows[:-1] - np.array(is_text)
+    assert wrong.max() == 0 and wrong.mean() > -0.02  # A false half can be the same by chance.
     assert batch.follows[:-1].mean() == pytest.approx(0.5, abs=0.12)

@@ -10,7 +10,11 @@ SMALL = {"model.features": 16, "model.hidden": 16, "batch_size": 8, "optimizer.w
 SMALL |= {"optimizer.learning_rate": 0.02, "epochs": 2, "model.layers": 1}
 GAMMA = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.samples": 8}
 FIELDS = {
-    "elmo": SMALL | LETTERS | GAMMA | {"window": 8, "model.input_dropout": 0.1, "model.layers": 2},
+    "elmo": SMALL
+    | LETTERS
+    | GAMMA
+    | {"epochs": 8}
+    | {"window": 8, "model.input_dropout": 0.1, "model.layers": 2},
     "bert": SMALL | {"window": 18, "bert.heads": 2, "bert.pieces": 45, "model.input_dropout": 0.1},
     "characters": SMALL | LETTERS | {"window": 8, "characters.affixes": 2},
     "tagger_bert": SMALL | {"window": 8},

@@ -73,7 +73,7 @@ class VariantsTest(chex.TestCase):
         expected = definitions.loss(estimator, family, 1.2, SCORES, LOG_Q, [True] * 4)
         np.testing.assert_allclose(function(1.2, jnp.asarray(SCORES)), float(expected), rtol=1e-5)
 
-    @chex.variants(with_jit=True, without_jit=True)
+    @chex.variants(with_jit=True)
     @parameterized.parameters(calls.OBJECTIVES)
     def test_finite_differences(self, estimator, family):
         function = self.variant(

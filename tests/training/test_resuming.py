@@ -29,15 +29,21 @@ from tests.support import (
 
 # The full check is PDLM_KILLS=20.
 KILLS = int(os.environ.get("PDLM_KILLS", 2))
-FIELDS = RECIPE | GAMMA | {"optimizer.learning_rate": 30, "optimizer.restart_average": True}
+FIELDS = RECIPE | GAMMA | {"optimizer.learning_rate": 2, "optimizer.restart_average": True}
 FIELDS["epochs"] = max(6, KILLS)
 OFTEN = {"checkpoint_minutes": 1e-4}
 
 
 @pytest.fixture(scope="module")
-def unbroken(corpus, tmp_path_factory):
+def contrary(tmp_path_factory):
+    """Learning makes its validation worse, so averaging starts on any processor."""
+    return write_corpus(tmp_path_factory.mktemp("contrary"), valid="w20 w10 w25 w15 " * 50)
+
+
+@pytest.fixture(scope="module")
+def unbroken(contrary, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    pdlm.train(small_config(corpus, FIELDS), workdir)
+    pdlm.train(small_config(contrary, FIELDS), workdir)
     assert metrics(workdir)[-1]["averaging"]
     return workdir
 
@@ -55,9 +61,9 @@ def wait_for_step(process, workdir, step):
         time.sleep(0.002)
 
 
-def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(corpus, unbroken, tmp_path):
+def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(contrary, unbroken, tmp_path):
     rng, half_written = random.Random(0), 0
-    arguments = train_flags(corpus, tmp_path, FIELDS | OFTEN)
+    arguments = train_flags(contrary, tmp_path, FIELDS | OFTEN)
     last = latest(unbroken).progress.step - 50
     for kill, step in enumerate(sorted(rng.sample(range(1, last, 8), KILLS))):
         process = start(arguments)
@@ -76,7 +82,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(corpus, unbroken,
         process.kill()
         assert "damaged" not in process.communicate()[1] and process.returncode == -signal.SIGKILL
         half_written += bool(list(tmp_path.glob("checkpoints/.step-*")))
-    finish(start(train_flags(corpus, tmp_path, FIELDS)))
+    finish(start(train_flags(contrary, tmp_path, FIELDS)))
     print(f"{KILLS} kills, {half_written} of them while a checkpoint was being written")
     assert half_written and not list(tmp_path.rglob("*.partial"))
     assert_same_run(tmp_path, unbroken)
@@ -95,9 +101,9 @@ def before_batch(monkeypatch, epoch, cursor, action):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_the_same_command_continues(
-    corpus, unbroken, tmp_path, cli, monkeypatch, number
+    contrary, unbroken, tmp_path, cli, monkeypatch, number
 ):
-    arguments, handler = train_flags(corpus, tmp_path, FIELDS), signal.getsignal(number)
+    arguments, handler = train_flags(contrary, tmp_path, FIELDS), signal.getsignal(number)
     with monkeypatch.context() as patch:
         before_batch(patch, 4, 11, lambda batch: signal.raise_signal(number))
         status, out, err = cli(*arguments)

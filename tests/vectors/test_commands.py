@@ -80,7 +80,7 @@ def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
         ("vectors export --workdir=run --output=run/config.json", "End its name in .txt"),
         ("vectors align --source=run --target=run --dictionary=same --output=.", "would be lost"),
         ("vectors align --source=run --target=run --dictionary=topics.txt", "topics.txt, line 1"),
-        ("vectors train --workdir=new --config=tiny", "is a language model"),
+        ("vectors train --workdir=new --config=tiny", "gives a language model"),
         ("vectors train --workdir=run --config=run/config.json --config.window=2", "window=2 (was"),
         ("train --workdir=new --config=cbow", "pdlm vectors train"),
         ("generate --workdir=run", "holds word vectors"),
