@@ -296,17 +296,22 @@ def reads_spellings(config: Config) -> bool:
     return wanted and config.model.kind in ("lstm", "elmo", "tagger")
 
 
+def group_of(config: Config) -> tuple[str, ...]:
+    """The kinds of model that share a command with this one."""
+    return next(kinds for kinds in _GROUPS if config.model.kind in kinds)
+
+
 def require_kind(config: Config, kinds: tuple[str, ...], workdir: object = None) -> None:
     """Refuses a config, or the stored run in `workdir`, that belongs to another command."""
     kind = config.model.kind
     if kind in kinds:
         return
-    found, own_command, _ = next(group for names, group in _GROUPS.items() if kind in names)
+    found, own_command, _ = _GROUPS[group_of(config)]
     wanted, command, presets = _GROUPS[kinds]
     if workdir:
         raise UserError(
-            f"{workdir} holds {found} (model.kind={kind}), not {wanted}. Give a folder that "
-            f"`{command}` wrote to."
+            f"{workdir} holds {found} (model.kind={kind}), not {wanted}. Give a folder that is "
+            f"for `{command}`."
         )
     raise UserError(
         f"model.kind={kind} gives {found}, not {wanted}. Use `{own_command}`, or a preset such "

@@ -1,9 +1,18 @@
 """The corpus, the task and the training of a config, whichever kind of model it has."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pdlm.config import ENCODERS, LANGUAGE_MODELS, TAGGERS, WORD_VECTORS, Config, monitored_key
+from pdlm.config import (
+    ENCODERS,
+    LANGUAGE_MODELS,
+    TAGGERS,
+    WORD_VECTORS,
+    Config,
+    group_of,
+    monitored_key,
+)
 from pdlm.data.corpus import Corpus
 from pdlm.encoders import _training as encoders
 from pdlm.encoders._training import corpus_for
@@ -14,7 +23,7 @@ from pdlm.training.task import Task
 from pdlm.vectors import _training as vectors
 from pdlm.vectors._word2vec import Word2VecTask
 
-_TRAIN = {
+_TRAIN: dict[tuple[str, ...], Callable[[Config, Path], dict[str, Any]]] = {
     LANGUAGE_MODELS: run.train,
     WORD_VECTORS: vectors.train,
     ENCODERS: encoders.train,
@@ -36,7 +45,7 @@ def prepare(config: Config | str) -> dict[str, Any]:
 
 
 def train(config: Config, workdir: Path) -> dict[str, Any]:
-    return next(f for kinds, f in _TRAIN.items() if config.model.kind in kinds)(config, workdir)
+    return _TRAIN[group_of(config)](config, workdir)
 
 
 def task_for(config: Config, corpus: Corpus) -> Task:

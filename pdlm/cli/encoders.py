@@ -13,7 +13,7 @@ from pdlm.console import say
 from pdlm.errors import UserError
 
 _INPUT = [
-    Flag("text", str, "-", "a sentence on each line, or CoNLL-U; - is standard input", "FILE"),
+    Flag("text", str, "-", "a file of sentences or CoNLL-U; - is standard input", "FILE"),
     Flag("split_punctuation", bool, False, "make each punctuation mark of plain text a word"),
     ENCODING,
 ]
@@ -34,7 +34,7 @@ def _encode(flags: FlagValues) -> None:
     from pdlm.encoders import _encoder, _sentences, _vector_output
 
     if (flags.workdir is None) == (flags.model is None):
-        raise UserError("pdlm encoder encode needs one of --workdir=FOLDER and --model=NAME.")
+        raise UserError("pdlm encoder encode needs --workdir=FOLDER or --model=NAME, but not both.")
     if flags.output is not None and not flags.output.endswith(".npz"):
         raise UserError(
             f"--output={flags.output} must end in .npz. For JSON Lines, redirect standard output."
@@ -51,7 +51,7 @@ def _encode(flags: FlagValues) -> None:
             print(_vector_output.as_json(words, vectors))
     else:
         counts = _vector_output.write_archive(Path(flags.output).expanduser(), encoded, shape)
-        say("Wrote {:,} sentences of {:,} words in all to {}.".format(*counts, flags.output))
+        say("Wrote {}. Sentences: {:,}; words: {:,}.".format(flags.output, *counts))
 
 
 def _layer(flags: FlagValues) -> Any:

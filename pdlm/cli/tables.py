@@ -56,7 +56,7 @@ def corpus(summary: Result) -> str:
         [split, f"{tokens:,}", f"{summary['unknown'][split] / tokens:.2%}"]
         for split, tokens in summary["tokens"].items()
     ]
-    title = f"{summary['vocabulary']:,} words, encoded in {summary['folder']}"
+    title = f"{summary['vocabulary']:,} words, ready in {summary['folder']}"
     return table(title, ["split", "tokens", "unknown"], rows)
 
 

@@ -51,6 +51,16 @@ def resolve(data: DataConfig) -> DataConfig:
     return dataclasses.replace(data, source=source, keep_blank_lines=keep)
 
 
+def require_treebank(source: str) -> None:
+    """Refuses a tagger's `data.source` unless it is a folder."""
+    if source in named.CORPORA or not Path(source).expanduser().is_dir():
+        raise UserError(
+            f"A tagger needs a folder as data.source, and {source!r} is no treebank. Give one with "
+            "*-train.conllu, *-dev.conllu and *-test.conllu; tagger.train, tagger.valid and "
+            "tagger.test can name other files in it."
+        )
+
+
 def parts(data: DataConfig, splits: Sequence[str] = SPLITS) -> dict[str, Part]:
     """Those of `splits` that a resolved source has. The others are cut from `train`."""
     if data.source.startswith("tfds:"):

@@ -79,7 +79,7 @@ def open_network(source: str | os.PathLike[str]) -> Network:
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise UserError(
             f"There is no encoder at {name or source!r}. Give the folder that `pdlm encoder train` "
-            "wrote to, a published model's folder, or a name such as google-bert/bert-base-cased."
+            "wrote to, a published model's folder, or as --model a name on the hub."
         )
     if Path(name).is_absolute() and "format_version" in ModelFiles(name).json("config.json"):
         return from_run(Path(name))
@@ -146,5 +146,5 @@ def _mix(layer: Any, count: int) -> np.ndarray:
         return (weights / weights.sum()).astype(np.float32)
     raise UserError(
         f"layer={layer} is not valid for this encoder: give an index from {-count} to "
-        f"{count - 1}, all, or {count} weights of 0 or more."
+        f"{count - 1}, all, or {count} weights of 0 or more, not all 0."
     )

@@ -128,11 +128,7 @@ def _read(path: Path, config: Config) -> _Sentences:
 
 def _path(config: Config, split: str) -> Path:
     source, named = Path(config.data.source), getattr(config.tagger, split)
-    if not source.is_absolute() or not source.is_dir():
-        raise UserError(
-            f"data.source={source} is no treebank. Give a folder with *-train.conllu, *-dev.conllu "
-            "and *-test.conllu; tagger.train, tagger.valid and tagger.test can name other files."
-        )
+    sources.require_treebank(config.data.source)
     if named:
         if not (path := source / Path(named).expanduser()).is_file():
             raise UserError(f"tagger.{split}={named} is no file in {source}. Check its name.")

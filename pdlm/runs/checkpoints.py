@@ -130,7 +130,7 @@ class Checkpoints:
         latest = self.latest()
         if latest is None:
             raise UserError(
-                f"{self.folder.parent} has no checkpoint yet. Let `pdlm train` reach its first one."
+                f"{self.folder.parent} has no checkpoint yet. Let its training reach its first one."
             )
         step = latest.progress.best_step
         if step is None or step == latest.progress.step:

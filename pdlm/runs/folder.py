@@ -103,7 +103,7 @@ class RunFolder:
         if record := self.find_record():
             return record
         raise UserError(
-            f"--workdir={self.path} holds no run. Give the folder that `pdlm train` wrote to."
+            f"--workdir={self.path} holds no run. Give the folder that it was trained in."
         )
 
     def vocabulary(self) -> Vocabulary:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from pdlm import objective, parallel
-from pdlm.config import Config, checked
+from pdlm.config import TAGGERS, Config, checked
 from pdlm.data import sources
 from pdlm.data.corpus import Corpus
 from pdlm.errors import UserError
@@ -88,6 +88,8 @@ def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Laun
 def resolved(config: Config | str) -> Config:
     """A checked copy, with its files found."""
     config = checked(config) if isinstance(config, Config) else load_config(config)
+    if config.model.kind in TAGGERS:
+        sources.require_treebank(config.data.source)
     config.data = sources.resolve(config.data)
     config.model.vectors = pretrained.located(config.model.vectors)
     config.tagger.encoder = pretrained.located_model(config.tagger.encoder)

@@ -65,6 +65,11 @@ def before_training(config: Config, corpus: Corpus) -> Iterator[str]:
     yield from ignored_fields(config)
     if config.model.kind in LANGUAGE_MODELS:
         yield from _on_language_models(config, corpus)
+    if config.model.kind == "bert" and len(corpus.vocabulary) > config.bert.pieces:
+        yield (
+            f"Note: every character is a piece, so there are {len(corpus.vocabulary):,}, not "
+            f"bert.pieces={config.bert.pieces}."
+        )
     if loss.estimator == "self_normalized":
         yield "Note: self_normalized is unbounded below. If the model worsens, raise loss.samples."
     if loss.estimator == "nce" and not config.model.unigram_bias:

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from pdlm import parallel
-from pdlm.config import Config
+from pdlm.config import Config, group_of, require_kind
 from pdlm.errors import UserError
 from pdlm.fields import settings
 from pdlm.runs.folder import Record
@@ -30,6 +30,7 @@ def settle(config: Config, stored: Config | None) -> Config:
 
 def check_continues(config: Config, checksum: str, record: Record, workdir: Path) -> None:
     """Refuses a config that does anything but repeat or extend the stored one."""
+    require_kind(record.config, group_of(config), workdir)
     changes = []
     for new, old in zip(settings(config), settings(record.config), strict=True):
         extends = new.name in _EXTENDING and (new.value or math.inf) >= (old.value or math.inf)

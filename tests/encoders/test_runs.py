@@ -73,10 +73,12 @@ def test_a_sweep_of_taggers_tunes_the_rate_and_averages_seeds(finished, treebank
     assert "model.kind=tagger has none" in cli("report", f"--workdir={tmp_path}")[2]
 
 
-def test_each_command_refuses_the_runs_of_another(finished, corpus, tmp_path):
+def test_each_command_refuses_the_runs_of_another(finished, corpus, treebank, tmp_path):
     with pytest.raises(UserError, match=r"holds an encoder .* not a language model"):
         pdlm.load(finished("bert")[2])
     with pytest.raises(UserError, match=r"holds an encoder .* not a tagger"):
         pdlm.encoders.load_tagger(finished("bert")[2])
+    with pytest.raises(UserError, match=r"holds an encoder .* not a tagger"):
+        pdlm.encoders.train_tagger(toys.config("characters", treebank), finished("bert")[2])
     with pytest.raises(UserError, match="Use `pdlm encoder train`"):
         pdlm.train(toys.config("elmo", corpus), tmp_path)

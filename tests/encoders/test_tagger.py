@@ -126,6 +126,7 @@ def test_held_out_sentences_are_not_trained_on(treebank):
     ("fields", "message"),
     [
         ({"data.source": "ptb"}, "is no treebank"),
+        ({"data.source": "none"}, "is no treebank"),
         ({"tagger.test": "none.conllu"}, "tagger.test=none.conllu is no file"),
         ({"tagger.train": "xx_toy-ud-dev.conllu"}, "both the train and the valid .*hold_out"),
         ({"tagger.hold_out": 0.001}, "has no word with a UPOS tag"),
