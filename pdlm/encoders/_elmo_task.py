@@ -25,7 +25,7 @@ class ELMoTask(PretrainingTask):
     def __init__(self, config: Config, corpus: Corpus) -> None:
         counts = corpus.vocabulary.expected_counts(config.data.word_dropout)
         super().__init__(config, corpus, "outputs", counts)
-        self._lexicon = Lexicon(corpus.vocabulary, config.characters)
+        self._lexicon = Lexicon(corpus.vocabulary, config)
         self._lexicon.ids.encode(corpus.unknown_words)
         assert self._lexicon.speller
         sizes = self._lexicon.speller.sizes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdlm import files
-from pdlm.config import Config, reads_spellings
+from pdlm.config import Config
 from pdlm.console import progress_bar
 from pdlm.data.spelling import Lexicon
 from pdlm.data.text import as_token
@@ -55,7 +55,7 @@ class Inputs:
         vectors: WordTable | None,
     ) -> None:
         self._config, self.network, self.vectors = config, network, vectors
-        self.lexicon = Lexicon(vocabulary, config.characters if reads_spellings(config) else None)
+        self.lexicon = Lexicon(vocabulary, config)
         self.tuned = network if config.tagger.fine_tune else None
         self._frozen = Encoder(network) if network and not self.tuned else None
         self._lookup = vectors and Lookup(vectors.words)

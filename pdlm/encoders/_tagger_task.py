@@ -19,7 +19,6 @@ from pdlm.models.lstm import uniform
 from pdlm.models.tagger import BiLSTMTagger
 from pdlm.objective import scores
 from pdlm.parallel import Keys
-from pdlm.training.optimizer import module_rates
 from pdlm.training.task import Batch, Evaluation, Given, Params, Prediction
 
 
@@ -152,6 +151,6 @@ class TaggerTask:
 
 def pretrained_encoder(config: Config, treebank: Treebank) -> Given | None:
     """What a fine-tuned encoder starts from."""
-    if not (module_rates(config) and treebank.network):
+    if not (config.tagger.fine_tune and treebank.network):
         return None
     return Given({}, {"encoder": treebank.network.params})

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pdlm import parallel
-from pdlm.config import Config, reads_spellings
+from pdlm.config import Config
 from pdlm.data.batching import Stream, cut_window
 from pdlm.data.spelling import Lexicon
 from pdlm.data.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ class Readout:
 
     def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         self.config, self.vocabulary = config, vocabulary
-        self.lexicon = Lexicon(vocabulary, config.characters if reads_spellings(config) else None)
+        self.lexicon = Lexicon(vocabulary, config)
         speller = self.lexicon.speller
         self.characters = speller and SpellingEncoder(
             config.characters, speller.sizes, config.dtype
