@@ -9,7 +9,7 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdlm.errors import UserError
 from pdlm.fields import NOT_NEGATIVE, POSITIVE, RATE, Rule, Section, find, setting, settings
@@ -22,12 +22,29 @@ BUCKETS = Rule(
 )
 LANGUAGE_MODELS, WORD_VECTORS = ("lstm", "lbl"), ("skipgram", "cbow", "counts")
 ENCODERS, TAGGERS = ("elmo", "bert"), ("tagger",)
-# What each group of kinds is called, its command, and some of its presets.
-_GROUPS: dict[tuple[str, ...], tuple[str, str, str]] = {
-    LANGUAGE_MODELS: ("a language model", "pdlm train", "quick or lbl"),
-    WORD_VECTORS: ("word vectors", "pdlm vectors train", "skipgram, cbow or ppmi_svd"),
-    ENCODERS: ("an encoder", "pdlm encoder train", "elmo or bert"),
-    TAGGERS: ("a tagger", "pdlm tagger train", "words, characters, tagger_elmo or tagger_bert"),
+
+
+class _Group(NamedTuple):
+    """How messages speak of the kinds of model that share a command."""
+
+    name: str
+    trainer: str
+    reader: str
+    presets: str
+
+
+_GROUPS: dict[tuple[str, ...], _Group] = {
+    LANGUAGE_MODELS: _Group("a language model", "train", "evaluate", "quick or lbl"),
+    WORD_VECTORS: _Group(
+        "word vectors", "vectors train", "vectors evaluate", "skipgram, cbow or ppmi_svd"
+    ),
+    ENCODERS: _Group("an encoder", "encoder train", "encoder encode", "elmo or bert"),
+    TAGGERS: _Group(
+        "a tagger",
+        "tagger train",
+        "tagger predict",
+        "words, characters, tagger_elmo or tagger_bert",
+    ),
 }
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
@@ -306,22 +323,22 @@ def require_kind(config: Config, kinds: tuple[str, ...], workdir: object = None)
     kind = config.model.kind
     if kind in kinds:
         return
-    found, own_command, _ = _GROUPS[group_of(config)]
-    wanted, command, presets = _GROUPS[kinds]
+    found, wanted = _GROUPS[group_of(config)], _GROUPS[kinds]
     if workdir:
         raise UserError(
-            f"{workdir} holds {found} (model.kind={kind}), not {wanted}. Give a folder that is "
-            f"for `{command}`."
+            f"{workdir} holds {found.name} (model.kind={kind}), not {wanted.name}. Give a folder "
+            f"that is for `pdlm {wanted.trainer}`, or read this one with `pdlm {found.reader}`."
         )
     raise UserError(
-        f"model.kind={kind} gives {found}, not {wanted}. Use `{own_command}`, or a preset such "
-        f"as {presets}."
+        f"model.kind={kind} gives {found.name}, not {wanted.name}. Use `pdlm {found.trainer}`, or "
+        f"a preset such as {wanted.presets}."
     )
 
 
 def monitored_key(config: Config) -> str:
-    """The name, in a result, of the perplexity that `monitor` chooses."""
-    return "perplexity" if config.monitor == "raw" else "calibrated_perplexity"
+    """The name, in a result, of the figure that `monitor` chooses."""
+    figure = "cross_entropy" if config.model.kind in ENCODERS else "perplexity"
+    return figure if config.monitor == "raw" else f"calibrated_{figure}"
 
 
 def check_encoding(encoding: str, name: str) -> None:

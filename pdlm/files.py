@@ -11,7 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
+
+from pdlm.errors import UserError
 
 CACHE_FIX = "Free some space, or set PDLM_CACHE_DIR to a folder that you can write to."
 
@@ -42,6 +45,15 @@ def atomically(path: Path) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         remove(scratch)
+
+
+def exclusive(path: Path, if_taken: str) -> contextlib.AbstractContextManager[Any]:
+    """Takes a lock now, to be held by a `with`. The system frees that of a process that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(path, blocking=False).acquire()
+    except filelock.Timeout:
+        raise UserError(if_taken) from None
 
 
 def remove_partials(folder: Path, name: str = "*") -> None:

@@ -4,15 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pdlm.config import (
-    ENCODERS,
-    LANGUAGE_MODELS,
-    TAGGERS,
-    WORD_VECTORS,
-    Config,
-    group_of,
-    monitored_key,
-)
+from pdlm.config import ENCODERS, LANGUAGE_MODELS, TAGGERS, WORD_VECTORS, Config, group_of
 from pdlm.data.corpus import Corpus
 from pdlm.encoders import _training as encoders
 from pdlm.encoders._training import corpus_for
@@ -65,12 +57,3 @@ def require_perplexity(config: Config, needer: str) -> None:
             f"{needer} needs validation perplexities, and model.kind={config.model.kind} has none. "
             f"Compare such runs with `pdlm sweep --grid`{then}."
         )
-
-
-def monitored(config: Config, valid: dict[str, Any]) -> float:
-    """The figure of a validation result that picks among runs. Lower is better."""
-    if config.model.kind in TAGGERS:
-        return 1 - valid["accuracy"]
-    name = monitored_key(config)
-    value = valid[name if has_perplexity(config) else name.replace("perplexity", "cross_entropy")]
-    return float("inf") if value is None else value

@@ -42,20 +42,16 @@ def tagging(by_split: Mapping[str, Result]) -> str:
 
 def over_seeds(runs: Sequence[Result]) -> str:
     """A row for each point of a sweep of taggers, seeds aside."""
-    from pdlm.study import statistics  # It brings SciPy.
+    from pdlm.study import points, statistics  # They bring JAX and SciPy.
 
-    groups: dict[str, tuple[str, list[list[float | None]]]] = {}
-    for run in runs:
-        if "accuracy" not in (valid := (run["results"] or {}).get("valid", {})):
-            continue
-        test, name = run["results"]["test"], re.sub(r",seed=\d+", "", run["name"])
+    def accuracies(run: Result) -> list[float | None]:
+        valid, test = run["results"]["valid"], run["results"]["test"]
         parts = [valid, test, test["buckets"][-1], test["unknown"]]
-        point = repr(sorted((run["fields"] | {"seed": 0}).items()))
-        _, seeds = groups.setdefault(point, (name, []))
-        seeds.append([100 * part["accuracy"] if part["tokens"] else None for part in parts])
-    rows = []
-    for name, seeds in groups.values():
-        means = [statistics.over_seeds(column, ".2f") for column in zip(*seeds, strict=True)]
-        rows.append([name, str(len(seeds)), *means])
+        return [100 * part["accuracy"] if part["tokens"] else None for part in parts]
+
+    taggers, rows = [r for r in runs if "accuracy" in (r["results"] or {}).get("valid", {})], []
+    for seeds in points.by_point(taggers, lambda run: run["fields"]):
+        means = [statistics.over_seeds(x, ".2f") for x in zip(*map(accuracies, seeds), strict=True)]
+        rows.append([re.sub(r",seed=\d+", "", seeds[0]["name"]), str(len(seeds)), *means])
     columns = ["run", "seeds", "valid", "test", "rarest bucket", "unseen words"]
     return table("Accuracy in %, over seeds; the last two are of test", columns, rows)

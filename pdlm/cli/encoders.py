@@ -44,8 +44,8 @@ def _encode(flags: FlagValues) -> None:
     encoder = _encoder.Encoder(network)
     shape = _encoder.vector_shape(encoder, layer)
     data = _sentences.as_written(network.config.data, flags.split_punctuation)
-    sentences = _sentences.read_words(flags.text, data, flags.encoding)
-    encoded = _encoder.read(encoder, sentences, layer, flags.piece)
+    given = _sentences.open_sentences(flags.text, data, flags.encoding)
+    encoded = _encoder.read(encoder, _sentences.read_words(given, data), layer, flags.piece)
     if flags.output is None:
         for words, vectors in encoded:
             print(_vector_output.as_json(words, vectors))

@@ -3,9 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from pdlm.data.decoding import numbered_lines
+from pdlm.data.decoding import decode_file, numbered_lines
 from pdlm.errors import UserError
 
 _COLUMNS, _TAG = 10, 3
@@ -37,6 +38,11 @@ def sentences(blocks: Iterable[str], name: str) -> Iterator[list[Word]]:
                 )
             if not _NO_WORD.fullmatch(columns[0]):
                 words.append(_word(columns, len(words) + 1, name, number))
+
+
+def read(path: Path, encoding: str) -> Iterator[list[Word]]:
+    """The sentences of a file of `data.source`."""
+    return sentences(decode_file(path, encoding, "data.encoding"), str(path))
 
 
 def resembles(line: str) -> bool:

@@ -43,6 +43,11 @@ class Corpus:
     def attach_to(self, run: Path) -> None:
         """Stores what else a trained model needs of its corpus, beside the vocabulary."""
 
+    def shortened(self, tokens: int) -> "Corpus":
+        """With no more than about this many tokens in each held-out split."""
+        held_out = {split: ids[:tokens] for split, ids in self.splits.items() if split != "train"}
+        return dataclasses.replace(self, splits=self.splits | held_out)
+
     def summary(self) -> dict[str, Any]:
         tokens = {split: len(ids) for split, ids in self.splits.items()}
         return {

@@ -40,6 +40,12 @@ def opened(path: Path) -> IO[bytes]:
         return path.open("rb")
 
 
+def decode_file(path: Path, encoding: str, encoding_option: str) -> Iterator[str]:
+    """`decode` of a user's file."""
+    with opened(path) as stream:
+        yield from decode(stream, str(path), encoding, encoding_option)
+
+
 def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
     """The lines of decoded blocks, from 1 and without their ends."""
     number, held = 1, [""]

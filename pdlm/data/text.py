@@ -1,6 +1,5 @@
 """The one way that text becomes tokens, for training and for all later text."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -9,11 +8,11 @@ import sys
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 from pdlm.config import DataConfig, check_encoding
 from pdlm.data import conllu
-from pdlm.data.decoding import decode, opened, without_marks
+from pdlm.data.decoding import decode, decode_file, without_marks
 from pdlm.errors import UserError, did_you_mean
 
 EOS, UNK = "<eos>", "<unk>"
@@ -25,7 +24,7 @@ MAX_JSON_LINE_CHARACTERS = 16_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-INPUT_ENCODING = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
+_INPUT_ENCODING = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
 
 Tokens = Iterator[list[str]]
 
@@ -43,39 +42,51 @@ def format_of(path: Path) -> str:
     )
 
 
-def read_file(path: Path, data: DataConfig, encoding_option: str = "data.encoding") -> Tokens:
-    """A file's tokens, a bounded number at a time, with `LINE_END` after each line."""
-    with opened(path) as stream:
-        name = str(path)
-        blocks = decode(stream, name, data.encoding, encoding_option)
-        if format_of(path) == "json":
-            yield from read_records(_json_texts(blocks, name, data), name, data)
-        elif format_of(path) == "conllu":
-            for sentence in conllu.sentences(blocks, name):
-                yield [*(as_token(word.form, data) for word in sentence), LINE_END]
-        else:
-            yield from _tokenize(blocks, name, data)
+class Decoded(NamedTuple):
+    """A text that can be read once."""
+
+    name: str  # for messages
+    format: str
+    blocks: Iterator[str]
 
 
-def read_input(text: str | os.PathLike[str], data: DataConfig, encoding: str | None) -> Tokens:
-    """The tokens of a file that is given to a trained model; "-" is standard input."""
-    data = with_encoding(data, encoding)
-    if text == "-":
-        return read_stream(sys.stdin.buffer, "standard input", data, INPUT_ENCODING)
-    return read_file(Path(text).expanduser(), data, INPUT_ENCODING)
+def read_file(path: Path, data: DataConfig) -> Tokens:
+    """The tokens of a corpus's file."""
+    return tokens_of(_open_file(path, data.encoding, "data.encoding"), data)
 
 
-def with_encoding(data: DataConfig, encoding: str | None) -> DataConfig:
-    """`data`, with the `--encoding` of a command if it has one."""
+def open_input(text: str | os.PathLike[str], data: DataConfig, encoding: str | None) -> Decoded:
+    """A file that is given to a trained model, with its `--encoding`; "-" is standard input."""
     if encoding is None:
-        return data
+        encoding = data.encoding
     check_encoding(encoding, "--encoding")
-    return dataclasses.replace(data, encoding=encoding)
+    if text != "-":
+        return _open_file(Path(text).expanduser(), encoding, _INPUT_ENCODING)
+    name = "standard input"
+    return Decoded(name, "text", decode(sys.stdin.buffer, name, encoding, _INPUT_ENCODING))
+
+
+def _open_file(path: Path, encoding: str, encoding_option: str) -> Decoded:
+    return Decoded(str(path), format_of(path), decode_file(path, encoding, encoding_option))
+
+
+def tokens_of(text: Decoded, data: DataConfig) -> Tokens:
+    """The tokens, a bounded number at a time, with `LINE_END` after each line of any length."""
+    if text.format == "json":
+        return read_records(_json_texts(text.blocks, text.name, data), text.name, data)
+    if text.format == "conllu":
+        sentences = conllu.sentences(text.blocks, text.name)
+        return ([*(as_token(word.form, data) for word in words), LINE_END] for words in sentences)
+    return _tokenize(text.blocks, text.name, data)
 
 
 def split_lines(text: str) -> list[str]:
     """A string's lines, which end where a file's would."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+    return _plain_line_ends(text).removesuffix("\n").split("\n")
+
+
+def _plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def as_token(form: str, data: DataConfig) -> str:
@@ -83,9 +94,9 @@ def as_token(form: str, data: DataConfig) -> str:
     return "_".join(normalize(form, data).split()) or "_"
 
 
-def read_stream(stream: IO[bytes], name: str, data: DataConfig, encoding_option: str) -> Tokens:
-    """The tokens of plain text. A line may be of any length."""
-    return _tokenize(decode(stream, name, data.encoding, encoding_option), name, data)
+def is_whole(text: str) -> bool:
+    """Whether a string is free of half characters, which no encoding can hold."""
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
@@ -95,8 +106,8 @@ def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
             raise UserError(
                 f"{name}: expected a string, not a {type(text).__name__}. Join words with spaces."
             )
-        text = without_marks(text).replace("\r\n", "\n").replace("\r", "\n")
-        if re.search("[\ud800-\udfff]", text):
+        text = _plain_line_ends(without_marks(text))
+        if not is_whole(text):
             raise UserError(
                 f"{name}, record {number}: the text holds half a Unicode character. Mend or "
                 "remove it."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pdlm.console import say
-from pdlm.data.decoding import decode, numbered_lines, opened
+from pdlm.data.decoding import decode_file, numbered_lines
 from pdlm.errors import UserError
 
 _Record = TypeVar("_Record")
@@ -80,12 +80,11 @@ def _records(
     has_headings: bool,
 ) -> list[_Record]:
     """Splits the lines at whichever separator suits most of them."""
-    with opened(path) as stream:
-        lines = [
-            (number, unicodedata.normalize("NFC", line))
-            for number, line in numbered_lines(decode(stream, str(path), encoding, "--encoding"))
-            if not re.fullmatch(r'[\s;,"]*|\s*"?#.*|sep=.', line)
-        ]
+    lines = [
+        (number, unicodedata.normalize("NFC", line))
+        for number, line in numbered_lines(decode_file(path, encoding, "--encoding"))
+        if not re.fullmatch(r'[\s;,"]*|\s*"?#.*|sep=.', line)
+    ]
     # pandas and R write a column of row numbers, under an empty heading.
     numbered = bool(lines and re.match(r'("")?[,;\t]"?[^\W\d]', lines[0][1]))
 

@@ -86,7 +86,7 @@ class PretrainingTask(abc.ABC):
             targets.append(self.targets(split, chunks, examples)[np.asarray(counted)])
             outcomes.append({n: np.asarray(x)[np.asarray(real)] for n, (x, real) in sides.items()})
 
-        ids, (raw, calibrated, _) = np.concatenate(targets), np.concatenate(scores).T
+        ids, (raw, calibrated) = np.concatenate(targets), np.concatenate(scores).T
         vocabulary, counts = self._corpus.vocabulary, np.maximum(self._counts, 1)
         known = vocabulary.known(ids) if self._corpus.unknown_words else ids
         columns = {
@@ -103,14 +103,13 @@ class PretrainingTask(abc.ABC):
             buckets=self._config.eval.buckets,
             calibrated_log_probs=calibrated,
         )
-        monitored = "cross_entropy" if self._config.monitor == "raw" else "calibrated_cross_entropy"
         result = means | {"tokens": len(ids)} | by_frequency
-        return Evaluation(means[monitored], result, means | {"buckets": by_frequency["buckets"]})
+        return Evaluation(result, means | {"buckets": by_frequency["buckets"]})
 
     def _read(self, weights: Weights, examples: Any) -> tuple[Array, Array, Outcomes]:
         tables = weights.params["tables"]
         vectors = {name: tables[name][ids] for name, ids in self.rows(examples).items()}
         out, outcomes = self.predict(weights.params["model"], vectors, examples, None)
         window = (out.hidden, out.previous, out.targets)
-        values = self._scorer.in_blocks(self._scorer.read, weights, 1.0, *window)
+        values = self._scorer.in_blocks(self._scorer.read_log_probs, weights, 1.0, *window)
         return parallel.gather((values, out.weights > 0, outcomes))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from pdlm.config import DataConfig
-from pdlm.data import text
+from pdlm.data import conllu, text
 from pdlm.errors import UserError
 
 # A string of lines; or sentences, each a string or a list of words.
@@ -43,14 +43,27 @@ def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
 
 
 def _is_word(word: object) -> bool:
-    return isinstance(word, str) and not re.search("[\ud800-\udfff]", word)
+    return isinstance(word, str) and text.is_whole(word)
 
 
-def read_words(
+def open_sentences(
     path: str | os.PathLike[str], data: DataConfig, encoding: str | None
-) -> Iterator[list[str]]:
-    """The words of each line, record or CoNLL-U sentence of a file; "-" is standard input."""
-    return (line[:-1] for line in text.lines_of(text.read_input(path, data, encoding)))
+) -> text.Decoded:
+    """A file, or "-" for standard input. Where no name tells the format, the first lines do."""
+    given = text.open_input(path, data, encoding)
+    if given.format != "text":
+        return given
+    first = next(given.blocks, "")
+    if any(map(conllu.resembles, first.split("\n"))):
+        given = given._replace(format="conllu")
+    elif re.match(rf'\s*\{{(?=").*"{re.escape(data.text_field)}"\s*:', first):
+        given = given._replace(format="json")
+    return given._replace(blocks=itertools.chain([first], given.blocks))
+
+
+def read_words(given: text.Decoded, data: DataConfig) -> Iterator[list[str]]:
+    """The words of each line, record or CoNLL-U sentence."""
+    return (line[:-1] for line in text.lines_of(text.tokens_of(given, data)))
 
 
 def in_groups(sentences: Iterable[_T]) -> Iterator[list[_T]]:

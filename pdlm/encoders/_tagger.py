@@ -2,20 +2,24 @@
 
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 
 import jax
 
 from pdlm import parallel
-from pdlm.config import TAGGERS, DataConfig, require_kind
+from pdlm.config import TAGGERS, require_kind
 from pdlm.data import conllu
-from pdlm.data import text as reader
-from pdlm.data.decoding import decode, numbered_lines, opened
+from pdlm.data.decoding import numbered_lines
 from pdlm.encoders._networks import from_run
-from pdlm.encoders._sentences import Sentences, as_written, in_groups, read_words, words_of
+from pdlm.encoders._sentences import (
+    Sentences,
+    as_written,
+    in_groups,
+    open_sentences,
+    read_words,
+    words_of,
+)
 from pdlm.encoders._tagger_inputs import Inputs
 from pdlm.encoders._tagger_task import TaggerModel
 from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY
@@ -69,15 +73,12 @@ class Tagger:
             split_punctuation: Makes each punctuation mark of plain text a word.
             encoding: That of the file, if it differs from the run's `data.encoding`.
         """
-        data = as_written(reader.with_encoding(self._config.data, encoding), split_punctuation)
-        name = "standard input" if text == "-" else os.fspath(text)
-        kind = reader.format_of(Path(name))
-        if kind == "json":
-            return self._new_lines(read_words(text, data, None))
-        lines = _lines(text, name, data)
-        if kind == "conllu" or any(map(conllu.resembles, lines)):
-            return self._changed_lines(lines, name)
-        return self._new_lines(words[:-1] for words in reader.read_records(lines, name, data))
+        data = as_written(self._config.data, split_punctuation)
+        given = open_sentences(text, data, encoding)
+        if given.format == "conllu":
+            lines = [line for _, line in numbered_lines(given.blocks)]
+            return self._changed_lines(lines, given.name)
+        return self._new_lines(read_words(given, data))
 
     def _tagged(self, sentences: Iterable[list[str]]) -> Iterator[tuple[list[str], list[str]]]:
         for group in in_groups(sentences):
@@ -99,13 +100,6 @@ class Tagger:
             for word, tag in zip(words, tags, strict=True):
                 lines[word.line - 1] = conllu.retagged(lines[word.line - 1], tag)
         return iter(lines)
-
-
-def _lines(text: str | os.PathLike[str], name: str, data: DataConfig) -> list[str]:
-    source = nullcontext(sys.stdin.buffer) if text == "-" else opened(Path(text).expanduser())
-    with source as stream:
-        blocks = decode(stream, name, data.encoding, reader.INPUT_ENCODING)
-        return [line for _, line in numbered_lines(blocks)]
 
 
 def _stored(folder: RunFolder, name: str) -> Path:

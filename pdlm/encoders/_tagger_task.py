@@ -146,7 +146,7 @@ class TaggerTask:
         accuracy = float(is_right[counted].mean())
         followed = {"accuracy": accuracy, "unknown_accuracy": table["unknown"]["accuracy"]}
         result = {"accuracy": accuracy, "tokens": int(counted.sum())} | table
-        return Evaluation(1 - accuracy, result, followed)
+        return Evaluation(result, followed)
 
 
 def pretrained_encoder(config: Config, treebank: Treebank) -> Given | None:

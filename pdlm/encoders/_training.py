@@ -10,7 +10,6 @@ from pdlm.encoders._elmo_task import ELMoTask
 from pdlm.encoders._pieces import TOKENIZER_FILE, piece_corpus
 from pdlm.encoders._tagger_task import TaggerTask, pretrained_encoder
 from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY, treebank_for
-from pdlm.errors import UserError
 from pdlm.presets import for_tagger
 from pdlm.runs.folder import RunFolder
 from pdlm.training.launch import check_devices, resolved
@@ -58,12 +57,7 @@ def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> dict[
 
 
 def _fit(config: Config, folder: RunFolder) -> dict[str, Any]:
-    for name in (ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE):
-        if (folder.path / name).exists() and not folder.find_record():
-            raise UserError(
-                f"{folder.path / name} is not from a pdlm run, and one may write over it. Move it, "
-                "or choose another --workdir."
-            )
+    folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
     check_devices(config)
     task = TASKS[config.model.kind]
     return fit_task(config, corpus_for(config), folder, task, pretrained_encoder)

@@ -14,7 +14,6 @@ from pdlm import files
 from pdlm.config import Config
 from pdlm.data import conllu, sources, text, vector_files
 from pdlm.data.corpus import Corpus
-from pdlm.data.decoding import decode, opened
 from pdlm.data.sources import SPLITS
 from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.encoders._encoder import open_network
@@ -39,6 +38,9 @@ class Treebank(Corpus):
     gold: dict[str, Ids]  # `UNTAGGED` for `_`, and past `tags` for one that training lacks
     network: Network | None
     vectors: WordTable | None
+
+    def shortened(self, tokens: int) -> Corpus:
+        return self  # Its splits are small, and a frozen encoder's vectors are cached by split.
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"tags": self.tags}
@@ -106,7 +108,7 @@ def _read_splits(config: Config) -> dict[str, _Sentences]:
                 f"{paths[split]} is both the train and the {split} split. Name another with "
                 f"tagger.{split}" + ", or set tagger.hold_out=0.1" * (split == "valid") + "."
             )
-    parsed = {split: _read(path, config) for split, path in paths.items()}
+    parsed = {split: list(conllu.read(path, config.data.encoding)) for split, path in paths.items()}
     if share:
         # Evenly spaced, since a treebank is sorted by genre.
         every = parsed["train"]
@@ -118,12 +120,6 @@ def _read_splits(config: Config) -> dict[str, _Sentences]:
             place = paths.get(split, f"tagger.hold_out={share} of {paths['train']}")
             raise UserError(f"{place} has no word with a UPOS tag. Give more tagged sentences.")
     return parsed
-
-
-def _read(path: Path, config: Config) -> _Sentences:
-    with opened(path) as stream:
-        blocks = decode(stream, str(path), config.data.encoding, "data.encoding")
-        return list(conllu.sentences(blocks, str(path)))
 
 
 def _path(config: Config, split: str) -> Path:

@@ -81,13 +81,18 @@ def bucket_metrics(
     }
 
 
+def between(edges: Sequence[int], counts: NDArray[Any]) -> NDArray[np.int64]:
+    """The bucket of each training count, given the counts at the buckets' edges."""
+    return len(edges) - np.searchsorted(sorted(edges), counts, side="right")
+
+
 def _assign(counts: NDArray[Any], buckets: int | Sequence[int]) -> tuple[NDArray[np.int64], int]:
     """Each word's bucket, and the number of buckets."""
     spec = np.asarray(buckets).tolist()
     if isinstance(spec, float) or not BUCKETS.holds(spec):
         raise ValueError(f"buckets must be {BUCKETS.wording}, not {buckets}")
     if isinstance(spec, list):
-        return len(spec) - np.searchsorted(sorted(spec), counts, side="right"), len(spec) + 1
+        return between(spec, counts), len(spec) + 1
     order = np.argsort(-counts.astype(float), kind="stable")
     ranked = counts[order].astype(np.promote_types(counts.dtype, np.int64))
     of_word = np.empty(len(counts), np.int64)

@@ -48,10 +48,13 @@ class Scorer:
 
     def read(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
         """A column for each field of `TokenScores`."""
-        hidden, previous, targets = block
-        raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
-        log_probs = [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
-        return jnp.stack([*log_probs, self._objective.exact_loss(raw, targets, weights.power)], -1)
+        raw, log_probs = self._log_probs(weights, temperature, block)
+        exact = self._objective.exact_loss(raw, block[-1], weights.power)
+        return jnp.stack([*log_probs, exact], -1)
+
+    def read_log_probs(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
+        """The first two columns of `read`."""
+        return jnp.stack(self._log_probs(weights, temperature, block)[1], -1)
 
     def read_tempered(self, weights: Weights, temperatures: Array, block: Sequence[Array]) -> Array:
         """A column of raw log-probabilities for each temperature."""
@@ -70,3 +73,11 @@ class Scorer:
         blocks = tuple(x.reshape(-1, size, *x.shape[2:]) for x in window)
         values = jax.lax.map(functools.partial(read, weights, temperature), blocks)
         return values.reshape(*targets.shape, -1)
+
+    def _log_probs(
+        self, weights: Weights, temperature: Array, block: Sequence[Array]
+    ) -> tuple[Array, list[Array]]:
+        """The raw scores, and the targets' raw and calibrated log-probabilities."""
+        hidden, previous, targets = block
+        raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
+        return raw, [-losses.kl_loss(x, targets) for x in (raw, calibrated)]

@@ -103,7 +103,8 @@ class LanguageModel:
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
         else:
-            name, chunks = "text", reader.read_input(text, self._record.config.data, encoding)
+            given = reader.open_input(text, config.data, encoding)
+            name, chunks = "text", reader.tokens_of(given, config.data)
             ids = np.concatenate([np.zeros(0, np.int32), *map(self._ids.encode, chunks)])
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
@@ -151,8 +152,8 @@ class LanguageModel:
         encoding: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """`score` for a file of any size, a line at a time; "-" is standard input."""
-        tokens = reader.read_input(text, self._every_line, encoding)
-        return self._score(tokens, per_token, calibrated)
+        given = reader.open_input(text, self._every_line, encoding)
+        return self._score(reader.tokens_of(given, self._every_line), per_token, calibrated)
 
     def generate(
         self,

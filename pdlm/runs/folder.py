@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from pdlm import __version__, files
 from pdlm.config import Config, from_dict
 from pdlm.data.vocabulary import Vocabulary
@@ -53,26 +51,31 @@ class RunFolder:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Refuses a second writer. The system frees the lock of a process that dies."""
+        """Refuses a second writer."""
         if self.path.is_file():
             raise UserError(f"--workdir={self.path} is a file. Name a folder for the run.")
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        taken = (
+            f"Another process is training in {self.path}. Wait for it, stop it, or choose "
+            "another --workdir."
+        )
         with self.writing():
-            self.path.mkdir(parents=True, exist_ok=True)
+            lock = files.exclusive(self.path / ".lock", taken)
+        with lock:
             try:
-                lock.acquire()
-            except filelock.Timeout:
+                files.remove_partials(self.path)
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # On a full disk the first error said it all.
+                    self._curves.close()
+
+    def protect(self, *names: str) -> None:
+        """Refuses to start a run where it would write over a user's file of one of these names."""
+        for name in names:
+            if (self.path / name).exists() and not self.find_record():
                 raise UserError(
-                    f"Another process is training in {self.path}. Wait for it, stop it, or choose "
-                    "another --workdir."
-                ) from None
-        try:
-            files.remove_partials(self.path)
-            yield
-        finally:
-            with contextlib.suppress(OSError):  # On a full disk the first error has said it all.
-                self._curves.close()
-            lock.release()
+                    f"{self.path / name} is not from a pdlm run, and one may write over it. Move "
+                    "it, or choose another --workdir."
+                )
 
     def find_record(self) -> Record | None:
         """The stored config, or `None` if no run has started here."""

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import jax
 
 from pdlm import parallel
-from pdlm.config import ENCODERS, TAGGERS, Config
+from pdlm.config import Config
 from pdlm.errors import UserError
-from pdlm.evaluation.perplexity import measure
-from pdlm.evaluation.readout import Readout
 from pdlm.kinds import corpus_for, has_perplexity, task_for
+from pdlm.runs.folder import HELD_OUT
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.training import resuming
-from pdlm.training.language_model import check_long_enough
 from pdlm.training.launch import resolved
 from pdlm.training.step import Trainer
 
@@ -60,7 +58,7 @@ class Estimator:
         steps = config.epochs * costs.steps
         steps = max(min(steps, config.max_steps or steps) - steps_done, 0)
         readouts = float(-(-steps // costs.steps))
-        if tempered and config.loss.divergence == "kl":
+        if tempered and has_perplexity(config) and config.loss.divergence == "kl":
             readouts += _READOUTS_A_TEMPERATURE * len(TEMPERATURES)
         program = repr(changed(config, {"seed": 0, "loss.power": 1.0}))
         compilation = 0.0 if program in self._compiled else costs.compilation
@@ -73,16 +71,12 @@ def _time(config: Config) -> _Costs:
     if config.model.kind == "counts":
         raise UserError("Count vectors take no steps, so their time is not estimated.")
     corpus = corpus_for(config)
-    if config.model.kind not in ENCODERS + TAGGERS:
-        check_long_enough(config, corpus)
-    task = task_for(config, corpus)
+    short = corpus.shortened(_TIMED_TOKENS)
+    task = task_for(config, short)
     trainer = Trainer(config, task)
-    readout = Readout(config, corpus.vocabulary) if has_perplexity(config) else None
-    sample = corpus.splits.get("valid", corpus.splits["train"])[:_TIMED_TOKENS]
 
     def validate() -> None:
-        if readout:
-            measure(readout, trainer.weights(state), sample, "valid")
+        task.evaluate(trainer.weights(state), "valid")
 
     start = time.perf_counter()
     state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
@@ -97,7 +91,12 @@ def _time(config: Config) -> _Costs:
             step = stepping / (count * dispatch.steps)
             break
     validate()
-    token = (time.perf_counter() - compiled - stepping) / len(sample)
-    valid, test = (token * len(corpus.splits.get(split, ())) for split in ("valid", "test"))
-    compilation = compiled - start - step * dispatch.steps - token * len(sample)
+    validating = time.perf_counter() - compiled - stepping
+    valid, test = (
+        validating * len(corpus.splits[split]) / len(short.splits["valid"])
+        if split in corpus.splits
+        else 0.0
+        for split in HELD_OUT
+    )
+    compilation = compiled - start - step * dispatch.steps - validating
     return _Costs(task.steps(0, 0), step, valid, test, max(compilation, 0))

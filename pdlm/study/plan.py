@@ -8,7 +8,16 @@ from typing import Any
 from pdlm.config import Config, from_dict
 from pdlm.errors import UserError
 from pdlm.kinds import corpus_for
-from pdlm.study.points import RATE, Fields, Point, canonical, changed, differences, name_for
+from pdlm.study.points import (
+    RATE,
+    Fields,
+    Point,
+    by_point,
+    canonical,
+    changed,
+    differences,
+    name_for,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,17 +82,16 @@ class Plan:
 
     def add_tuned(self, wanted: Sequence[Fields], rates: Sequence[float]) -> None:
         """Tries every rate on the first seed of each; the other seeds follow the best."""
-        seeds: dict[str, dict[int, Fields]] = {}
+        # Each run once, however many of `wanted` ask for it.
+        runs: dict[str, tuple[Fields, dict[str, Any]]] = {}
         for fields in wanted:
-            config = canonical(self.base, fields)
-            seed, config.seed = config.seed, 0
-            seeds.setdefault(repr(config), {}).setdefault(seed, fields)
-        groups = [list(group.values()) for group in seeds.values()]
-        trials = iter(self.add({**first, RATE: rate} for first, *_ in groups for rate in rates))
+            departures = differences(self.base, canonical(self.base, fields))
+            runs.setdefault(repr(departures), (fields, departures))
+        groups = by_point(runs.values(), lambda run: run[1])
+        trials = iter(self.add({**first[0], RATE: r} for first, *_ in groups for r in rates))
         for _, *others in groups:
             names = [next(trials).name for _ in rates]
-            for fields in others:
-                departures = differences(self.base, canonical(self.base, fields))
+            for _, departures in others:
                 follower = Follower(_as_json(departures), names)
                 if follower not in self.followers + self.released:
                     self.followers.append(follower)

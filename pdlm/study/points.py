@@ -6,9 +6,9 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from pdlm.config import Config, LossConfig, checked
 from pdlm.data import sources
@@ -17,6 +17,7 @@ from pdlm.fields import find, settings
 from pdlm.training.pretrained import located, located_model
 
 Fields = Mapping[str, Any]  # values by dotted name
+_Run = TypeVar("_Run")
 
 RATE = "optimizer.learning_rate"
 OBJECTIVE = ("loss.estimator", "loss.divergence", "loss.power")
@@ -97,6 +98,18 @@ def differences(base: Config, config: Config) -> dict[str, Any]:
     """The fields in which `config` departs from `base`."""
     pairs = zip(settings(base), settings(config), strict=True)
     return {new.name: new.value for old, new in pairs if new.value != old.value}
+
+
+def without_seed(fields: Fields) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != "seed"}
+
+
+def by_point(runs: Iterable[_Run], fields_of: Callable[[_Run], Fields]) -> list[list[_Run]]:
+    """The runs that differ only in their seed, together."""
+    found: dict[str, list[_Run]] = {}
+    for run in runs:
+        found.setdefault(repr(sorted(without_seed(fields_of(run)).items())), []).append(run)
+    return list(found.values())
 
 
 def name_for(config: Config, shown: Iterable[str], taken: set[str]) -> str:

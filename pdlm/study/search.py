@@ -5,12 +5,10 @@ import copy
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import filelock
-
-from pdlm import kinds
+from pdlm import files, kinds
 from pdlm.config import Config, LossConfig
 from pdlm.console import say
 from pdlm.errors import UserError
@@ -119,19 +117,10 @@ def _search(
     return folder.find_search() or {}
 
 
-@contextlib.contextmanager
-def _alone(folder: StudyFolder) -> Iterator[None]:
-    lock = filelock.FileLock(folder.path / ".search.lock", blocking=False)
+def _alone(folder: StudyFolder) -> contextlib.AbstractContextManager[Any]:
+    taken = (
+        f"Another process is searching in {folder.path}, and each trial depends on the last. Wait "
+        "for it, or choose another --workdir."
+    )
     with folder.writing():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is searching in {folder.path}, and each trial depends on the "
-                "last. Wait for it, or choose another --workdir."
-            ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+        return files.exclusive(folder.path / ".search.lock", taken)

@@ -14,7 +14,6 @@ from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
 from pdlm.study.scores import Result
-from pdlm.training.language_model import check_long_enough
 from pdlm.training.run import fit, task_for
 
 _PAUSES = (1 / 3, 2 / 3)
@@ -26,7 +25,6 @@ class Trials:
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self._folder, self._plan = folder, plan
         config, corpus = plan.base, corpus_for(plan.base)
-        check_long_enough(config, corpus)
         task, valid = task_for(config, corpus), corpus.splits["valid"]
         ends = list(itertools.accumulate(task.steps(config.seed, e) for e in range(config.epochs)))
         self.seed, self.steps = config.seed, min(ends[-1], config.max_steps or ends[-1])

@@ -10,6 +10,7 @@ from pdlm.study.claims import Claim
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import RATE, Point
+from pdlm.training.task import monitored
 
 POLL_SECONDS = 2.0
 
@@ -58,7 +59,7 @@ def release_followers(folder: StudyFolder) -> Plan:
 
 def _monitored(folder: StudyFolder, plan: Plan, point: Point) -> float:
     results = folder.run(point).find_results()
-    return kinds.monitored(plan.config(point), results["valid"]) if results else float("inf")
+    return monitored(plan.config(point), results["valid"]) if results else float("inf")
 
 
 def _run_one(folder: StudyFolder, plan: Plan, left: list[Point]) -> Claim:

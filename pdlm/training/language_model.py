@@ -1,6 +1,5 @@
 """The language-model task: a recurrent model over contiguous streams."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm.config import Config, monitored_key
+from pdlm.config import Config
 from pdlm.data import batching
 from pdlm.data.corpus import Corpus
 from pdlm.errors import UserError
@@ -133,8 +132,7 @@ class LanguageModelTask:
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         result = measure(self._readout, weights, self._corpus.splits[split], split)
-        monitored = result[monitored_key(self._config)]
-        return Evaluation(math.log(monitored), result, {name: result[name] for name in _FOLLOWED})
+        return Evaluation(result, {name: result[name] for name in _FOLLOWED})
 
     def _drop_words(self, words: np.ndarray, *place: int) -> None:
         """Applies word dropout in place, if it is on."""

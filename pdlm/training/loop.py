@@ -23,7 +23,7 @@ from pdlm.runs.folder import RunFolder
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.signals import Stopped, deferred_signals
 from pdlm.training.step import Trainer
-from pdlm.training.task import Given
+from pdlm.training.task import Given, monitored
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
@@ -164,7 +164,8 @@ class Loop:
     def _validate(self) -> None:
         progress, trainer = self.progress, self._trainer
         evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
-        if evaluation and not math.isfinite(evaluation.monitored):
+        score = monitored(self._config, evaluation.result) if evaluation else math.nan
+        if evaluation and not math.isfinite(score):
             raise self._diverged(f"The validation loss is NaN or infinite at step {progress.step}")
         row = {
             "epoch": progress.epoch + 1,
@@ -177,8 +178,8 @@ class Loop:
         if evaluation:
             row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
             self.validated[progress.step] = evaluation.result
-            if progress.best_score is None or evaluation.monitored < progress.best_score:
-                progress.best_score, progress.best_step = evaluation.monitored, progress.step
+            if progress.best_score is None or score < progress.best_score:
+                progress.best_score, progress.best_step = score, progress.step
         if parallel.is_primary():
             say(_describe(row))
 
@@ -186,8 +187,7 @@ class Loop:
         if progress.cursor == self._task.steps(self._config.seed, progress.epoch):
             progress.epoch += 1
             progress.cursor, progress.loss, progress.tokens, progress.seconds = 0, 0.0, 0.0, 0.0
-            monitored = evaluation.monitored if evaluation else math.nan
-            self._state = trainer.end_epoch(self._state, progress.epoch, monitored)
+            self._state = trainer.end_epoch(self._state, progress.epoch, score)
 
     def _save(self) -> None:
         progress, state = self.progress, self._state

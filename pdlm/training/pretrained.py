@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,15 +32,16 @@ def located_model(name: str | None) -> str | None:
 class Lookup:
     """Finds a word among vectors: as it is written, or else in any case."""
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], fold: Callable[[str], str] = str.lower) -> None:
         # In reverse, so that the first of several spellings, which is the most frequent, wins.
         rows = reversed(range(len(words)))
         self._exact = {unicodedata.normalize("NFC", words[row]): row for row in rows}
-        self._folded = {word.lower(): row for word, row in self._exact.items()}
+        self._fold, self._folded = fold, {fold(word): row for word, row in self._exact.items()}
 
     def __call__(self, words: Sequence[str]) -> np.ndarray:
         """Each word's row, or -1."""
-        return np.array([self._exact.get(w, self._folded.get(w.lower(), -1)) for w in words], int)
+        rows = [self._exact.get(word, self._folded.get(self._fold(word), -1)) for word in words]
+        return np.array(rows, int)
 
 
 def read_vectors(config: Config, vocabulary: Vocabulary) -> tuple[WordTable, np.ndarray]:

@@ -74,6 +74,7 @@ def fit_task(
 
 def task_for(config: Config, corpus: Corpus) -> LanguageModelTask:
     """The task of a language model's config."""
+    check_long_enough(config, corpus)
     return (LogBilinearTask if config.model.kind == "lbl" else LanguageModelTask)(config, corpus)
 
 

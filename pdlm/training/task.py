@@ -1,10 +1,12 @@
 """A task: all that the loop knows about a kind of model."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
+from pdlm.config import ENCODERS, TAGGERS, Config, monitored_key
 from pdlm.evaluation.scorer import Weights
 from pdlm.noise import Noise
 from pdlm.parallel import Keys
@@ -46,9 +48,18 @@ class Prediction(NamedTuple):
 class Evaluation(NamedTuple):
     """A split's result."""
 
-    monitored: float  # lower is better
     result: dict[str, Any]  # as in `results.json`
     metrics: dict[str, Any]  # the part of it that `metrics.jsonl` follows
+
+
+def monitored(config: Config, result: dict[str, Any]) -> float:
+    """The figure of a result that picks among epochs and among runs. Lower is better."""
+    if config.model.kind in TAGGERS:
+        return 1 - result["accuracy"]
+    value = result[monitored_key(config)]
+    if value is None:  # as JSON has it
+        return math.inf
+    return value if config.model.kind in ENCODERS else math.log(value)
 
 
 class Task(Protocol):

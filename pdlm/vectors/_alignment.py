@@ -16,6 +16,7 @@ from pdlm.data import word_lists
 from pdlm.data.vector_text import Matrix
 from pdlm.errors import UserError
 from pdlm.fields import NOT_NEGATIVE, require
+from pdlm.training.pretrained import Lookup
 from pdlm.vectors import _plots
 from pdlm.vectors._vectors import (
     PathLike,
@@ -23,7 +24,6 @@ from pdlm.vectors._vectors import (
     as_vectors,
     folded,
     product_blocks,
-    rows_in_any_case,
     unit_rows,
 )
 
@@ -121,12 +121,8 @@ def align(
 
 def _rows(path: Path, pairs: list[tuple[str, str]], source: Vectors, target: Vectors) -> np.ndarray:
     """The pairs that both sides have vectors for, as `[pairs, 2]`."""
-
-    def rows(vectors: Vectors, words: tuple[str, ...]) -> list[int]:
-        any_case = rows_in_any_case(vectors)
-        return [vectors._row(w) if w in vectors else any_case.get(folded(w), -1) for w in words]
-
-    found = np.array(list(map(rows, (source, target), zip(*pairs, strict=True)))).T
+    sides = zip((source, target), zip(*pairs, strict=True), strict=True)
+    found = np.stack([Lookup(vectors.words, folded)(words) for vectors, words in sides], 1)
     if not len(found := np.unique(found[(found >= 0).all(1)], axis=0)):
         raise UserError(
             f"No pair of {path}, such as {' '.join(pairs[0])!r}, has vectors on both sides. Put "

@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 from scipy.sparse import csr_array
 
 from pdlm.config import Config, DataConfig, VectorsConfig
-from pdlm.data import conllu, decoding, sources, text
+from pdlm.data import conllu, sources, text
 from pdlm.data.corpus import Corpus
 from pdlm.data.vocabulary import Vocabulary, WordIds
 from pdlm.errors import UserError
@@ -105,16 +105,14 @@ def _arcs(data: DataConfig, vocabulary: Vocabulary) -> csr_array:
     known, size = WordIds(vocabulary.words), len(vocabulary)
     relations: dict[str, int] = {}
     found = [np.zeros((0, 3), np.int64)]
-    with decoding.opened(part.files[0]) as stream:
-        blocks = decoding.decode(stream, part.name, data.encoding, "data.encoding")
-        for sentence in conllu.sentences(blocks, part.name):
-            ids = known.encode([text.as_token(word.form, data) for word in sentence])
-            arcs = [
-                (ids[i], ids[word.head - 1], relations.setdefault(word.relation, len(relations)))
-                for i, word in enumerate(sentence)
-                if word.head
-            ]
-            found.append(np.array(arcs, np.int64).reshape(-1, 3))
+    for sentence in conllu.read(part.files[0], data.encoding):
+        ids = known.encode([text.as_token(word.form, data) for word in sentence])
+        arcs = [
+            (ids[i], ids[word.head - 1], relations.setdefault(word.relation, len(relations)))
+            for i, word in enumerate(sentence)
+            if word.head
+        ]
+        found.append(np.array(arcs, np.int64).reshape(-1, 3))
     every = np.concatenate(found)
     if not len(every):
         raise UserError(f"{part.name} has no arcs. Fill its HEAD column, or use another treebank.")

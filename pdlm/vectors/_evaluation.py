@@ -12,6 +12,7 @@ import numpy as np
 from pdlm.config import BUCKETS, check_encoding
 from pdlm.data import word_lists
 from pdlm.errors import UserError
+from pdlm.evaluation.buckets import between
 from pdlm.fields import require
 from pdlm.vectors._vectors import (
     PathLike,
@@ -95,9 +96,8 @@ class Benchmarks:
     ) -> dict[str, Any]:
         rarest, counts = rows.max(1), vectors.counts
         if isinstance(self._buckets, list) and counts is not None:
-            edges = sorted(self._buckets)
-            bucket = len(edges) - np.searchsorted(edges, counts[rarest], side="right")
-            groups = [np.flatnonzero(bucket == index) for index in range(len(edges) + 1)]
+            bucket = between(self._buckets, counts[rarest])
+            groups = [np.flatnonzero(bucket == index) for index in range(len(self._buckets) + 1)]
         else:
             groups = np.array_split(np.argsort(rarest, kind="stable"), self._buckets)
         buckets = [

@@ -32,8 +32,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
     config, folder = resolved(config), RunFolder(workdir)
     kind, file = config.model.kind, folder.path / VECTORS_FILE
     require_kind(config, WORD_VECTORS)
-    if file.exists() and not folder.find_record():
-        raise UserError(f"{file} is not from a pdlm run. Move it, or choose another --workdir.")
+    folder.protect(VECTORS_FILE)
     if kind != "counts":
         check_devices(config)
     corpus = corpus_for(config)

@@ -42,6 +42,11 @@ SAVED = {
 }
 
 
+def read_stream(stream, name, data):
+    blocks = decoding.decode(stream, name, data.encoding, "option")
+    return text.tokens_of(text.Decoded(name, "text", blocks), data)
+
+
 def read(tmp_path, content, name="a.txt", **options):
     (tmp_path / name).write_bytes(content)
     return [
@@ -66,9 +71,7 @@ def test_tokens_do_not_depend_on_where_blocks_end(content, block, encoding, blan
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "BLOCK_BYTES", block)
         data = DataConfig(lowercase=True, keep_blank_lines=blank)
-        chunks = list(
-            text.read_stream(io.BytesIO(content.encode(encoding)), "text", data, "option")
-        )
+        chunks = list(read_stream(io.BytesIO(content.encode(encoding)), "text", data))
     assert [token for chunk in chunks for token in chunk] == expected
 
 
@@ -78,9 +81,7 @@ def test_tokens_do_not_depend_on_where_blocks_end(content, block, encoding, blan
 )
 def test_any_bytes_give_tokens_or_a_message(content, magic):
     try:
-        chunks = list(
-            text.read_stream(io.BytesIO(magic + content), "noise.bin", DataConfig(), "option")
-        )
+        chunks = list(read_stream(io.BytesIO(magic + content), "noise.bin", DataConfig()))
     except UserError as error:
         assert "noise.bin" in str(error)
     else:
@@ -113,7 +114,7 @@ def test_a_legacy_encoding_is_used_unless_the_file_is_plainly_unicode(tmp_path):
 
 def test_one_line_of_millions_of_words_comes_in_bounded_chunks():
     stream = io.BytesIO(b"ab c " * 1_000_000)
-    sizes = [len(chunk) for chunk in text.read_stream(stream, "text", DataConfig(), "option")]
+    sizes = [len(chunk) for chunk in read_stream(stream, "text", DataConfig())]
     assert sum(sizes) == 2_000_001 and max(sizes) < 500_000
 
 

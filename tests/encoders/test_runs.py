@@ -1,11 +1,13 @@
 """Encoders and taggers on the shared loop."""
 
 import copy
+import itertools
 import json
 
 import chex
 import numpy as np
 import pytest
+from flax import traverse_util
 
 import pdlm
 from pdlm import UserError
@@ -28,6 +30,31 @@ def test_a_run_resumes_exactly(finished, tmp_path, preset):
     train(config, tmp_path)
     chex.assert_trees_all_equal(latest(tmp_path).arrays, latest(unbroken).arrays)
     assert results(tmp_path) == results(unbroken)
+
+
+# The names are part of the checkpoint format.
+STORED = {
+    "elmo": "model/{backward_0,backward_1,forward_0,forward_1}/{bias,kernel,recurrent} "
+    "model/characters/{bias,characters,kernel} model/characters/highway_0/{bias,kernel} "
+    "model/projection/{bias,kernel} tables/{bias,outputs}",
+    "bert": "model/heads/{follows,masked,pool}/{bias,kernel} model/heads/masked_norm/{bias,scale} "
+    "model/transformer/{positions,segments} model/transformer/input_norm/{bias,scale} "
+    "model/transformer/layer_0/{attended,key,output,query,value,widen}/{bias,kernel} "
+    "model/transformer/layer_0/{attended_norm,output_norm}/{bias,scale} tables/{bias,words}",
+    "characters": "model/tagger/{backward_0,forward_0}/{bias,kernel,recurrent} "
+    "model/tagger/characters/{affixes,bias,characters,kernel} "
+    "model/tagger/characters/highway_0/{bias,kernel} tables/{bias,tags,words}",
+}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_parameters_keep_the_names_that_stored_runs_have(finished, preset):
+    expected = {
+        path
+        for pattern in STORED[preset].split()
+        for path in itertools.product(*(p.strip("{}").split(",") for p in pattern.split("/")))
+    }
+    assert set(traverse_util.flatten_dict(latest(finished(preset)[2]).kept_params)) == expected
 
 
 def test_two_devices_give_the_bert_of_one(finished, corpus, tmp_path):
@@ -74,7 +101,7 @@ def test_a_sweep_of_taggers_tunes_the_rate_and_averages_seeds(finished, treebank
 
 
 def test_each_command_refuses_the_runs_of_another(finished, corpus, treebank, tmp_path):
-    with pytest.raises(UserError, match=r"holds an encoder .* not a language model"):
+    with pytest.raises(UserError, match=r"not a language model.* with `pdlm encoder encode`"):
         pdlm.load(finished("bert")[2])
     with pytest.raises(UserError, match=r"holds an encoder .* not a tagger"):
         pdlm.encoders.load_tagger(finished("bert")[2])

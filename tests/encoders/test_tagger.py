@@ -13,6 +13,8 @@ import pytest
 
 import pdlm
 from pdlm import UserError
+from pdlm.config import DataConfig
+from pdlm.encoders._sentences import open_sentences, read_words
 from pdlm.encoders._treebank import treebank_for
 from tests.encoders import toys
 from tests.support import latest
@@ -63,6 +65,21 @@ def test_predict_writes_plain_text_as_conllu(workdir, cli, tmp_path):
     options = [f"--workdir={workdir}", f"--text={tmp_path}/in.txt", "--encoding=latin-1"]
     expected = [[("the", "DET"), ("ébcig", "ADJ")], [("abced", "VERB")]]
     assert cli("tagger", "predict", *options)[1] == toys.as_conllu(expected)
+
+
+@pytest.mark.parametrize(
+    ("piped", "first"),
+    [
+        ("the abcum", "the"),
+        ('{"id": 1, "text": "the abcum"}\n', "the"),
+        ("# a comment\n" + toys.as_conllu([[("the", "_"), ("abcum", "_")]]), "the"),
+        ('{"text" abcum\n', '{"text"'),
+    ],
+)
+def test_the_format_of_a_pipe_is_found_from_its_first_lines(monkeypatch, piped, first):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    given = open_sentences("-", DataConfig(), None)
+    assert list(read_words(given, DataConfig())) == [[first, "abcum"]]
 
 
 def test_a_malformed_line_gets_its_number_and_nothing_is_printed(workdir, cli, tmp_path):
