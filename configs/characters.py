@@ -3,7 +3,7 @@
     pdlm tagger train --config=characters --config.data.source=TREEBANK --workdir=runs/characters
 
 For the lecture's BiLSTM, set `characters.encoder=lstm` and `characters.features=100`.
-`docs/results.md` gives the CNN's accuracies.
+`docs/results.md` gives the accuracies of both.
 """
 
 from pdlm.config import CharactersConfig, Config

@@ -2,7 +2,7 @@
 
     pdlm tagger train --config=words --config.data.source=TREEBANK --workdir=runs/words
 
-The other taggers add to it.
+The other taggers add to it. `docs/results.md` gives their accuracies.
 """
 
 from pdlm.config import Config, DataConfig, ModelConfig, OptimizerConfig

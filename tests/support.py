@@ -21,13 +21,19 @@ SMALL = {
     "window": 10,
     "loss.samples": 8,
     "eval.streams": 3,
+    # Each mask takes long to compile, so only `RECIPE` has them.
+    "model.input_dropout": 0,
+    "model.output_dropout": 0,
+    "model.weight_dropout": 0,
 }
 # Every source of randomness and of state that the recipe has.
 RECIPE = {
     "model.layers": 2,
     "model.row_dropout": 0.1,
     "model.embedding_noise": 0.1,
+    "model.input_dropout": 0.1,
     "model.hidden_dropout": 0.2,
+    "model.output_dropout": 0.1,
     "model.weight_dropout": 0.5,
     "model.activation_penalty": 2,
     "model.temporal_penalty": 1,

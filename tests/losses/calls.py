@@ -1,5 +1,8 @@
 """One way to call every loss, so that one test covers them all."""
 
+import itertools
+import os
+
 import jax.numpy as jnp
 
 from pdlm import losses
@@ -8,6 +11,10 @@ SAMPLED = [name for name in losses.ESTIMATORS if name != "exact"]
 OBJECTIVES = [
     (estimator, family) for estimator in losses.ESTIMATORS for family in losses.DIVERGENCES
 ]
+# For checks that compile much: each estimator and each family, or with PDLM_PAIRINGS=all each pair.
+PAIRINGS = list(zip(losses.ESTIMATORS, itertools.cycle(losses.DIVERGENCES[::-1])))
+if os.environ.get("PDLM_PAIRINGS") == "all":
+    PAIRINGS = OBJECTIVES
 
 
 def exact(family, logits, labels, power, **options):

@@ -74,7 +74,7 @@ class VariantsTest(chex.TestCase):
         np.testing.assert_allclose(function(1.2, jnp.asarray(SCORES)), float(expected), rtol=1e-5)
 
     @chex.variants(with_jit=True)
-    @parameterized.parameters(calls.OBJECTIVES)
+    @parameterized.parameters(sorted({*calls.PAIRINGS, *calls.OBJECTIVES[:4]}))
     def test_finite_differences(self, estimator, family):
         function = self.variant(
             lambda power, scores: calls.loss(estimator, family, power, scores, LOG_Q)

@@ -1,5 +1,7 @@
 """Each regulariser of the recipe, on its own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +19,20 @@ WORDS = jnp.arange(18).reshape(3, 6) % 7
 VECTORS = jax.random.normal(KEY, (7, 16))[WORDS]
 
 
-def read(keys=KEYS, lengths=(6, 6, 6), **fields):
+def build(lengths=(6, 6, 6), **fields):
     model = AWDLSTM(ModelConfig(features=16, hidden=12, layers=2, **fields))
-    arguments = (VECTORS, WORDS, jnp.array(lengths), model.fresh_carry(3))
-    return jax.jit(lambda: model.apply(model.init(KEY, *arguments), *arguments, keys))()
+    return model, (VECTORS, WORDS, jnp.array(lengths), model.fresh_carry(3))
+
+
+@functools.cache
+def params():
+    model, arguments = build()
+    return jax.jit(model.init)(KEY, *arguments)
+
+
+def read(keys=KEYS, **fields):
+    model, arguments = build(**fields)
+    return jax.jit(model.apply)(params(), *arguments, keys)
 
 
 @pytest.mark.parametrize(

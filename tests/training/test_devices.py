@@ -8,17 +8,16 @@ import chex
 import pytest
 
 import pdlm
+from tests.conftest import GAMMA
 from tests.support import ON_CPU, RECIPE, finish, latest, metrics, small_config, start, train_flags
-
-SAMPLED = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}
 
 
 @pytest.mark.parametrize(
     "fields",
     [
         RECIPE | {"loss.divergence": "beta", "loss.power": 1.1},
-        RECIPE | SAMPLED | {"random_windows": True, "max_steps": 2, "model.layers": 1},
-        SAMPLED
+        GAMMA | {"epochs": 3},
+        GAMMA
         | {
             "loss.noise": "bigram",
             "optimizer.updates": "rows",
@@ -42,8 +41,7 @@ def test_two_devices_give_the_parameters_of_one(corpus, tmp_path, fields):
     )
 
 
-@pytest.mark.parametrize("devices", [1, 3])
-def test_every_ptb_token_is_counted_on_any_number_of_devices(tmp_path, devices):
+def test_every_ptb_token_is_counted_on_devices_that_do_not_divide_the_streams(tmp_path):
     fields = {
         "max_steps": 1,
         "batch_size": 6,
@@ -51,9 +49,7 @@ def test_every_ptb_token_is_counted_on_any_number_of_devices(tmp_path, devices):
         "eval.streams": 16,
         "data.max_vocabulary": 100,
     }
-    results = json.loads(
-        finish(start([*train_flags("ptb", tmp_path, fields), "--json"], devices))[0]
-    )
+    results = json.loads(finish(start([*train_flags("ptb", tmp_path, fields), "--json"], 3))[0])
     for split, tokens in {"valid": 73_760, "test": 82_430}.items():
         rows = [*results[split]["buckets"], results[split]["unknown"]]
         assert results[split]["tokens"] == sum(row["tokens"] for row in rows) == tokens
@@ -75,7 +71,7 @@ def start_hosts(arguments):
 
 
 def test_two_processes_train_as_two_devices_do_and_resume_after_a_kill(corpus, tmp_path):
-    fields = SAMPLED | {"epochs": 4}
+    fields = GAMMA | {"epochs": 4, "model.input_dropout": 0.1}
     finish(start(train_flags(corpus, tmp_path / "devices", fields), devices=2))
 
     arguments = train_flags(corpus, tmp_path / "hosts", fields)

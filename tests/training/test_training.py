@@ -1,9 +1,9 @@
 """Whole runs in this process: every objective, optimiser and kind of update."""
 
 import asyncio
+import collections
 import itertools
 import json
-import os
 
 import chex
 import jax
@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 import pdlm
-from pdlm import losses, parallel
+from pdlm import parallel
 from pdlm.data.corpus import load_corpus
 from pdlm.training.language_model import LanguageModelTask
 from pdlm.training.step import Trainer
+from tests.conftest import GAMMA
+from tests.losses.calls import PAIRINGS
 from tests.support import RECIPE, latest, metrics, small_config, write_corpus
 
 NO_MASKS = {f"model.{name}_dropout": 0 for name in ("row", "input", "hidden", "output", "weight")}
@@ -32,16 +34,19 @@ def step(trainer, state, batch):
     return state, losses[0]
 
 
-def assert_learns(corpus, workdir, fields):
-    results = pdlm.train(small_config(corpus, fields), workdir)
-    first, second = (row["valid_calibrated_perplexity"] for row in metrics(workdir))
-    assert second < first < 32 and results["valid"]["calibrated_perplexity"] == second  # 32 words
-
-
-# Each estimator and each family, or with PDLM_PAIRINGS=all each pair of them.
-PAIRINGS = list(zip(losses.ESTIMATORS, itertools.cycle(losses.DIVERGENCES[::-1])))
-if os.environ.get("PDLM_PAIRINGS") == "all":
-    PAIRINGS = list(itertools.product(losses.ESTIMATORS, losses.DIVERGENCES))
+# Other noises, precisions and updates, which share the estimators' compilations.
+OTHERS = {
+    "sampled_softmax": {"loss.noise": "bigram", "loss.distortion": 0.75, "loss.samples": 16},
+    "importance": {"loss.noise": "uniform", "loss.samples": 100},
+    "blackout": {"loss.noise": "log_uniform", "loss.per_token": True, "dtype": "bfloat16"},
+    "nce": {
+        "optimizer.updates": "rows",
+        "optimizer.weight_decay": 0.1,
+        "optimizer.schedule": "cosine",
+        "optimizer.warmup_steps": 5,
+    },
+    "negative_sampling": {"loss.mask_hits": True},
+}
 
 
 @pytest.mark.parametrize(("estimator", "family"), PAIRINGS)
@@ -51,39 +56,16 @@ def test_every_family_and_every_estimator_trains(corpus, tmp_path, capsys, estim
         "loss.power": 1.1,
         "loss.estimator": estimator,
         "loss.samples": 32,
-    } | NO_MASKS
-    if estimator == "negative_sampling":
-        pdlm.train(small_config(corpus, fields), tmp_path)
+    }
+    results = pdlm.train(small_config(corpus, fields | OTHERS.get(estimator, {})), tmp_path)
+    first, second = (row["valid_calibrated_perplexity"] for row in metrics(tmp_path))
+    if is_no_model := estimator == "negative_sampling":
         assert metrics(tmp_path)[1]["train_loss"] < metrics(tmp_path)[0]["train_loss"]
     else:
-        assert_learns(corpus, tmp_path, fields)
-    assert ("gives no language model" in capsys.readouterr().err) == (
-        estimator == "negative_sampling"
-    )
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"loss.noise": "uniform", "loss.samples": 100, "loss.mask_hits": True},
-        {"loss.noise": "log_uniform", "loss.per_token": True, "dtype": "bfloat16"},
-        {"loss.noise": "bigram", "loss.distortion": 0.75, "loss.samples": 16},
-        {
-            "optimizer.updates": "rows",
-            "optimizer.weight_decay": 0.1,
-            "optimizer.schedule": "cosine",
-            "optimizer.warmup_steps": 5,
-        },
-    ],
-    ids=lambda fields: next(iter(fields.values())),
-)
-def test_other_noises_precisions_and_updates(corpus, tmp_path, fields):
-    sampled = {"loss.divergence": "alpha", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}
-    assert_learns(corpus, tmp_path, sampled | fields)
-    assert (
-        pdlm.evaluate(tmp_path)["calibrated_perplexity"]
-        == metrics(tmp_path)[-1]["valid_calibrated_perplexity"]
-    )
+        assert second < first < 32  # words
+        assert results["valid"]["calibrated_perplexity"] == second
+        assert pdlm.evaluate(tmp_path)["calibrated_perplexity"] == second
+    assert ("gives no language model" in capsys.readouterr().err) == is_no_model
 
 
 @pytest.mark.parametrize("per_token", [False, True])
@@ -107,13 +89,13 @@ def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
 
 
 def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
-    task, trainer, state = build(corpus, RECIPE)
+    task, trainer, state = build(corpus, GAMMA)
     batches = list(task.batches(0, 0, 0))[:5]
     (together,) = trainer.dispatches(state, batches)
     got, got_losses = trainer.advance(state, together)
 
     plain = parallel.Sharded(trainer._step)
-    expected = parallel.replicate(trainer.initial_state(0, 1.0))
+    expected = parallel.replicate(trainer.initial_state(0, GAMMA["loss.power"]))
     for batch, got_loss in zip(batches, got_losses, strict=False):
         expected, loss = plain(expected, batch)
         np.testing.assert_allclose(got_loss, loss, rtol=1e-5)
@@ -158,18 +140,20 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
 
 
 def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus, caplog):
-    task, trainer, state = build(
-        corpus, NO_MASKS | {"random_windows": True, "optimizer.name": "asgd"}
-    )
-    tokens = 0
-    for epoch in range(3):
-        for batch in task.batches(0, epoch, 0):
+    task, trainer, state = build(corpus, {"random_windows": True, "optimizer.name": "asgd"})
+    epochs = [list(task.batches(0, epoch, 0)) for epoch in range(3)]
+    shapes = collections.Counter(parallel.shapes(batch) for batch in itertools.chain(*epochs))
+    assert 1 < len(shapes) <= 8
+    common = dict(shapes.most_common(2))
+    for epoch, batches in enumerate(epochs):
+        tokens = sum(batch.examples.lengths.sum() for batch in batches)
+        assert tokens == len(load_corpus(small_config(corpus).data).splits["train"])
+        for batch in (batch for batch in batches if parallel.shapes(batch) in common):
             with jax.log_compiles():
                 state, loss = step(trainer, state, batch)
-            tokens += loss[1]
+            assert loss[1] == batch.examples.lengths.sum()
         state = trainer.end_epoch(state, epoch + 1, 1.0)
-    assert 1 < caplog.text.count("Compiling jit(") <= 8
-    assert tokens == 3 * len(load_corpus(small_config(corpus).data).splits["train"])
+    assert caplog.text.count("Compiling jit(") == len(common)
 
 
 def test_a_notebook_with_an_event_loop_and_float64_gets_the_same_run(trained, tmp_path):
@@ -198,7 +182,9 @@ def test_the_power_and_the_seed_are_no_part_of_the_compiled_step(corpus):
 
 
 def test_every_parameter_is_averaged_and_the_average_is_evaluated(corpus):
-    task, trainer, state = build(corpus, RECIPE)
+    task, trainer, state = build(
+        corpus, {"optimizer.name": "asgd", "optimizer.patience": 0, "optimizer.learning_rate": 1}
+    )
     state = trainer.end_epoch(trainer.end_epoch(state, 1, 1.0), 2, 2.0)
     iterates = []
     for batch in task.batches(0, 0, task.steps(0, 0) - 4):
@@ -228,12 +214,7 @@ def test_word_dropout_replaces_inputs_and_targets_and_enters_the_noise(tmp_path)
 
 def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_path):
     other = write_corpus(tmp_path / "other", valid="unseen words\n" * 9)
-    fields = {
-        "max_steps": 3,
-        "loss.estimator": "nce",
-        "loss.divergence": "alpha",
-        "loss.power": 0.9,
-    }
+    fields = GAMMA | {"epochs": 3, "max_steps": 3}
     plain, unseen = (
         pdlm.train(small_config(c, fields), tmp_path / f"run{i}")
         for i, c in enumerate((corpus, other))
