@@ -327,7 +327,7 @@ def require_kind(config: Config, kinds: tuple[str, ...], workdir: object = None)
     if workdir:
         raise UserError(
             f"{workdir} holds {found.name} (model.kind={kind}), not {wanted.name}. Give a folder "
-            f"that is for `pdlm {wanted.trainer}`, or read this one with `pdlm {found.reader}`."
+            f"of `pdlm {wanted.trainer}`, or read this one with `pdlm {found.reader}`."
         )
     raise UserError(
         f"model.kind={kind} gives {found.name}, not {wanted.name}. Use `pdlm {found.trainer}`, or "

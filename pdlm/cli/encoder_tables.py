@@ -36,7 +36,7 @@ def tagging(by_split: Mapping[str, Result]) -> str:
     ]
     parts = [table("UPOS accuracy", ["split", "tokens", "all words", "unseen words"], rows)]
     for split, result in by_split.items():
-        parts.append(by_frequency(split, result, "Accuracy", {"accuracy": share}))
+        parts.append(by_frequency(split, result, "Accuracy", {"accuracy": share}, "unseen"))
     return "\n\n".join(parts)
 
 

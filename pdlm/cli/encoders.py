@@ -13,7 +13,8 @@ from pdlm.console import say
 from pdlm.errors import UserError
 
 _INPUT = [
-    Flag("text", str, "-", "a file of sentences or CoNLL-U; - is standard input", "FILE"),
+    Flag("text", str, "-", "plain text, CoNLL-U or JSON Lines; - is standard input", "FILE"),
+    Flag("format", str, None, "text, conllu or json, if not to be recognised", "NAME"),
     Flag("split_punctuation", bool, False, "make each punctuation mark of plain text a word"),
     ENCODING,
 ]
@@ -44,7 +45,7 @@ def _encode(flags: FlagValues) -> None:
     encoder = _encoder.Encoder(network)
     shape = _encoder.vector_shape(encoder, layer)
     data = _sentences.as_written(network.config.data, flags.split_punctuation)
-    given = _sentences.open_sentences(flags.text, data, flags.encoding)
+    given = _sentences.open_sentences(flags.text, data, flags.encoding, flags.format)
     encoded = _encoder.read(encoder, _sentences.read_words(given, data), layer, flags.piece)
     if flags.output is None:
         for words, vectors in encoded:
@@ -62,8 +63,12 @@ def _layer(flags: FlagValues) -> Any:
 
 def _predict(flags: FlagValues) -> None:
     tagger = pdlm.encoders.load_tagger(flags.workdir)
-    options = {"split_punctuation": flags.split_punctuation, "encoding": flags.encoding}
-    for line in tagger.predict_file(flags.text, **options):
+    for line in tagger.predict_file(
+        flags.text,
+        format=flags.format,
+        split_punctuation=flags.split_punctuation,
+        encoding=flags.encoding,
+    ):
         print(line)
 
 
@@ -107,7 +112,7 @@ ALL = [
     ),
     Command(
         "tagger predict",
-        "Tag plain text or CoNLL-U, and print CoNLL-U.",
+        "Tag plain text, CoNLL-U or JSON Lines, and print CoNLL-U.",
         _predict,
         [WORKDIR, *_INPUT],
     ),

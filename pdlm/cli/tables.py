@@ -32,11 +32,12 @@ def by_frequency(
     result: Result,
     measure: str = "Cross-entropy in nats",
     columns: Mapping[str, Callable[[Result], str]] = _ENTROPIES,
+    unknown: str = "unknown",
 ) -> str:
     """A row for each bucket, and one for unknown words if there are any."""
     named = [(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
     if result["unknown"]["tokens"]:
-        named.append(("unknown", result["unknown"] | {"counts": None}))
+        named.append((unknown, result["unknown"] | {"counts": None}))
     rows = [
         [
             name,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -54,8 +55,10 @@ def resolve(data: DataConfig) -> DataConfig:
 def require_treebank(source: str) -> None:
     """Refuses a tagger's `data.source` unless it is a folder."""
     if source in named.CORPORA or not Path(source).expanduser().is_dir():
+        exists = source in named.CORPORA or os.path.lexists(Path(source).expanduser())
         raise UserError(
-            f"A tagger needs a folder as data.source, and {source!r} is no treebank. Give one with "
+            f"A tagger needs a folder as data.source, and {source!r} "
+            f"{'is no treebank' if exists else 'does not exist'}. Give one with "
             "*-train.conllu, *-dev.conllu and *-test.conllu; tagger.train, tagger.valid and "
             "tagger.test can name other files in it."
         )

@@ -37,9 +37,9 @@ def plain_name(path: Path) -> str:
 def format_of(path: Path) -> str:
     """By the file's name: json, conllu or text."""
     name = plain_name(path)
-    return (
-        "json" if name.endswith(JSON_SUFFIXES) else "conllu" if name.endswith(".conllu") else "text"
-    )
+    if name.endswith(JSON_SUFFIXES):
+        return "json"
+    return "conllu" if name.endswith(".conllu") else "text"
 
 
 class Decoded(NamedTuple):
@@ -220,7 +220,8 @@ def _json_text(line: str, place: str, field: str) -> str:
     if field not in record:
         hint = did_you_mean(field, record) if record else "The object is empty."
         raise UserError(
-            f"{place}: there is no field {field!r}, which data.text_field names. {hint}"
+            f"{place}: there is no field {field!r}, which data.text_field names. {hint} For a "
+            "model that is already trained, rename the field."
         )
     if not isinstance(record[field], str):
         raise UserError(

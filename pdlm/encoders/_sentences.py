@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from pdlm.config import DataConfig
 from pdlm.data import conllu, text
-from pdlm.errors import UserError
+from pdlm.errors import UserError, did_you_mean
 
 # A string of lines; or sentences, each a string or a list of words.
 Sentences = str | Iterable[str | Sequence[str]]
 
 _T = TypeVar("_T")
+_FORMATS = {"text": "plain text", "conllu": "CoNLL-U", "json": "JSON Lines"}
 _GROUP = 512  # sentences that are sorted by width together
 
 
@@ -47,18 +48,25 @@ def _is_word(word: object) -> bool:
 
 
 def open_sentences(
-    path: str | os.PathLike[str], data: DataConfig, encoding: str | None
+    path: str | os.PathLike[str], data: DataConfig, encoding: str | None, format: str | None
 ) -> text.Decoded:
-    """A file, or "-" for standard input. Where no name tells the format, the first lines do."""
+    """A file, or "-" for standard input. Where nothing tells the format, its start does."""
+    if format is not None and format not in _FORMATS:
+        raise UserError(f"format={format!r} is not known. {did_you_mean(format, _FORMATS)}")
     given = text.open_input(path, data, encoding)
-    if given.format != "text":
-        return given
-    first = next(given.blocks, "")
-    if any(map(conllu.resembles, first.split("\n"))):
-        given = given._replace(format="conllu")
-    elif re.match(rf'\s*\{{(?=").*"{re.escape(data.text_field)}"\s*:', first):
-        given = given._replace(format="json")
-    return given._replace(blocks=itertools.chain([first], given.blocks))
+    if format is not None or given.format != "text":
+        return given._replace(format=format or given.format)
+    first, name = next(given.blocks, ""), given.name
+    if (guess := _guessed_format(first)) != "text":
+        name += f" (taken for {_FORMATS[guess]}; --format=text reads it as plain text)"
+    return text.Decoded(name, guess, itertools.chain([first], given.blocks))
+
+
+def _guessed_format(start: str) -> str:
+    if re.match(r'\s*\{\s*"[^"\n]*"\s*:', start):
+        return "json"
+    has_comment = re.match(r"\s*# ?((sent_id|text) ?=|newdoc\b)", start)
+    return "conllu" if has_comment or any(map(conllu.resembles, start.split("\n"))) else "text"
 
 
 def read_words(given: text.Decoded, data: DataConfig) -> Iterator[list[str]]:

@@ -63,6 +63,7 @@ class Tagger:
         self,
         text: str | os.PathLike[str],
         *,
+        format: str | None = None,
         split_punctuation: bool = False,
         encoding: str | None = None,
     ) -> Iterator[str]:
@@ -70,11 +71,12 @@ class Tagger:
 
         Args:
             text: CoNLL-U, of which only UPOS changes; or text with a sentence on each line.
+            format: "text", "conllu" or "json" for JSON Lines. By default it is recognised.
             split_punctuation: Makes each punctuation mark of plain text a word.
             encoding: That of the file, if it differs from the run's `data.encoding`.
         """
         data = as_written(self._config.data, split_punctuation)
-        given = open_sentences(text, data, encoding)
+        given = open_sentences(text, data, encoding, format)
         if given.format == "conllu":
             lines = [line for _, line in numbered_lines(given.blocks)]
             return self._changed_lines(lines, given.name)

@@ -108,7 +108,9 @@ def _wanted(
 def _describe(plan: Plan, wanted: Sequence[points.Fields]) -> None:
     configs = [plan.config(point) for point in plan.points]
     corpora = ", ".join(sorted({config.data.source for config in configs}))
-    say(f"The sweep has {plan.size} run{'s' * (plan.size != 1)} on {corpora}.")
+    models = ", ".join(sorted({config.model.kind for config in configs}))
+    runs = f"{plan.size} run{'s' * (plan.size != 1)}"
+    say(f"The sweep has {runs} of model.kind={models} on {corpora}.")
     varies_power = len({str(fields.get("loss.power")) for fields in wanted}) > 1
     if varies_power and all(config.loss.divergence == "kl" for config in configs):
         say("Note: kl has no power, so it runs once. Add --grid=loss.divergence=alpha,beta,gamma.")

@@ -43,6 +43,11 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
             "max_steps may grow."
         )
     if checksum != record.corpus_checksum and config.model.kind == "tagger":
+        if (new_encoder := config.tagger.encoder) != (encoder := record.config.tagger.encoder):
+            raise UserError(
+                f"The run in {workdir} has tagger.encoder={encoder}, not {new_encoder}. Restore "
+                "that, or choose a new --workdir."
+            )
         raise UserError(
             f"The run in {workdir} was trained on other sentences than those of data.source="
             f"{config.data.source}, or on another tagger.encoder or model.vectors. Restore them, "

@@ -4,6 +4,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import shutil
 import sys
 
@@ -78,8 +79,31 @@ def test_predict_writes_plain_text_as_conllu(workdir, cli, tmp_path):
 )
 def test_the_format_of_a_pipe_is_found_from_its_first_lines(monkeypatch, piped, first):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
-    given = open_sentences("-", DataConfig(), None)
+    given = open_sentences("-", DataConfig(), None, None)
     assert list(read_words(given, DataConfig())) == [[first, "abcum"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"sentence": "the"}', "taken for JSON Lines.* no field 'text'"),
+        ("# sent_id = 1\n1 the _ _ _ _ _ _ _ _", "taken for CoNLL-U.* line 2"),
+        ("1\tthe\tcat\tsat\ton\tit", "taken for CoNLL-U; --format=text"),
+    ],
+)
+def test_a_guessed_format_is_named_and_can_be_overruled(workdir, cli, tmp_path, content, message):
+    (tmp_path / "in.txt").write_text(content)
+    command = ["tagger", "predict", f"--workdir={workdir}", f"--text={tmp_path}/in.txt"]
+    assert re.search(message, cli(*command)[2])
+    assert "Did you mean text?" in cli(*command, "--format=txt")[2]
+    lines = cli(*command, "--format=text")[1].splitlines()
+    assert [line.split("\t")[1] for line in lines if line] == content.split()
+
+
+def test_a_run_with_another_encoder_is_refused_by_that_name(finished, treebank, workdir):
+    config = toys.config("characters", treebank, {"tagger.encoder": finished("bert")[2]})
+    with pytest.raises(UserError, match=r"has tagger\.encoder=None, not "):
+        pdlm.encoders.train_tagger(config, workdir)
 
 
 def test_a_malformed_line_gets_its_number_and_nothing_is_printed(workdir, cli, tmp_path):
@@ -143,7 +167,7 @@ def test_held_out_sentences_are_not_trained_on(treebank):
     ("fields", "message"),
     [
         ({"data.source": "ptb"}, "is no treebank"),
-        ({"data.source": "none"}, "is no treebank"),
+        ({"data.source": "none"}, "does not exist"),
         ({"tagger.test": "none.conllu"}, "tagger.test=none.conllu is no file"),
         ({"tagger.train": "xx_toy-ud-dev.conllu"}, "both the train and the valid .*hold_out"),
         ({"tagger.hold_out": 0.001}, "has no word with a UPOS tag"),
