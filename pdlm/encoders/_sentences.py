@@ -63,7 +63,8 @@ def open_sentences(
 
 
 def _guessed_format(start: str) -> str:
-    if re.match(r'\s*\{\s*"[^"\n]*"\s*:', start):
+    # An array or a heading is no JSON Lines, but is better refused than read as prose.
+    if re.search(r'^[ \t\[]*\{\s*"[^"\n]*"\s*:', start[:200], re.MULTILINE):
         return "json"
     has_comment = re.match(r"\s*# ?((sent_id|text) ?=|newdoc\b)", start)
     return "conllu" if has_comment or any(map(conllu.resembles, start.split("\n"))) else "text"
