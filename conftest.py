@@ -21,6 +21,13 @@ if os.environ["JAX_PLATFORMS"] == "cuda":
     os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"
 
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    # XLA starts a thread for each core, and those of two workers would spin against each other.
+    _cores = sorted(os.sched_getaffinity(0))
+    _index = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    _count = min(int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), len(_cores))
+    os.sched_setaffinity(0, _cores[_index % _count :: _count])
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )

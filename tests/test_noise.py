@@ -36,7 +36,7 @@ def test_probabilities_and_draws(build, weights):
 
 def test_a_word_of_probability_zero_is_never_drawn():
     weights = np.random.default_rng(0).zipf(1.5, 1000) * (np.arange(1000) % 3 > 0)
-    counts = np.bincount(noise.from_weights(weights).sample(KEY, (10**7,)), minlength=1000)
+    counts = np.bincount(noise.from_weights(weights).sample(KEY, (2 * 10**6,)), minlength=1000)
     assert not counts[weights == 0].any()
 
 

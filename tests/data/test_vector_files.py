@@ -59,7 +59,7 @@ def test_what_is_written_is_read_back_exactly(tmp_path_factory, data, words, suf
         TEXT.replace(" ", "\t").encode("utf-16"),
         TEXT.replace("\n", "\n\n").replace(" ", "  ").encode(),
         TEXT[4:].replace("café", '"café"').replace("b", '"b"').encode(),
-        gzip.compress(TEXT[4:-1].encode()),
+        gzip.compress(TEXT[4:-1].encode(), mtime=0),  # Workers must collect the same names.
     ],
 )
 def test_other_ways_of_saving(tmp_path, content):

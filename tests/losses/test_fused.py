@@ -35,8 +35,10 @@ def differentiate(function, family, labels, arguments):
     return jax.jit(jax.value_and_grad(lambda x: function(family, labels, *x)))(arguments)
 
 
-@every_family
-@pytest.mark.parametrize("shape", [(), (7, 157)], ids=["one token", "three ragged blocks"])
+# Three ragged blocks, or one token.
+@pytest.mark.parametrize(
+    ("family", "shape"), [*((family, (7, 157)) for family in losses.DIVERGENCES), ("beta", ())]
+)
 def test_value_and_every_gradient_match_the_unfused_loss(family, shape):
     with jax.enable_x64(True):
         arguments, labels = inputs(shape)

@@ -28,13 +28,20 @@ def compiled(estimator, family):
     return jax.jit(jax.value_and_grad(functools.partial(calls.loss, estimator, family), (1, 0)))
 
 
+@functools.cache
+def defined(estimator, family, point, kept):
+    """The value and the gradient at a power and scores."""
+    return np.r_[
+        definitions.value_and_gradient(
+            lambda x: definitions.loss(estimator, family, x[0], x[1:], LOG_Q, kept), list(point)
+        )
+    ]
+
+
 def assert_matches_definition(estimator, family, power, scores, kept, tolerance):
     kept = [True] * len(kept) if estimator == "exact" else kept
     value, (d_scores, d_power) = compiled(estimator, family)(power, scores, LOG_Q, np.array(kept))
-    expected, slopes = definitions.value_and_gradient(
-        lambda x: definitions.loss(estimator, family, x[0], x[1:], LOG_Q, kept), [power, *scores]
-    )
-    wanted = np.r_[expected, slopes]
+    wanted = defined(estimator, family, (power, *scores), tuple(kept))
     np.testing.assert_allclose(
         np.r_[value, d_power, d_scores], wanted, rtol=tolerance, atol=tolerance
     )

@@ -15,8 +15,8 @@ from tests.support import ON_CPU, RECIPE, finish, latest, metrics, small_config,
 @pytest.mark.parametrize(
     "fields",
     [
-        RECIPE | {"loss.divergence": "beta", "loss.power": 1.1},
-        GAMMA | {"epochs": 3},
+        {"loss.divergence": "beta", "loss.power": 1.1},
+        RECIPE | GAMMA | {"optimizer.learning_rate": 2},
         GAMMA
         | {
             "loss.noise": "bigram",
