@@ -11,6 +11,12 @@ from pdlm.errors import UserError
 
 _COLUMNS, _TAG = 10, 3
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # a multi-word token, or an empty node
+_HEAD = re.compile(r"_|[0-9]{1,9}")
+
+UPOS = (
+    *("ADJ", "ADP", "ADV", "AUX", "CCONJ", "DET", "INTJ", "NOUN", "NUM"),
+    *("PART", "PRON", "PROPN", "PUNCT", "SCONJ", "SYM", "VERB", "X"),
+)
 
 
 class Word(NamedTuple):
@@ -46,8 +52,12 @@ def read(path: Path, encoding: str) -> Iterator[list[Word]]:
 
 
 def resembles(line: str) -> bool:
-    """Whether a line is meant as a word's, even if it lacks some columns."""
-    return bool(re.match(r" *\d+([-.]\d+)?(\t[^\t]*){5}", line))
+    """Whether a line is meant as a word's, even if it lacks some columns or has spaces for tabs."""
+    if re.match(r" *\d+([-.]\d+)?(\t[^\t]*){5}", line):
+        return True
+    columns = line.split()
+    is_first = len(columns) == _COLUMNS and columns[0] == "1"
+    return is_first and "_" in columns and bool(_HEAD.fullmatch(columns[6]))
 
 
 def line_for(index: int, form: str) -> str:
@@ -71,7 +81,7 @@ def _word(columns: list[str], expected: int, name: str, number: int) -> Word:
         )
     if not form:
         raise UserError(f"{name}, line {number}: the FORM is empty. Write the word, or _.")
-    if not re.fullmatch(r"_|[0-9]{1,9}", head):
+    if not _HEAD.fullmatch(head):
         raise UserError(
             f"{name}, line {number}: the HEAD is {head[:20]!r}. Write a word's ID, 0 or _."
         )

@@ -58,8 +58,8 @@ def require_treebank(source: str) -> None:
         exists = source in named.CORPORA or os.path.lexists(Path(source).expanduser())
         raise UserError(
             f"A tagger needs a folder as data.source, and {source!r} "
-            f"{'is no treebank' if exists else 'does not exist'}. Give one with "
-            "*-train.conllu, *-dev.conllu and *-test.conllu; tagger.train, tagger.valid and "
+            f"{'is no treebank' if exists else 'does not exist'}. Set --config.data.source to one "
+            "with *-train.conllu, *-dev.conllu and *-test.conllu; tagger.train, tagger.valid and "
             "tagger.test can name other files in it."
         )
 

@@ -73,7 +73,7 @@ def _open_file(path: Path, encoding: str, encoding_option: str) -> Decoded:
 def tokens_of(text: Decoded, data: DataConfig) -> Tokens:
     """The tokens, a bounded number at a time, with `LINE_END` after each line of any length."""
     if text.format == "json":
-        return read_records(_json_texts(text.blocks, text.name, data), text.name, data)
+        return read_records(json_texts(text.blocks, text.name, data), text.name, data)
     if text.format == "conllu":
         sentences = conllu.sentences(text.blocks, text.name)
         return ([*(as_token(word.form, data) for word in words), LINE_END] for words in sentences)
@@ -188,7 +188,8 @@ def _punctuation() -> re.Pattern[str]:
     return re.compile(f"[{re.escape(''.join(marks))}]")
 
 
-def _json_texts(blocks: Iterable[str], name: str, data: DataConfig) -> Iterator[str]:
+def json_texts(blocks: Iterable[str], name: str, data: DataConfig) -> Iterator[str]:
+    """The `data.text_field` of each record of JSON Lines."""
     number, held = 0, ""
     for block in _with_final_newline(blocks):
         *lines, held = (held + block).split("\n")

@@ -79,7 +79,8 @@ def open_network(source: str | os.PathLike[str]) -> Network:
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise UserError(
             f"There is no encoder at {name or source!r}. Give the folder that `pdlm encoder train` "
-            "wrote to, a published model's folder, or as --model a name on the hub."
+            "wrote to, or a published model's folder. --model and tagger.encoder also take a name "
+            "on the hub."
         )
     if Path(name).is_absolute() and "format_version" in ModelFiles(name).json("config.json"):
         return from_run(Path(name))

@@ -32,8 +32,7 @@ def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
     every = text.split_lines(sentences) if isinstance(sentences, str) else sentences
     for number, sentence in enumerate(every, 1):
         if isinstance(sentence, str):
-            line = " ".join(text.split_lines(sentence))
-            yield next(text.read_records([line], f"sentence {number}", as_written(data)))[:-1]
+            yield from _split([sentence], f"sentence {number}", as_written(data))
         elif isinstance(sentence, Iterable) and all(map(_is_word, words := list(sentence))):
             yield words
         else:
@@ -41,6 +40,12 @@ def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
                 f"Sentence {number} is not valid: give a string, or a list of words, in whole "
                 "Unicode characters."
             )
+
+
+def _split(records: Iterable[str], name: str, data: DataConfig) -> Iterator[list[str]]:
+    """Each record is one sentence, so a line end within it is a space and no `<eos>`."""
+    lines = (" ".join(text.split_lines(record)) for record in records)
+    return (tokens[:-1] for tokens in text.read_records(lines, name, data))
 
 
 def _is_word(word: object) -> bool:
@@ -72,6 +77,11 @@ def _guessed_format(start: str) -> str:
 
 def read_words(given: text.Decoded, data: DataConfig) -> Iterator[list[str]]:
     """The words of each line, record or CoNLL-U sentence."""
+    if given.format == "conllu":
+        sentences = conllu.sentences(given.blocks, given.name)
+        return ([word.form for word in words] for words in sentences)
+    if given.format == "json":
+        return _split(text.json_texts(given.blocks, given.name, data), given.name, data)
     return (line[:-1] for line in text.lines_of(text.tokens_of(given, data)))
 
 

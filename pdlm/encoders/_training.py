@@ -9,7 +9,7 @@ from pdlm.encoders._bert_task import BertTask
 from pdlm.encoders._elmo_task import ELMoTask
 from pdlm.encoders._pieces import TOKENIZER_FILE, piece_corpus
 from pdlm.encoders._tagger_task import TaggerTask, pretrained_encoder
-from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY, treebank_for
+from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY, treebank_for, with_copies
 from pdlm.presets import for_tagger
 from pdlm.runs.folder import RunFolder
 from pdlm.training.launch import check_devices, resolved
@@ -59,5 +59,5 @@ def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> dict[
 def _fit(config: Config, folder: RunFolder) -> dict[str, Any]:
     folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
     check_devices(config)
-    task = TASKS[config.model.kind]
-    return fit_task(config, corpus_for(config), folder, task, pretrained_encoder)
+    corpus = corpus_for(with_copies(config, folder))
+    return fit_task(config, corpus, folder, TASKS[config.model.kind], pretrained_encoder)

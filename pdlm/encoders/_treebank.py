@@ -1,6 +1,7 @@
 """A treebank as a tagger's corpus: its files, its sentences and its tags."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -19,8 +20,9 @@ from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.encoders._encoder import open_network
 from pdlm.encoders._networks import Network
 from pdlm.errors import UserError
+from pdlm.runs.folder import RunFolder
 from pdlm.runs.word_table import WordTable
-from pdlm.training.pretrained import read_vectors
+from pdlm.training.pretrained import located, read_vectors
 
 ENCODER_FOLDER, VECTORS_COPY = "encoder", "pretrained.bin"
 UNTAGGED = -1
@@ -36,6 +38,7 @@ class Treebank(Corpus):
     sentences: dict[str, list[list[str]]]
     tags: tuple[str, ...]
     gold: dict[str, Ids]  # `UNTAGGED` for `_`, and past `tags` for one that training lacks
+    other_tags: collections.Counter[str]  # those that are not UPOS, in any split
     network: Network | None
     vectors: WordTable | None
 
@@ -44,6 +47,16 @@ class Treebank(Corpus):
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {"tags": self.tags}
+
+    def describe(self) -> str:
+        if not self.other_tags:
+            return super().describe()
+        rarest = self.other_tags.most_common()[::-1][:5]  # A misspelling is rare.
+        listed = ", ".join(f"{tag[:20]!r} ({count:,})" for tag, count in rarest)
+        return (
+            f"{super().describe()}\nNote: tags that are not UPOS count as classes of their own. "
+            f"The rarest, with their counts: {listed}."
+        )
 
     def attach_to(self, run: Path) -> None:
         if self.network and not _is_copy(run / ENCODER_FOLDER, self.network):
@@ -56,6 +69,22 @@ class Treebank(Corpus):
 def _is_copy(folder: Path, network: Network) -> bool:
     record = folder / "config.json"
     return record.exists() and network.fingerprint.encode() in record.read_bytes()
+
+
+def with_copies(config: Config, folder: RunFolder) -> Config:
+    """`config`, with the run's copies of its encoder and its vectors where those are gone."""
+    if not (record := folder.find_record()):
+        return config
+
+    def source(given: str | None, stored: str | None, name: str) -> str | None:
+        path, kept = located(given), (folder.path / name).absolute()
+        is_gone = path and path == located(stored) and not Path(path).exists()
+        return str(kept) if is_gone and kept.exists() else given
+
+    config, old = copy.deepcopy(config), record.config
+    config.tagger.encoder = source(config.tagger.encoder, old.tagger.encoder, ENCODER_FOLDER)
+    config.model.vectors = source(config.model.vectors, old.model.vectors, VECTORS_COPY)
+    return config
 
 
 def treebank_for(config: Config) -> Treebank:
@@ -94,6 +123,9 @@ def treebank_for(config: Config) -> Treebank:
         sentences=forms,
         tags=tags,
         gold=gold,
+        other_tags=collections.Counter(
+            tag for s in SPLITS for tag in given[s] if tag != "_" and tag not in conllu.UPOS
+        ),
         network=network,
         vectors=vectors,
     )

@@ -75,6 +75,8 @@ def test_predict_writes_plain_text_as_conllu(workdir, cli, tmp_path):
         ('{"id": 1, "text": "the abcum"}\n', "the"),
         ("# a comment\n" + toys.as_conllu([[("the", "_"), ("abcum", "_")]]), "the"),
         ('{"text" abcum\n', '{"text"'),
+        ('{"text": "the\\r\\n\\nabcum\\n"}\n', "the"),
+        (toys.as_conllu([[("cafe\u0301 noir", "_"), ("abcum", "_")]]), "cafe\u0301 noir"),
     ],
 )
 def test_the_format_of_a_pipe_is_found_from_its_first_lines(monkeypatch, piped, first):
@@ -90,6 +92,7 @@ def test_the_format_of_a_pipe_is_found_from_its_first_lines(monkeypatch, piped, 
         ('[\n {\n  "text": "the"\n }\n]', "taken for JSON Lines.* line 1: this is no JSON object"),
         ("# sent_id = 1\n1 the _ _ _ _ _ _ _ _", "taken for CoNLL-U.* line 2"),
         ("1\tthe\tcat\tsat\ton\tit", "taken for CoNLL-U; --format=text"),
+        ("1 the the DET _ _ 2 det _ _", "taken for CoNLL-U.* line 1: .* with tabs between"),
     ],
 )
 def test_a_guessed_format_is_named_and_can_be_overruled(workdir, cli, tmp_path, content, message):
@@ -99,6 +102,12 @@ def test_a_guessed_format_is_named_and_can_be_overruled(workdir, cli, tmp_path, 
     assert "Did you mean text?" in cli(*command, "--format=txt")[2]
     lines = cli(*command, "--format=text")[1].splitlines()
     assert [line.split("\t")[1] for line in lines if line] == content.split()
+
+
+@pytest.mark.parametrize("line", ["1 2 3 4 5 6 7 8 9 10", "1 The cat _ on the mat all day ."])
+def test_ten_words_that_start_with_a_number_are_plain_text(tmp_path, line):
+    (tmp_path / "in.txt").write_text(line)
+    assert open_sentences(tmp_path / "in.txt", DataConfig(), None, None).format == "text"
 
 
 def test_a_run_with_another_encoder_is_refused_by_that_name(finished, treebank, workdir):
@@ -139,6 +148,12 @@ def test_a_tagger_keeps_its_encoder_and_its_vectors(finished, treebank, tmp_path
     assert test["accuracy"] == pytest.approx(np.mean(right)) and test["accuracy"] > 0.35
     assert tagger.predict([[]]) == [[]]
 
+    (tmp_path / "run" / "results.json").unlink()  # as if stopped in its last evaluation
+    assert pdlm.encoders.train_tagger(config, tmp_path / "run")["test"] == test
+    config.tagger.encoder = str(tmp_path / "other")
+    with pytest.raises(UserError, match=r"There is no encoder at .*other"):
+        pdlm.encoders.train_tagger(config, tmp_path / "run")
+
 
 @pytest.mark.parametrize(
     "save",
@@ -155,6 +170,14 @@ def test_a_treebank_is_the_same_however_it_was_saved(treebank, tmp_path, save):
         (tmp_path / path.name).write_bytes(save(path.read_text(encoding="utf-8")))
     one, other = (treebank_for(toys.config("characters", f)) for f in (treebank, tmp_path))
     assert one.checksum == other.checksum
+
+
+def test_tags_that_are_not_upos_are_pointed_out(treebank, tmp_path):
+    assert "UPOS" not in treebank_for(toys.config("characters", treebank)).describe()
+    for path in treebank.iterdir():
+        content = path.read_text(encoding="utf-8").replace("\tNOUN\t", "\tNUON\t", 1)
+        (tmp_path / path.name).write_text(content, encoding="utf-8")
+    assert "'NUON' (3)." in treebank_for(toys.config("characters", tmp_path)).describe()
 
 
 def test_held_out_sentences_are_not_trained_on(treebank):
