@@ -9,7 +9,7 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from pdlm.errors import UserError
 from pdlm.fields import NOT_NEGATIVE, POSITIVE, RATE, Rule, Section, find, setting, settings
@@ -22,30 +22,6 @@ BUCKETS = Rule(
 )
 LANGUAGE_MODELS, WORD_VECTORS = ("lstm", "lbl"), ("skipgram", "cbow", "counts")
 ENCODERS, TAGGERS = ("elmo", "bert"), ("tagger",)
-
-
-class _Group(NamedTuple):
-    """How messages speak of the kinds of model that share a command."""
-
-    name: str
-    trainer: str
-    reader: str
-    presets: str
-
-
-_GROUPS: dict[tuple[str, ...], _Group] = {
-    LANGUAGE_MODELS: _Group("a language model", "train", "evaluate", "quick or lbl"),
-    WORD_VECTORS: _Group(
-        "word vectors", "vectors train", "vectors evaluate", "skipgram, cbow or ppmi_svd"
-    ),
-    ENCODERS: _Group("an encoder", "encoder train", "encoder encode", "elmo or bert"),
-    TAGGERS: _Group(
-        "a tagger",
-        "tagger train",
-        "tagger predict",
-        "words, characters, tagger_elmo or tagger_bert",
-    ),
-}
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
 
@@ -76,7 +52,7 @@ class DataConfig(Section):
 class ModelConfig(Section):
     """The kind of model and its size. The last layer is as wide as the word table."""
 
-    kind: str = setting("lstm", "the model", sum(_GROUPS, ()))
+    kind: str = setting("lstm", "the model", LANGUAGE_MODELS + WORD_VECTORS + ENCODERS + TAGGERS)
     features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
     hidden: int = setting(256, "width of the other layers; bert: of the feed-forward", POSITIVE)
     layers: int = setting(1, "number of LSTM or transformer layers", POSITIVE)
@@ -311,28 +287,6 @@ def reads_spellings(config: Config) -> bool:
     """Whether the model has a use for the `characters` section."""
     wanted = config.characters.encoder != "none" or config.characters.affixes > 0
     return wanted and config.model.kind in ("lstm", "elmo", "tagger")
-
-
-def group_of(config: Config) -> tuple[str, ...]:
-    """The kinds of model that share a command with this one."""
-    return next(kinds for kinds in _GROUPS if config.model.kind in kinds)
-
-
-def require_kind(config: Config, kinds: tuple[str, ...], workdir: object = None) -> None:
-    """Refuses a config, or the stored run in `workdir`, that belongs to another command."""
-    kind = config.model.kind
-    if kind in kinds:
-        return
-    found, wanted = _GROUPS[group_of(config)], _GROUPS[kinds]
-    if workdir:
-        raise UserError(
-            f"{workdir} holds {found.name} (model.kind={kind}), not {wanted.name}. Give a folder "
-            f"of `pdlm {wanted.trainer}`, or read this one with `pdlm {found.reader}`."
-        )
-    raise UserError(
-        f"model.kind={kind} gives {found.name}, not {wanted.name}. Use `pdlm {found.trainer}`, or "
-        f"a preset such as {wanted.presets}."
-    )
 
 
 def monitored_key(config: Config) -> str:

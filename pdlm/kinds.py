@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pdlm.config import ENCODERS, LANGUAGE_MODELS, TAGGERS, WORD_VECTORS, Config, group_of
+from pdlm.commands import group_of
+from pdlm.config import ENCODERS, LANGUAGE_MODELS, TAGGERS, WORD_VECTORS, Config
 from pdlm.data.corpus import Corpus
 from pdlm.encoders import _training as encoders
 from pdlm.encoders._training import corpus_for

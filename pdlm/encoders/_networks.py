@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from pdlm import files
-from pdlm.config import ENCODERS, Config, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import ENCODERS, Config
 from pdlm.console import say
 from pdlm.data import text
 from pdlm.data.spelling import Speller

@@ -8,7 +8,8 @@ from pathlib import Path
 import jax
 
 from pdlm import parallel
-from pdlm.config import TAGGERS, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import TAGGERS
 from pdlm.data import conllu
 from pdlm.data.decoding import numbered_lines
 from pdlm.encoders._networks import from_run

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from pdlm.config import ENCODERS, TAGGERS, Config, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import ENCODERS, TAGGERS, Config
 from pdlm.data import corpus as corpora
 from pdlm.encoders._bert_task import BertTask
 from pdlm.encoders._elmo_task import ELMoTask

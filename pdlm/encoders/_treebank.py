@@ -77,6 +77,7 @@ def with_copies(config: Config, folder: RunFolder) -> Config:
         return config
 
     def source(given: str | None, stored: str | None, name: str) -> str | None:
+        # A relative path that is gone was taken for a hub name, so it is not absolute yet.
         path, kept = located(given), (folder.path / name).absolute()
         is_gone = path and path == located(stored) and not Path(path).exists()
         return str(kept) if is_gone and kept.exists() else given

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from pdlm import parallel
-from pdlm.config import LANGUAGE_MODELS, SEED, Config, DataConfig, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import LANGUAGE_MODELS, SEED, Config, DataConfig
 from pdlm.data import text as reader
 from pdlm.data.batching import Stream
 from pdlm.data.corpus import corpus_for

@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 
 from pdlm import parallel
-from pdlm.config import Config, group_of, require_kind
+from pdlm.commands import group_of, require_kind
+from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.fields import settings
 from pdlm.runs.folder import Record

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from pdlm import parallel
-from pdlm.config import LANGUAGE_MODELS, Config, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import LANGUAGE_MODELS, Config
 from pdlm.data.corpus import Corpus, corpus_for
 from pdlm.evaluation.trained import weights_of
 from pdlm.runs.folder import HELD_OUT, RunFolder

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from pdlm import parallel
-from pdlm.config import WORD_VECTORS, Config, require_kind
+from pdlm.commands import require_kind
+from pdlm.config import WORD_VECTORS, Config
 from pdlm.data import vector_files
 from pdlm.data.corpus import Corpus, corpus_for
 from pdlm.errors import UserError
