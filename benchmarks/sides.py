@@ -83,7 +83,7 @@ def peer_training(
     config, corpus, task = build(preset, {**fields, "dtype": dtype})
     peer = Peer(config, corpus.vocabulary.counts, machine.device)
     examples = [batch.examples for batch in task.batches(config.seed, 0, 0)]
-    windows = [words[:, : 1 + lengths[0]] for words, lengths in examples]
+    windows = [one.words[:, : 1 + one.lengths[0]] for one in examples]
     starts = itertools.cycle(range(0, len(windows) - steps + 1, steps))
 
     def turn() -> Lap:
