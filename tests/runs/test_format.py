@@ -1,29 +1,27 @@
-"""A run folder of every released format version opens, scores and continues."""
+"""Every format version has stored folders, which `tests/release` reads; others are refused."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 import pdlm
 from pdlm.runs.folder import FORMAT_VERSION
+from tests.release.folders import OPEN, STORED
 from tests.support import metrics
 
-STORED = Path(__file__).parent / "stored"
 every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
 @every_version
-def test_a_stored_run_scores_as_it_did(version):
-    expected = json.loads((STORED / f"version-{version}.json").read_text())
-    scores = pdlm.load(STORED / f"version-{version}").score(list(expected))
-    assert scores == [pytest.approx(row, abs=1e-4) for row in expected.values()]
+def test_every_format_has_its_stored_folders(version):
+    missing = [name for name in OPEN if not (STORED / f"version-{version}" / name).is_dir()]
+    assert not missing, "Run `python -m tests.release.make_folders`."
 
 
 @every_version
 def test_a_stored_run_continues(version, corpus, tmp_path):
-    run = shutil.copytree(STORED / f"version-{version}", tmp_path / "run")
+    run = shutil.copytree(STORED / f"version-{version}" / "lstm", tmp_path / "run")
     before = metrics(run)
     pdlm.train(
         pdlm.load_config(run / "config.json", {"data.source": corpus, "epochs": len(before) + 1}),

@@ -1,0 +1,135 @@
+"""What is read from each kind of stored folder: once by its release, and then by the tests.
+
+All of it takes a folder's name, in a working directory that `write_corpora` has filled.
+"""
+
+import csv
+import json
+from pathlib import Path
+
+import pdlm
+from tests.encoders.toys import sentences, write_treebank
+from tests.support import metrics, write_corpus
+
+STORED = Path(__file__).parent / "stored"
+LINES = ["w1 w2 w3", "", "Café never-seen w7"]
+SENTENCES = ["the cafum abéed w1 hokig", "Never-seen the lonum"]
+
+
+def write_corpora():
+    """The toy texts, under the relative names that stored configs give."""
+    write_corpus(Path("corpus"))
+    write_treebank(Path("treebank"))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def language_model(name):
+    model = pdlm.load(name)
+    return {
+        "scores": model.score(LINES, per_token=True),
+        "raw_scores": model.score(LINES, calibrated=False),
+        "valid": model.evaluate(),
+        "words": model.words,
+        "first_embeddings": model.embeddings[:3].tolist(),
+    }
+
+
+def vectors(name):
+    loaded = pdlm.vectors.load(name)
+    return {
+        "vectors": {word: loaded[word].tolist() for word in loaded},
+        "counts": loaded.counts.tolist(),
+        "nearest": loaded.nearest("w1 - w2 + café", top=3),
+    }
+
+
+def encoder(name):
+    loaded = pdlm.encoders.load(name)
+    return {
+        "words": [one.tolist() for one in loaded.encode(SENTENCES, layer="all")],
+        "sentences": loaded.encode_sentences(SENTENCES).tolist(),
+    }
+
+
+def tagger(name):
+    loaded = pdlm.encoders.load_tagger(name)
+    unseen = [[word for word, _ in sentence] for sentence in sentences(6, seed=9)]
+    predicted = loaded.predict([*SENTENCES, *unseen])
+    return {"tags": loaded.tags, "predicted": [" ".join(tags) for tags in predicted]}
+
+
+def report(name):
+    """The rows of `runs.csv`, by name."""
+    with pdlm.report(name).with_name("runs.csv").open(encoding="utf-8", newline="") as file:
+        return {row["name"]: {k: _cell(v) for k, v in row.items()} for row in csv.DictReader(file)}
+
+
+def _cell(text):
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def train_on(name, epochs):
+    """Trains until the run has that many epochs."""
+    config = pdlm.load_config(f"{name}/config.json", {"epochs": epochs})
+    return {"results": TRAIN[name](config, name), "metrics": metrics(Path(name))}
+
+
+def one_more_epoch(name):
+    return train_on(name, read_json(f"{name}/config.json")["epochs"] + 1)
+
+
+def more_vectors(name):
+    return one_more_epoch(name) | vectors(name)
+
+
+def to_its_end(name):
+    return train_on(name, read_json(f"{name}/config.json")["epochs"])
+
+
+def sweep_on(name):
+    outcomes = pdlm.sweep(None, name)
+    for outcome in outcomes:
+        outcome["error"] = bool(outcome["error"])  # Its wording may change.
+    plan = read_json(f"{name}/study.json")
+    return {"outcomes": outcomes, "followers": plan["followers"], "released": plan["released"]}
+
+
+TRAIN = {
+    "lstm": pdlm.train,
+    "lbl": pdlm.train,
+    "skipgram": pdlm.vectors.train,
+    "counts": pdlm.vectors.train,
+    "elmo": pdlm.encoders.train,
+    "bert": pdlm.encoders.train,
+    "tagger": pdlm.encoders.train_tagger,
+    "unfinished": pdlm.train,
+}
+# What each folder gives as it is,
+OPEN = {
+    "lstm": language_model,
+    "lbl": language_model,
+    "skipgram": vectors,
+    "counts": vectors,
+    "elmo": encoder,
+    "bert": encoder,
+    "tagger": tagger,
+    "unfinished": language_model,
+    "sweep": report,
+    "search": report,
+}
+# and once it has gone on. Only that reads the optimiser's state, the key and the position.
+GO_ON = {
+    "lbl": one_more_epoch,
+    "skipgram": more_vectors,
+    "elmo": one_more_epoch,
+    "bert": one_more_epoch,
+    "tagger": one_more_epoch,
+    "unfinished": to_its_end,
+    "sweep": sweep_on,
+}
