@@ -125,6 +125,7 @@ OPEN = {
 }
 # and once it has gone on. Only that reads the optimiser's state, the key and the position.
 GO_ON = {
+    "lstm": one_more_epoch,
     "lbl": one_more_epoch,
     "skipgram": more_vectors,
     "elmo": one_more_epoch,

@@ -68,7 +68,11 @@ def make_run(name):
 
 def make_unfinished(name):
     """Stopped within the second of three epochs, with dropout, samples and a carried state."""
-    fields = FULL_LSTM | {"epochs": 3, "loss.noise": "unigram", "optimizer.learning_rate": 3}
+    fields = FULL_LSTM | {"epochs": 3, "loss.noise": "unigram"}
+    # It must learn enough to lean on that state, or losing it would move no figure.
+    fields |= {"model.features": 8, "model.layers": 1, "window": 4, "batch_size": 8}
+    fields |= {"model.activation_penalty": 0.01, "model.temporal_penalty": 0.01}
+    fields |= {"optimizer.name": "adamw", "optimizer.learning_rate": 0.05}
     fields |= {"checkpoint_minutes": 1e-9}  # Saving all the time leaves time for the signal.
 
     def is_in_second_epoch():
