@@ -1,4 +1,4 @@
-"""What the tests and the doctests share: the CPU, scratch caches and no network."""
+"""What the tests and the doctests share: the device, scratch caches and no network."""
 
 import gc
 import os
@@ -10,16 +10,23 @@ import pytest
 # Set before JAX loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = os.environ.get("PDLM_TEST_PLATFORM", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share one GPU.
-os.environ["JAX_NUM_CPU_DEVICES"] = "1"
-# At these sizes, optimising machine code takes far longer than running it.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
+# The toy batches cannot be split over just any number of devices, so tests see one, or else two.
+_devices = int(os.environ.get("PDLM_TEST_DEVICES", 1))
+os.environ["JAX_NUM_CPU_DEVICES"] = str(_devices)
 if os.environ["JAX_PLATFORMS"] == "cuda":
-    # Tests compare bits, and with float32 references. A GPU's defaults allow neither.
-    os.environ["XLA_FLAGS"] += " --xla_gpu_deterministic_ops=true"
+    _cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_cards[:_devices])
+    # Tests compare runs with each other, and with float32 references. A GPU's defaults allow
+    # neither. The command turns Triton off, so runs in this process must do without it too.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true --xla_gpu_enable_triton_gemm=false"
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "float32"
+else:
+    # At these sizes, optimising machine code takes far longer than running it. XLA supports
+    # unoptimised code on CPUs only.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1"
+    )
 
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
     # XLA starts a thread for each core, and those of two workers would spin against each other.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import pdlm
@@ -13,7 +14,8 @@ from pdlm.runs.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 WORDS = ["café", "naïve", *(f"w{i}" for i in range(28))]
-ON_CPU = {"JAX_PLATFORMS": "cpu"}  # Only there can several devices be simulated.
+# Only there can several devices be simulated.
+ON_CPU = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 SMALL = {
     "model.features": 16,
     "model.hidden": 12,
@@ -96,6 +98,27 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, err
     return out, err
+
+
+def tolerance(on_cpu, elsewhere=1e-3):
+    """An accelerator rounds otherwise than a CPU, and training spreads the difference."""
+    return on_cpu if jax.default_backend() == "cpu" else elsewhere
+
+
+def assert_same(got, expected):
+    """Two trees of arrays or JSON: bit for bit on a CPU, and to rounding on an accelerator."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    rounding = tolerance(0, 1e-4)
+    for (path, x), y in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        x, y, where = np.asarray(x), np.asarray(y), jax.tree_util.keystr(path)
+        if rounding and x.dtype.kind == "f":
+            np.testing.assert_allclose(x, y, rtol=rounding, atol=rounding, err_msg=where)
+        else:
+            np.testing.assert_array_equal(x, y, err_msg=where, strict=True)
+
+
+def results(workdir):
+    return json.loads((workdir / "results.json").read_bytes())
 
 
 def latest(workdir):

@@ -9,6 +9,7 @@ from pdlm import compilation
 from tests.support import finish, start
 
 
+@pytest.mark.device
 def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, tmp_path):
     def evaluate(**variables):
         variables |= {"JAX_COMPILATION_CACHE_DIR": "", "PDLM_CACHE_DIR": str(tmp_path)}

@@ -18,6 +18,7 @@ def assert_drawn_from(samples, probabilities):
     assert scipy.stats.chisquare(counts, probabilities * counts.sum()).pvalue > 1e-3
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("build", "weights"),
     [
@@ -34,6 +35,7 @@ def test_probabilities_and_draws(build, weights):
     assert_drawn_from(jax.jit(lambda n: n.sample(KEY, (100, 1000)))(built), q)
 
 
+@pytest.mark.device
 def test_a_word_of_probability_zero_is_never_drawn():
     weights = np.random.default_rng(0).zipf(1.5, 1000) * (np.arange(1000) % 3 > 0)
     counts = np.bincount(noise.from_weights(weights).sample(KEY, (2 * 10**6,)), minlength=1000)
@@ -79,6 +81,7 @@ def bigram_table(tokens, size, weight):
     )
 
 
+@pytest.mark.device
 def test_bigram_noise_is_the_interpolated_count_table():
     tokens = np.minimum(np.random.default_rng(0).zipf(1.6, 400), 10)  # 0 and 11 never occur
     built = noise.bigram(tokens, noise.unigram(np.bincount(tokens, minlength=12)), weight=0.7)

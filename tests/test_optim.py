@@ -32,6 +32,7 @@ def test_the_trigger_follows_its_definition(values, patience):
     assert first_trigger(values, patience) == next(iter(worse), None)
 
 
+@pytest.mark.device
 def test_steps_and_average_match_pytorchs_asgd():
     torch = pytest.importorskip("torch")
     optimizer = optax.chain(

@@ -10,6 +10,8 @@ import pytest
 
 from pdlm.products import product
 
+pytestmark = pytest.mark.device
+
 
 @pytest.mark.parametrize("axes", list(itertools.product((0, 1), repeat=2)))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -19,7 +19,7 @@ def test_train_prints_progress_to_stderr_and_the_table_to_stdout(corpus, tmp_pat
     test = json.loads((tmp_path / "results.json").read_text())["test"]
     assert (
         status == 0
-        and err.startswith(f"Back end {jax.default_backend()}, 1 device")
+        and err.startswith(f"Back end {jax.default_backend()}, {jax.device_count()} device")
         and "tokens/s" in err
         and " left" in err
     )

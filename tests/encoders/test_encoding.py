@@ -18,6 +18,7 @@ def encoder(request, finished):
     return pdlm.encoders.load(finished(request.param)[2])
 
 
+@pytest.mark.device
 def test_a_sentence_is_the_same_alone_in_a_batch_and_on_a_second_call(encoder):
     (alone,) = encoder.encode([SHORT], layer="all")
     _, padded, empty = encoder.encode([LONG, SHORT, []], layer="all")

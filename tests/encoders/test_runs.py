@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 
 import chex
 import numpy as np
@@ -12,15 +11,23 @@ from flax import traverse_util
 import pdlm
 from pdlm import UserError
 from tests.encoders import toys
-from tests.support import finish, latest, metrics, small_config, start, toy_text, write_corpus
+from tests.support import (
+    assert_same,
+    finish,
+    latest,
+    metrics,
+    results,
+    small_config,
+    start,
+    tolerance,
+    toy_text,
+    write_corpus,
+)
 
 PRESETS = ["elmo", "bert", "characters"]
 
 
-def results(workdir):
-    return json.loads((workdir / "results.json").read_bytes())
-
-
+@pytest.mark.device
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_run_resumes_exactly(finished, tmp_path, preset):
     config, train, unbroken = finished(preset)
@@ -28,8 +35,8 @@ def test_a_run_resumes_exactly(finished, tmp_path, preset):
     paused.max_steps = 5
     train(paused, tmp_path)
     train(config, tmp_path)
-    chex.assert_trees_all_equal(latest(tmp_path).arrays, latest(unbroken).arrays)
-    assert results(tmp_path) == results(unbroken)
+    assert_same(latest(tmp_path).arrays, latest(unbroken).arrays)
+    assert_same(results(tmp_path), results(unbroken))
 
 
 # The names are part of the checkpoint format.
@@ -63,9 +70,10 @@ def test_two_devices_give_the_bert_of_one(finished, corpus, tmp_path):
     pdlm.encoders.train(toys.config("bert", corpus, fields), tmp_path / "one")
     finish(process)
     one, two = (latest(tmp_path / name).arrays for name in ("one", "two"))
-    chex.assert_trees_all_close(one, two, atol=2e-5)
+    chex.assert_trees_all_close(one, two, atol=tolerance(2e-5))
 
 
+@pytest.mark.device
 def test_elmo_predicts_each_word_from_both_sides_and_beats_the_unigram(finished, corpus):
     valid = results(finished("elmo")[2])["valid"]
     text = (corpus / "valid.txt").read_text(encoding="utf-8")
@@ -74,6 +82,7 @@ def test_elmo_predicts_each_word_from_both_sides_and_beats_the_unigram(finished,
     assert 1 < valid["calibrated_cross_entropy"] < valid["unigram_cross_entropy"] - 0.3
 
 
+@pytest.mark.device
 def test_bert_learns_and_reports_its_next_sentence_accuracy(finished):
     workdir = finished("bert")[2]
     first, second = metrics(workdir)

@@ -44,6 +44,7 @@ def workdir(finished):
     return finished("characters")[2]
 
 
+@pytest.mark.device
 def test_characters_tag_unseen_words_and_the_figures_are_those_of_predict(workdir):
     test = json.loads((workdir / "results.json").read_bytes())["test"]
     tagger = pdlm.encoders.load_tagger(workdir)

@@ -12,7 +12,7 @@ import pdlm
 from pdlm.evaluation.generation import truncated
 from pdlm.runs.folder import RunFolder
 from tests.data.test_text import SAVED
-from tests.support import finish, latest, small_config, start, write_corpus
+from tests.support import assert_same, finish, latest, small_config, start, write_corpus
 
 ELEVEN_TOKENS = "a b c d\ne f g h a\n"
 
@@ -78,6 +78,7 @@ def numpy_logits(workdir, ids):
     return np.array(raw), 1.5 * np.array(raw) - 0.5 * np.log(counts / counts.sum())
 
 
+@pytest.mark.device
 def test_scores_match_a_numpy_model_across_windows(model, trained):
     line = ["w1", "w2", "never-seen", "café"] * 20
     ids = [
@@ -94,6 +95,7 @@ def test_scores_match_a_numpy_model_across_windows(model, trained):
         assert row["words"] == [*line, "<eos>"] and row["unknown"][:3] == [False, False, True]
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("temperature", [1.0, 1.3])
 def test_perplexities_match_a_numpy_model(model, trained, tmp_path, temperature):
     (tmp_path / "text").write_text("w1 w2 w3 w4\nnew w6 w7\n")
@@ -121,10 +123,12 @@ def test_perplexities_match_a_numpy_model(model, trained, tmp_path, temperature)
     assert sum(bucket["tokens"] for bucket in result["buckets"]) == 8
 
 
+@pytest.mark.device
 def test_evaluating_again_gives_the_stored_results(model, trained):
     stored = json.loads((trained / "results.json").read_text())
-    assert model.evaluate() == model.evaluate(split="valid") == stored["valid"]
-    assert pdlm.evaluate(trained, split="test") == stored["test"]
+    assert_same(model.evaluate(), stored["valid"])
+    assert_same(model.evaluate(split="valid"), stored["valid"])
+    assert_same(pdlm.evaluate(trained, split="test"), stored["test"])
 
 
 def test_a_line_scores_the_same_alone_and_among_others(model):
@@ -164,6 +168,7 @@ def test_later_text_gets_the_runs_options_and_needs_no_corpus(tmp_path):
     assert model.embeddings.shape == (len(model.words), 16)
 
 
+@pytest.mark.device
 def test_greedy_generation_takes_the_numpy_models_likeliest_word(model, trained):
     words = model.generate("w3 w4", tokens=6, temperature=0)
     ids = [model.words.index(word) for word in ["<eos>", "w3", "w4", *words]]

@@ -39,6 +39,7 @@ def changed(array, index, value):
     return array
 
 
+@pytest.mark.device
 @every_objective
 def test_a_masked_token_of_nans_costs_nothing_and_changes_nothing(estimator, family):
     clean, clean_slopes, _ = run(estimator, family, 1.3, SCORES, LOG_Q, ALL, EVERY_TOKEN)
@@ -83,6 +84,7 @@ def test_a_token_with_no_sample_left_costs_nothing(estimator, family):
     assert each[0].all()
 
 
+@pytest.mark.device
 @every_objective
 @pytest.mark.parametrize("ruled_out", [-np.inf, np.finfo(np.float32).min])
 def test_ruled_out_words_leave_all_finite(estimator, family, ruled_out):
@@ -102,6 +104,7 @@ def test_a_target_that_the_noise_never_draws_is_finite(estimator, family):
     assert all(np.isfinite(x).all() for x in got)
 
 
+@pytest.mark.device
 @every_objective
 def test_an_unmasked_nan_is_not_hidden(estimator, family):
     each, _, _ = run(
@@ -110,6 +113,7 @@ def test_an_unmasked_nan_is_not_hidden(estimator, family):
     np.testing.assert_array_equal(np.isnan(each), changed(~EVERY_TOKEN, (0, 0), True))
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("estimator", losses.ESTIMATORS)
 def test_half_precision_is_reduced_in_float32(estimator):
     family = "beta"  # It uses both of an estimator's sums.

@@ -11,6 +11,7 @@ import pytest
 from pdlm import losses
 from tests.losses import calls
 
+pytestmark = pytest.mark.device
 every_family = pytest.mark.parametrize("family", losses.DIVERGENCES)
 
 
@@ -117,18 +118,20 @@ def test_the_full_matrix_of_scores_never_exists(family):
     compiled = (
         jax.jit(function).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
     )
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocabulary / 5
+    # A GPU adds cuBLAS's workspaces, and keeps more of a block's intermediate results.
+    share = 1 / 5 if jax.default_backend() == "cpu" else 1 / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < share * 4 * tokens * vocabulary
 
 
 def test_gradients_under_shard_map_are_counted_once():
     (hidden, table, bias, weights, power), labels = inputs((4,))
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))
 
     @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
     def sharded(shared, batch):
-        return jax.lax.pmean(
-            fused("beta", batch[2], batch[0], shared[0], shared[1], batch[1], shared[2]), "data"
-        )
+        mean = fused("beta", batch[2], batch[0], shared[0], shared[1], batch[1], shared[2])
+        weight = batch[1].sum()  # Each device's mean counts for as much as its tokens do.
+        return jax.lax.psum(weight * mean, "data") / jax.lax.psum(weight, "data")
 
     got = jax.jit(jax.grad(sharded))((table, bias, power), (hidden, weights, labels))
     _, expected = differentiate(unfused, "beta", labels, (hidden, table, bias, weights, power))

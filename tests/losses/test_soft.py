@@ -23,6 +23,7 @@ powers = st.floats(0.3, 2.5) | st.just(1.0)
 soft = jax.jit(calls.soft, static_argnums=0)
 
 
+@pytest.mark.device
 @every_family
 @pytest.mark.parametrize(("wide", "tolerance"), [(False, 1e-4), (True, 1e-9)])
 def test_value_and_gradients_match_the_definition(family, wide, tolerance):

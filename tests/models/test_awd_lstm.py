@@ -77,6 +77,7 @@ def test_a_dropped_row_is_dropped_wherever_its_word_occurs():
     assert scale.max() == pytest.approx(1 / 0.9)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("rate", [0.5, 0.25, 0.125, 0.4, 0.65])
 def test_packed_masks_have_their_rate_and_independent_rows(rate):
     kept = np.asarray(dropout.drop(KEY, jnp.ones((45, 20_000)), rate))

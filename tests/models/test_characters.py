@@ -37,6 +37,7 @@ def test_padding_changes_nothing(encoder):
     np.testing.assert_allclose(padded[1], alone[0], atol=1e-6)
 
 
+@pytest.mark.device
 def test_the_cnn_is_a_convolution_a_maximum_and_a_highway():
     config = CharactersConfig(encoder="cnn", features=4, filters=(2, 1, 3), length=6)
     (ours,), params = encoded(config, ["cab"])

@@ -8,6 +8,8 @@ import pytest
 
 from pdlm.models.lstm import LSTM, LSTMState
 
+pytestmark = pytest.mark.device
+
 TIME, BATCH, INPUTS, FEATURES = 7, 3, 5, 6
 
 

@@ -23,6 +23,7 @@ def sweep_flags(corpus, workdir, fields=None):
     return ["sweep", *support.train_flags(corpus, workdir, fields)[1:]]
 
 
+@pytest.mark.device
 def test_a_killed_sweep_and_two_workers_run_every_point_once(corpus, trained, tmp_path):
     grid = ["--grid=loss.power=1.2,1.3,1.5", "--grid=seed=0,1"]
     flags = [*sweep_flags(corpus, tmp_path, GAMMA | {"epochs": 3}), *grid]
@@ -45,8 +46,8 @@ def test_a_killed_sweep_and_two_workers_run_every_point_once(corpus, trained, tm
     assert "".join(logs).count("Resuming from step") == 1 and len(logs) == 2
 
     # The step that a worker compiled for another power and seed gives what `train` gives.
-    alone = json.loads((trained / "results.json").read_text())
-    assert runs[4]["results"] == alone != runs[5]["results"]
+    support.assert_same(runs[4]["results"], support.results(trained))
+    assert runs[5]["results"] != runs[4]["results"]
 
 
 def test_runs_that_diverge_or_fail_are_recorded_and_the_rest_go_on(corpus, tmp_path, cli):

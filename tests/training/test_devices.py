@@ -9,14 +9,26 @@ import pytest
 
 import pdlm
 from tests.conftest import GAMMA
-from tests.support import ON_CPU, RECIPE, finish, latest, metrics, small_config, start, train_flags
+from tests.support import (
+    ON_CPU,
+    RECIPE,
+    finish,
+    latest,
+    metrics,
+    small_config,
+    start,
+    tolerance,
+    train_flags,
+)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     "fields",
     [
         {"loss.divergence": "beta", "loss.power": 1.1},
-        RECIPE | GAMMA | {"optimizer.learning_rate": 2},
+        # A patience of 0 is an empty array, on which JAX 0.11's compiler crashes with two devices.
+        RECIPE | GAMMA | {"optimizer.learning_rate": 2, "optimizer.patience": 1},
         GAMMA
         | {
             "loss.noise": "bigram",
@@ -33,11 +45,11 @@ def test_two_devices_give_the_parameters_of_one(corpus, tmp_path, fields):
     out, err = finish(start([*train_flags(corpus, tmp_path / "two", fields), "--json"], devices=2))
     assert "Back end cpu, 2 devices" in err
     chex.assert_trees_all_close(
-        latest(tmp_path / "one").arrays, latest(tmp_path / "two").arrays, atol=2e-5
+        latest(tmp_path / "one").arrays, latest(tmp_path / "two").arrays, atol=tolerance(2e-5)
     )
     # What two devices wrote, one device reads.
     assert pdlm.evaluate(tmp_path / "two")["perplexity"] == pytest.approx(
-        json.loads(out)["valid"]["perplexity"], rel=1e-5
+        json.loads(out)["valid"]["perplexity"], rel=tolerance(1e-5, 1e-4)
     )
 
 

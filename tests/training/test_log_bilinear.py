@@ -28,6 +28,7 @@ def test_an_epoch_has_every_token_once_with_its_context(corpus):
     assert found != expected and sorted(found) == sorted(expected)
 
 
+@pytest.mark.device
 def test_it_learns_with_a_normaliser_and_scores_by_its_formula(corpus, tmp_path):
     pdlm.train(config_of(corpus, {"model.learned_normalizer": True}), tmp_path)
     first, second = (row["valid_perplexity"] for row in metrics(tmp_path))

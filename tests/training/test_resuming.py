@@ -7,7 +7,6 @@ import re
 import signal
 import time
 
-import chex
 import pytest
 
 import pdlm
@@ -16,10 +15,13 @@ from pdlm.runs.folder import RunFolder
 from pdlm.training.language_model import LanguageModelTask
 from tests.conftest import GAMMA
 from tests.support import (
+    ON_CPU,
     RECIPE,
+    assert_same,
     finish,
     latest,
     metrics,
+    results,
     small_config,
     start,
     toy_text,
@@ -49,9 +51,9 @@ def unbroken(contrary, tmp_path_factory):
 
 
 def assert_same_run(workdir, unbroken):
-    chex.assert_trees_all_equal(latest(workdir).arrays, latest(unbroken).arrays)
-    assert metrics(workdir) == metrics(unbroken)
-    assert (workdir / "results.json").read_bytes() == (unbroken / "results.json").read_bytes()
+    assert_same(latest(workdir).arrays, latest(unbroken).arrays)
+    assert_same(metrics(workdir), metrics(unbroken))
+    assert_same(results(workdir), results(unbroken))
 
 
 def wait_for_step(process, workdir, step):
@@ -61,6 +63,7 @@ def wait_for_step(process, workdir, step):
         time.sleep(0.002)
 
 
+@pytest.mark.device
 def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(contrary, unbroken, tmp_path):
     rng, half_written = random.Random(0), 0
     arguments = train_flags(contrary, tmp_path, FIELDS | OFTEN)
@@ -99,6 +102,7 @@ def before_batch(monkeypatch, epoch, cursor, action):
     monkeypatch.setattr(LanguageModelTask, "batches", batches)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_the_same_command_continues(
     contrary, unbroken, tmp_path, cli, monkeypatch, number
@@ -115,6 +119,7 @@ def test_a_signal_saves_and_the_same_command_continues(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.device
 def test_a_run_extended_twice_is_the_longer_run(corpus, tmp_path):
     fields = {"epochs": 3, "optimizer.schedule": "linear", "optimizer.horizon": 1, "dtype": "auto"}
     pdlm.train(small_config(corpus, fields), tmp_path / "straight")
@@ -122,13 +127,10 @@ def test_a_run_extended_twice_is_the_longer_run(corpus, tmp_path):
         pdlm.train(
             small_config(corpus, fields | {"optimizer.horizon": None} | stage), tmp_path / "staged"
         )
-    chex.assert_trees_all_equal(
-        latest(tmp_path / "staged").arrays, latest(tmp_path / "straight").arrays
-    )
+    assert_same(latest(tmp_path / "staged").arrays, latest(tmp_path / "straight").arrays)
     cut_short, *rest = metrics(tmp_path / "staged")
-    assert (cut_short["epoch"], cut_short["step"]) == (1, 9) and rest == metrics(
-        tmp_path / "straight"
-    )
+    assert (cut_short["epoch"], cut_short["step"]) == (1, 9)
+    assert_same(rest, metrics(tmp_path / "straight"))
     assert json.loads((tmp_path / "staged" / "config.json").read_text())["dtype"] in (
         "float32",
         "bfloat16",
@@ -214,6 +216,7 @@ def test_a_damaged_latest_checkpoint_falls_back_and_says_so(trained, run_copy, c
     assert_same_run(run_copy, trained)
 
 
+@pytest.mark.device
 def test_a_nan_stops_the_run_and_the_last_checkpoint_loads(corpus, tmp_path, monkeypatch):
     before_batch(monkeypatch, 1, 5, lambda batch: batch._replace(rate=batch.rate * float("nan")))
     with pytest.raises(UserError) as error:
@@ -223,7 +226,7 @@ def test_a_nan_stops_the_run_and_the_last_checkpoint_loads(corpus, tmp_path, mon
         f"NaN at step {row['step'] + 7},.*checkpoint of step {row['step']} is whole",
         str(error.value),
     )
-    assert pdlm.evaluate(tmp_path)["perplexity"] == row["valid_perplexity"]
+    assert_same(pdlm.evaluate(tmp_path)["perplexity"], row["valid_perplexity"])
 
 
 def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(run_copy):
@@ -235,7 +238,8 @@ def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(run_copy):
         f"--config={run_copy / 'config.json'}",
         "--config.epochs=4",
     ]
-    process = start(arguments, env={"JAX_ENABLE_COMPILATION_CACHE": "0"})
+    # A GPU's compiler writes files of its own, which would meet the limit first.
+    process = start(arguments, env=ON_CPU | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
     resource.prlimit(
         process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000)
     )  # Only a checkpoint is larger.

@@ -17,7 +17,7 @@ from pdlm.training.language_model import LanguageModelTask
 from pdlm.training.step import Trainer
 from tests.conftest import GAMMA
 from tests.losses.calls import PAIRINGS
-from tests.support import RECIPE, latest, metrics, small_config, write_corpus
+from tests.support import RECIPE, assert_same, latest, metrics, small_config, write_corpus
 
 NO_MASKS = {f"model.{name}_dropout": 0 for name in ("row", "input", "hidden", "output", "weight")}
 
@@ -49,6 +49,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(("estimator", "family"), PAIRINGS)
 def test_every_family_and_every_estimator_trains(corpus, tmp_path, capsys, estimator, family):
     fields = {
@@ -64,10 +65,11 @@ def test_every_family_and_every_estimator_trains(corpus, tmp_path, capsys, estim
     else:
         assert second < first < 32  # words
         assert results["valid"]["calibrated_perplexity"] == second
-        assert pdlm.evaluate(tmp_path)["calibrated_perplexity"] == second
+        assert_same(pdlm.evaluate(tmp_path)["calibrated_perplexity"], second)
     assert ("gives no language model" in capsys.readouterr().err) == is_no_model
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("per_token", [False, True])
 def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
     def params(updates):
@@ -88,6 +90,7 @@ def test_row_updates_equal_dense_ones_under_plain_sgd(corpus, per_token):
     chex.assert_trees_all_close(params("rows"), params("dense"), atol=1e-5)
 
 
+@pytest.mark.device
 def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
     task, trainer, state = build(corpus, GAMMA)
     batches = list(task.batches(0, 0, 0))[:5]
@@ -103,6 +106,7 @@ def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
     chex.assert_trees_all_close(got, expected, atol=1e-5)
 
 
+@pytest.mark.device
 def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_awd_lstm import Peer
@@ -139,6 +143,7 @@ def test_a_step_of_the_recipe_is_the_pytorch_peers(corpus):
         np.testing.assert_allclose(value, peer.model.state_dict()[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.device
 def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpus, caplog):
     task, trainer, state = build(corpus, {"random_windows": True, "optimizer.name": "asgd"})
     epochs = [list(task.batches(0, epoch, 0)) for epoch in range(3)]
@@ -156,6 +161,7 @@ def test_random_windows_compile_at_most_8_times_and_count_only_real_tokens(corpu
     assert caplog.text.count("Compiling jit(") == len(common)
 
 
+@pytest.mark.device
 def test_a_notebook_with_an_event_loop_and_float64_gets_the_same_run(trained, tmp_path):
     async def cell():
         with jax.enable_x64(True):
@@ -164,7 +170,7 @@ def test_a_notebook_with_an_event_loop_and_float64_gets_the_same_run(trained, tm
             )
 
     results, scores = asyncio.run(cell())
-    assert results == json.loads((trained / "results.json").read_text())
+    assert_same(results, json.loads((trained / "results.json").read_text()))
     assert scores == [pytest.approx(pdlm.load(trained).score("w1 w2")[0])]
 
 
@@ -174,13 +180,13 @@ def test_the_power_and_the_seed_are_no_part_of_the_compiled_step(corpus):
             corpus, {"loss.divergence": "beta", "loss.power": power, "seed": seed}
         )
         dispatch = next(trainer.dispatches(state, task.batches(seed, 0, 0)))
-        return trainer.advance._pmap.lower(
-            state, jax.tree.map(lambda x: x[None], dispatch)
-        ).as_text()
+        shards = jax.tree.map(lambda x: np.stack(np.split(x, jax.device_count())), dispatch)
+        return trainer.advance._pmap.lower(state, shards).as_text()
 
     assert program(0.9, 1) == program(1.1, 2)
 
 
+@pytest.mark.device
 def test_every_parameter_is_averaged_and_the_average_is_evaluated(corpus):
     task, trainer, state = build(
         corpus, {"optimizer.name": "asgd", "optimizer.patience": 0, "optimizer.learning_rate": 1}
@@ -219,8 +225,8 @@ def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_pat
         pdlm.train(small_config(c, fields), tmp_path / f"run{i}")
         for i, c in enumerate((corpus, other))
     )
-    chex.assert_trees_all_equal(latest(tmp_path / "run0").arrays, latest(tmp_path / "run1").arrays)
-    assert plain["test"] == unseen["test"]
+    assert_same(latest(tmp_path / "run0").arrays, latest(tmp_path / "run1").arrays)
+    assert_same(plain["test"], unseen["test"])
     assert unseen["valid"]["unknown"]["tokens"] == 18 and np.isfinite(
         unseen["valid"]["calibrated_perplexity"]
     )

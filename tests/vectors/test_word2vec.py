@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gensim.models import Word2Vec
 
 import pdlm
 from pdlm import losses, noise
@@ -17,7 +16,7 @@ from pdlm.objective import Objective
 from pdlm.parallel import Keys
 from pdlm.vectors import _word2vec
 from pdlm.vectors._word2vec import STRETCH, Word2VecTask
-from tests.support import finish, latest, start
+from tests.support import assert_same, finish, latest, start, tolerance
 
 SMALL = {"model.features": 8, "batch_size": 4, "vectors.subsample": 0, "epochs": 2}
 
@@ -64,7 +63,7 @@ def test_all_of_one_long_line_is_used_and_any_step_can_be_resumed(tmp_path, monk
 
 def test_words_are_thinned_out_as_gensim_does():
     counts = np.array([90_000, 9000, 900, 90, 10])
-    peer = Word2Vec(vector_size=1)
+    peer = pytest.importorskip("gensim.models").Word2Vec(vector_size=1)
     peer.build_vocab_from_freq({str(i): count for i, count in enumerate(counts.tolist())})
     expected = [peer.wv.get_vecattr(str(i), "sample_int") / 2**32 for i in range(5)]
     np.testing.assert_allclose(_word2vec.keep_rates(counts, 1e-3), expected, rtol=1e-6)
@@ -84,6 +83,7 @@ def test_cbow_divides_a_context_words_gradient_by_the_context_size(tmp_path):
     np.testing.assert_allclose(gradient, np.isin(range(STRETCH + 4), [5, 7, 8]) / 3, atol=1e-7)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("estimator", "divergence", "per_token"),
     [
@@ -143,6 +143,7 @@ def test_a_preset_learns_even_a_vocabulary_that_every_batch_repeats(topics, tmp_
     assert_finds_the_topics(tmp_path / "run")
 
 
+@pytest.mark.device
 def test_another_objective_on_two_devices_resumes_as_one_device_runs(topics, tmp_path):
     fields = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}
     fields |= {"data.source": topics, "optimizer.learning_rate": 50}
@@ -150,11 +151,13 @@ def test_another_objective_on_two_devices_resumes_as_one_device_runs(topics, tmp
     assert_finds_the_topics(tmp_path / "straight")
     for stage in ({"max_steps": 41}, {}):
         pdlm.vectors.train(config_of("skipgram", topics, fields | stage), tmp_path / "staged")
-    straight, staged = (tmp_path / name / "vectors.txt" for name in ("straight", "staged"))
-    assert straight.read_bytes() == staged.read_bytes()
+    straight, staged = (
+        pdlm.vectors.load(tmp_path / name / "vectors.txt") for name in ("straight", "staged")
+    )
+    assert_same((list(staged), staged.matrix), (list(straight), straight.matrix))
 
     flags = [f"--config.{name}={value}" for name, value in (SMALL | fields).items()]
     finish(start(["vectors", "train", f"--workdir={tmp_path / 'two'}", *flags], devices=2))
     one, two = (latest(tmp_path / name).arrays for name in ("straight", "two"))
-    chex.assert_trees_all_close(one, two, atol=1e-4)
+    chex.assert_trees_all_close(one, two, atol=tolerance(1e-4))
     assert set(one["params"]["tables"]) == {"words", "outputs", "bias"}  # The stored format.
