@@ -3,7 +3,7 @@ PYTHON ?= $(shell sh tools/find-python.sh 3.14 3.13 3.12 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test lint benchmark requirements
+.PHONY: quickstart install test test-all lint benchmark accelerator-check accelerator-wheels requirements
 
 quickstart: install
 	$(BIN)/pdlm train --workdir=runs/quick
@@ -11,7 +11,11 @@ quickstart: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist=worksteal $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not hub" $(TESTS)
+
+# Also the tests that download published models (1 GB), and the long forms of the others.
+test-all: $(VENV)/.installed-dev
+	PDLM_PAIRINGS=all PDLM_STUDIES=1 PDLM_KILLS=20 $(BIN)/pytest -q -n 2 --dist=worksteal $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -20,6 +24,23 @@ lint: $(VENV)/.installed-dev
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(if $(ROWS),--rows=$(ROWS))
+
+# Installs nothing, as a machine with a GPU may have no network. Without .venv it takes python3.
+# REDUCED=1 rehearses on the CPU. STAGES=quick,resume,speed,tests and TESTS=... pick some.
+CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
+REPORT ?= $(or $(OUT),build)/accelerator-check.json
+accelerator-check:
+	@$(CHECK_PYTHON) -m tools.accelerator --report="$(REPORT)" $(if $(filter-out 0,$(REDUCED)),--reduced) \
+		$(if $(STAGES),--stages=$(STAGES)) $(if $(TIME_LIMIT),--seconds=$(TIME_LIMIT)) --tests="$$TESTS"
+
+# Fetches what the check needs into .wheels, to take to an x86-64 Linux machine with no network.
+WHEELS_PYTHON ?= 3.12
+accelerator-wheels: | $(BIN)/pip
+	rm -rf .wheels
+	$(BIN)/pip download --quiet --dest=.wheels --no-deps --only-binary=:all: \
+		--python-version=$(WHEELS_PYTHON) --platform=manylinux_2_28_x86_64 --platform=manylinux2014_x86_64 \
+		-r tools/accelerator/wheels.txt -c requirements.txt -c requirements-dev.txt
+	@du -sh .wheels
 
 # Pins the newest releases, for every supported Python at once. Needs uv.
 PIN := uv pip compile --quiet --universal --python-version=3.11 --no-annotate --custom-compile-command="make requirements"

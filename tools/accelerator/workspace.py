@@ -1,0 +1,48 @@
+"""A scratch copy of the project that runs without being installed, and so without a network."""
+
+import importlib.metadata
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+_FOLDERS = ("pdlm", "configs", "tests", "benchmarks", "examples", "tools")
+_FILES = ("conftest.py", "pyproject.toml")
+
+
+def copy_project(scratch: Path) -> None:
+    """Copies the working tree as it is now, with the presets where an installation puts them."""
+    for name in _FOLDERS:
+        shutil.copytree(ROOT / name, scratch / name)
+    for name in _FILES:
+        shutil.copy(ROOT / name, scratch)
+    shutil.copytree(ROOT / "configs", scratch / "pdlm" / "_presets")
+
+
+def unpack_missing(wheels: Path, scratch: Path) -> list[str]:
+    """Unpacks the wheels of packages that this Python lacks. Its own are never shadowed."""
+    unpacked = []
+    for wheel in sorted(wheels.glob("*.whl")):
+        try:
+            importlib.metadata.version(wheel.name.partition("-")[0])
+        except importlib.metadata.PackageNotFoundError:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(scratch / "packages")
+            unpacked.append(wheel.name)
+    return unpacked
+
+
+def environment(scratch: Path, on_cpu: bool) -> dict[str, str]:
+    """What the stages run in: the copy, its packages, empty caches and one device."""
+    paths = [str(scratch), str(scratch / "packages"), os.environ.get("PYTHONPATH")]
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONUNBUFFERED": "1",  # or a stage that is cut would lose its last words
+        "PDLM_CACHE_DIR": str(scratch / "cache"),
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share the card.
+    }
+    if on_cpu:
+        variables["JAX_PLATFORMS"] = "cpu"
+    return variables
