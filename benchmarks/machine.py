@@ -22,7 +22,7 @@ class Machine(NamedTuple):
     def find(cls) -> "Machine":
         import jax
 
-        from pdlm import parallel
+        from pdlm.system import parallel
 
         on_cpu = jax.default_backend() == "cpu"
         name = processor() if on_cpu else jax.devices()[0].device_kind

@@ -34,12 +34,12 @@ def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
     import optax
 
     from pdlm import losses
-    from pdlm.products import product
+    from pdlm.models.matmul import matmul
 
     def loss(hidden: Any, table: Any, bias: Any, labels: Any, power: Any) -> Any:
         if name != "optax":
             return losses.fused_loss(hidden, table, labels, bias=bias, divergence=name, power=power)
-        logits = product(hidden.dtype, hidden, table, (1, 1))  # as narrow as ours, in both passes
+        logits = matmul(hidden.dtype, hidden, table, (1, 1))  # as narrow as ours, in both passes
         return optax.softmax_cross_entropy_with_integer_labels(logits + bias, labels).mean()
 
     rng = np.random.default_rng(0)

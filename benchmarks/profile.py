@@ -16,9 +16,9 @@ import pdlm
 from benchmarks import output_layer, sides
 from benchmarks.machine import Machine
 from benchmarks.turns import Turn
-from pdlm.allocator import keep_freed_memory
 from pdlm.errors import UserError
 from pdlm.presets import PRESETS
+from pdlm.system.allocator import keep_freed_memory
 
 _STEPS, _SMALL_STEPS = 4, 64
 _EVALUATED = 1024  # tokens a stream

@@ -11,16 +11,15 @@ from typing import Any
 import pdlm
 from benchmarks.machine import Machine
 from benchmarks.turns import Lap, Turn, stopwatch
-from pdlm.allocator import keep_freed_memory
+from pdlm.system.allocator import keep_freed_memory
 
 Fields = Mapping[str, Any]
 
 
 def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
     """The config, as a run would settle it, with its corpus and its task."""
-    from pdlm.data.corpus import corpus_for
     from pdlm.data.sources import resolve
-    from pdlm.kinds import task_for
+    from pdlm.training.kind import corpus_for, task_for
     from pdlm.training.resuming import settle
 
     config = settle(pdlm.load_config(preset, fields), None)
@@ -42,7 +41,7 @@ def operations(config: Any, words: int, training: bool = True) -> float:
 def as_the_command() -> None:
     """Sets this process up as `pdlm` does."""
     keep_freed_memory()
-    from pdlm import compilation
+    from pdlm.system import compilation
 
     compilation.skip_kernel_search()
     compilation.keep_compiled_programs()
@@ -51,8 +50,8 @@ def as_the_command() -> None:
 def training(preset: str, fields: Fields, steps: int) -> Turn:
     """The loop of a real run, `steps` at a time, by its own count of tokens and seconds."""
     as_the_command()
-    from pdlm.console import progress_bar
     from pdlm.runs.folder import RunFolder
+    from pdlm.system.console import progress_bar
     from pdlm.training.loop import Loop
     from pdlm.training.step import Trainer
 
@@ -97,9 +96,9 @@ def peer_training(
 def evaluation(preset: str, tokens: int | None) -> Turn:
     """All that a validation measures, on its first `tokens`."""
     as_the_command()
-    from pdlm import parallel
-    from pdlm.evaluation.perplexity import measure
-    from pdlm.evaluation.readout import Readout
+    from pdlm.language.perplexity import measure
+    from pdlm.language.readout import Readout
+    from pdlm.system import parallel
     from pdlm.training.step import Trainer
 
     config, corpus, task = build(preset, {})

@@ -9,6 +9,10 @@ class UserError(Exception):
     """Bad input or a bad environment. The message names the cause and the fix."""
 
 
+class PluginError(UserError, ValueError):
+    """A user's family, estimator, noise or model breaks the rules of its kind."""
+
+
 class Diverged(UserError):
     """Training met a NaN or an infinity. The same config would meet it again."""
 

@@ -1,27 +1,18 @@
-"""The corpus, the task and the training of a config, whichever kind of model it has."""
+"""The built-in kinds of model, and what can be done with a config of any kind."""
 
-from collections.abc import Callable
-from pathlib import Path
+import os
 from typing import Any
 
-from pdlm.commands import group_of
-from pdlm.config import ENCODERS, LANGUAGE_MODELS, TAGGERS, WORD_VECTORS, Config
-from pdlm.data.corpus import Corpus
-from pdlm.encoders import _training as encoders
-from pdlm.encoders._training import corpus_for
+from pdlm import registry
+from pdlm.config import Config
+from pdlm.encoders import ENCODER_KINDS
 from pdlm.errors import UserError
-from pdlm.training import run
-from pdlm.training.launch import resolved
-from pdlm.training.task import Task
-from pdlm.vectors import _training as vectors
-from pdlm.vectors._word2vec import Word2VecTask
+from pdlm.language import LOG_BILINEAR, LSTM, LanguageKind
+from pdlm.training import Kind, Results, corpus_for, resolved
+from pdlm.vectors import VECTOR_KINDS
 
-_TRAIN: dict[tuple[str, ...], Callable[[Config, Path], dict[str, Any]]] = {
-    LANGUAGE_MODELS: run.train,
-    WORD_VECTORS: vectors.train,
-    ENCODERS: encoders.train,
-    TAGGERS: encoders.train_tagger,
-}
+for _kind in (LSTM, LOG_BILINEAR, *VECTOR_KINDS, *ENCODER_KINDS):
+    registry.register(_kind)
 
 
 def prepare(config: Config | str) -> dict[str, Any]:
@@ -37,24 +28,23 @@ def prepare(config: Config | str) -> dict[str, Any]:
     return corpus.summary() | {"folder": str(corpus.folder)}
 
 
-def train(config: Config, workdir: Path) -> dict[str, Any]:
-    return _TRAIN[group_of(config)](config, workdir)
-
-
-def task_for(config: Config, corpus: Corpus) -> Task:
-    if config.model.kind in WORD_VECTORS:
-        return Word2VecTask(config, corpus)
-    return encoders.TASKS.get(config.model.kind, run.task_for)(config, corpus)
+def train(config: Config, workdir: str | os.PathLike[str]) -> Results:
+    """Trains a model of any kind, as its own command would."""
+    return Kind.of(config).train(config, workdir)
 
 
 def has_perplexity(config: Config) -> bool:
-    return config.model.kind in LANGUAGE_MODELS
+    """Returns whether a run's results are perplexities."""
+    return isinstance(Kind.of(config), LanguageKind)
 
 
 def require_perplexity(config: Config, needer: str) -> None:
-    if not has_perplexity(config):
-        then = ", then `pdlm vectors evaluate` of its folder" * (config.model.kind in WORD_VECTORS)
-        raise UserError(
-            f"{needer} needs validation perplexities, and model.kind={config.model.kind} has none. "
-            f"Compare such runs with `pdlm sweep --grid`{then}."
-        )
+    """Refuses a kind without perplexities. `needer`, such as "A search", starts the message."""
+    if has_perplexity(config):
+        return
+    kind = Kind.of(config)
+    then = "" if kind.figure else f", then `pdlm {kind.commands.read}` of its folder"
+    raise UserError(
+        f"{needer} needs validation perplexities, and model.kind={kind.name} has none. "
+        f"Compare such runs with `pdlm sweep --grid`{then}."
+    )

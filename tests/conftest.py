@@ -1,8 +1,10 @@
 import shutil
+import sys
 
 import pytest
 
 import pdlm
+from pdlm import registry
 from pdlm.cli import main
 from tests import support
 
@@ -39,3 +41,24 @@ def cli(capsys, monkeypatch):
         return exit_.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Forgets a test's plug-ins after it. Gives a function that does so earlier."""
+    for field in registry.FIELDS:
+        registry.names(field)  # The built-in parts register only once, so they must be kept.
+    built_in = dict(registry._entries)
+    monkeypatch.setattr(registry, "_entries", dict(built_in))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path, modules = set(sys.path), set(sys.modules)
+
+    def forget():
+        registry._entries = dict(built_in)
+        folders = tuple(set(sys.path) - path)
+        for name in set(sys.modules) - modules:
+            if str(vars(sys.modules[name]).get("__file__")).startswith(folders):
+                del sys.modules[name]
+
+    yield forget
+    forget()

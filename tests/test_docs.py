@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from pdlm import fields, load_config
+from pdlm.config import fields
+from pdlm.config.presets import load_config
 from tests.encoders import toys
 from tests.support import ROOT
 
@@ -65,9 +66,9 @@ def test_the_readmes_commands(clone, cli, monkeypatch):
 
 def test_the_readmes_studies(clone, cli, monkeypatch):
     # Other tests train and draw. Here only the flags are at stake.
-    monkeypatch.setattr("pdlm.study.sweep.work", lambda folder: None)
-    monkeypatch.setattr("pdlm.study.search._search", lambda *arguments: {})
-    monkeypatch.setattr("pdlm.study.estimate.Estimator.seconds", lambda *arguments: 60)
+    monkeypatch.setattr("pdlm.study.sweep.run.work", lambda folder: None)
+    monkeypatch.setattr("pdlm.study.search.run._search", lambda *arguments: {})
+    monkeypatch.setattr("pdlm.study.sweep.timing.Timer.seconds", lambda *arguments: 60)
     lines = commands(blocks(ROOT / "README.md", "sh")[2])
     done = [cli(*line, *["--json"] * (line[0] == "search")) for line in lines]
     assert [status for status, _, _ in done] == [0] * 4

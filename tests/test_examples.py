@@ -12,3 +12,16 @@ def test_the_transformer_learns_and_calibration_restores_the_odds(capsys):
     assert calibrated == pytest.approx(0.7**-0.7 * 0.3**-0.3, rel=0.02) and calibrated < raw
     assert odds == pytest.approx(0.7, abs=0.02)
     assert raw_odds == pytest.approx(1 / (1 + (3 / 7) ** (1 / 1.5)), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        # p = 0.6652, so kl is 0.4076, and focal is 0.3348² times that.
+        ("own_loss", "focal passes. It gives 0.0457 where kl gives 0.4076."),
+        ("own_model", "gru passes."),
+    ],
+)
+def test_a_plugin_passes_its_contract_tests(name, printed, capsys, own_registry):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.strip() == printed

@@ -8,7 +8,7 @@ from absl import flags
 from absl.flags import FlagValues
 
 from pdlm.errors import UserError, did_you_mean
-from pdlm.fields import Rule, find, settings
+from pdlm.system import load_plugins
 
 if TYPE_CHECKING:
     from pdlm.config import Config
@@ -40,6 +40,9 @@ CONFIG = Flag(
 )
 WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
 JSON = Flag("json", bool, False, "print JSON")
+PLUGIN = Flag(
+    "plugin", list, None, "a file or module that calls pdlm.register; may repeat", "FILE.py"
+)
 ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
 
@@ -50,7 +53,12 @@ class Command:
     name: str
     summary: str
     action: Callable[[FlagValues], None]
-    flags: Sequence[Flag]
+    own_flags: Sequence[Flag]
+
+    @property
+    def flags(self) -> list[Flag]:
+        """Its own flags, and those that every command takes."""
+        return [*self.own_flags, PLUGIN]
 
     @property
     def preset(self) -> str | None:
@@ -59,13 +67,18 @@ class Command:
 
     def run(self, arguments: Sequence[str]) -> None:
         if {"--help", "-h", "--helpfull"} & set(arguments):
+            # So that the help lists the names that they register.
+            load_plugins(
+                a.removeprefix("--plugin=") for a in arguments if a.startswith("--plugin=")
+            )
             print(self._help(full="--helpfull" in arguments))
         else:
             values = self._parse(arguments)
-            from pdlm import compilation  # It brings JAX.
+            from pdlm.system import compilation  # It brings JAX.
 
             compilation.skip_kernel_search()
             compilation.keep_compiled_programs()
+            load_plugins(values.plugin or ())
             self.action(values)
 
     def _parse(self, arguments: Sequence[str]) -> FlagValues:
@@ -73,13 +86,8 @@ class Command:
         for flag in self.flags:
             _DEFINE[flag.kind](flag.name, flag.default, flag.doc, flag_values=values)
         if self.preset:
-            for one in settings(_default_config()):
-                define = _DEFINE[bool if one.kinds == (bool,) else str]
-                define(f"config.{one.name}", None, one.field.metadata["doc"], flag_values=values)
+            switches = _define_fields(values)
             # A switch that also takes "none" is text to absl, but may stand alone like the others.
-            switches = [
-                f"--config.{one.name}" for one in settings(_default_config()) if bool in one.kinds
-            ]
             arguments = [
                 f"{argument}=true" if argument in switches else argument for argument in arguments
             ]
@@ -89,7 +97,9 @@ class Command:
             _, *extra = values([self.name, *arguments])
         except flags.UnrecognizedFlagError as error:
             if self.preset and error.flagname.startswith("config."):
-                find(_default_config(), error.flagname.removeprefix("config."))
+                from pdlm.config import Config, find
+
+                find(Config(), error.flagname.removeprefix("config."))
             hint = did_you_mean(f"--{error.flagname}", [f"--{name}" for name in values], usage)
             if meant := [name for name in values if name.endswith(f".{error.flagname}")]:
                 hint = f"Did you mean --{meant[0]}?"
@@ -131,7 +141,7 @@ class Command:
 
 def config_from(values: FlagValues) -> "Config":
     """The config that `--config` and its `--config.FIELD` flags describe."""
-    from pdlm.presets import load_config
+    from pdlm.config import load_config
 
     return load_config(values.config, overrides_from(values))
 
@@ -153,17 +163,23 @@ def numbers_from(values: FlagValues, name: str, kind: type = float) -> list[Any]
         ) from None
 
 
-def _default_config(preset: str = CONFIG.default) -> "Config":
-    from pdlm.presets import load_config  # It brings JAX, which `--help` need not wait for.
+def _define_fields(values: FlagValues) -> list[str]:
+    """Defines `--config.FIELD` for each field, and returns the flags that can be true or false."""
+    from pdlm.config import Config, settings  # It brings JAX, which `--help` need not wait for.
 
-    return load_config(preset)
+    fields = list(settings(Config()))
+    for one in fields:
+        define = _DEFINE[bool if one.types == (bool,) else str]
+        define(f"config.{one.name}", None, one.facts.doc, flag_values=values)
+    return [f"--config.{one.name}" for one in fields if bool in one.types]
 
 
 def _field_help(preset: str) -> list[str]:
+    from pdlm.config import load_config, settings
+
     lines = [f"Fields, with their values in {preset}:"]
-    for one in settings(_default_config(preset)):
-        doc, rule = one.field.metadata["doc"], one.field.metadata["rule"]
-        choices = "" if rule is None or isinstance(rule, Rule) else f": {', '.join(rule)}"
+    for one in settings(load_config(preset)):
+        choices = f": {', '.join(one.choices)}" if one.choices else ""
         value = str(one.value).lower().replace(" ", "").strip("()")
-        lines.append(f"  {f'{one.name}={value}':<38}{doc}{choices}")
+        lines.append(f"  {f'{one.name}={value}':<38}{one.facts.doc}{choices}")
     return lines

@@ -6,8 +6,7 @@ import pdlm
 from pdlm.cli import encoders, studies, tables, vectors
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
 from pdlm.cli.training import CLUSTER, run_training
-from pdlm.console import say
-from pdlm.files import to_json
+from pdlm.system import say, to_json
 
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
 
@@ -22,7 +21,7 @@ def _train(flags: FlagValues) -> None:
 
 
 def _evaluate(flags: FlagValues) -> None:
-    from pdlm import parallel
+    from pdlm.system import parallel
 
     model = pdlm.load(flags.workdir)
     say(parallel.describe())

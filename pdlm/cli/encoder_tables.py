@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from pdlm.cli.tables import Result, by_frequency, table
-from pdlm.console import number
+from pdlm.system import number
 
 
 def pretraining(by_split: Mapping[str, Result]) -> str:

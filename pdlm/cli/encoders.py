@@ -9,8 +9,8 @@ import pdlm
 from pdlm.cli import encoder_tables
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, numbers_from
 from pdlm.cli.training import CLUSTER, run_training
-from pdlm.console import say
 from pdlm.errors import UserError
+from pdlm.system import say
 
 _INPUT = [
     Flag("text", str, "-", "plain text, CoNLL-U or JSON Lines; - is standard input", "FILE"),
@@ -25,14 +25,14 @@ def _train(flags: FlagValues) -> None:
 
 
 def _train_tagger(flags: FlagValues) -> None:
-    from pdlm.presets import for_tagger
+    from pdlm.config import for_tagger
 
     flags["config"].value = for_tagger(flags.config)
     run_training(flags, pdlm.encoders.train_tagger, encoder_tables.tagging)
 
 
 def _encode(flags: FlagValues) -> None:
-    from pdlm.encoders import _encoder, _sentences, _vector_output
+    from pdlm.encoders import EncodedFile
 
     if (flags.workdir is None) == (flags.model is None):
         raise UserError("pdlm encoder encode needs --workdir=FOLDER or --model=NAME, but not both.")
@@ -40,19 +40,21 @@ def _encode(flags: FlagValues) -> None:
         raise UserError(
             f"--output={flags.output} must end in .npz. For JSON Lines, redirect standard output."
         )
-    layer = _layer(flags)
-    network = _encoder.open_network(Path(flags.workdir) if flags.model is None else flags.model)
-    encoder = _encoder.Encoder(network)
-    shape = _encoder.vector_shape(encoder, layer)
-    data = _sentences.as_written(network.config.data, flags.split_punctuation)
-    given = _sentences.open_sentences(flags.text, data, flags.encoding, flags.format)
-    encoded = _encoder.read(encoder, _sentences.read_words(given, data), layer, flags.piece)
+    encoded = EncodedFile(
+        Path(flags.workdir) if flags.model is None else flags.model,
+        flags.text,
+        layer=_layer(flags),
+        piece=flags.piece,
+        format=flags.format,
+        split_punctuation=flags.split_punctuation,
+        encoding=flags.encoding,
+    )
     if flags.output is None:
-        for words, vectors in encoded:
-            print(_vector_output.as_json(words, vectors))
+        for line in encoded.json_lines():
+            print(line)
     else:
-        counts = _vector_output.write_archive(Path(flags.output).expanduser(), encoded, shape)
-        say("Wrote {}. Sentences: {:,}; words: {:,}.".format(flags.output, *counts))
+        sentences, words = encoded.save(Path(flags.output).expanduser())
+        say(f"Wrote {flags.output}. Sentences: {sentences:,}; words: {words:,}.")
 
 
 def _layer(flags: FlagValues) -> Any:

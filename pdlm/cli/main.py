@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pdlm import __version__
-from pdlm.allocator import keep_freed_memory
 from pdlm.cli.commands import COMMANDS
 from pdlm.errors import HostLost, UserError, did_you_mean
+from pdlm.system import keep_freed_memory
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -9,9 +9,8 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import study_tables
 from pdlm.cli.command import CONFIG, JSON, Command, Flag, numbers_from, overrides_from
-from pdlm.console import say
 from pdlm.errors import UserError
-from pdlm.files import to_json
+from pdlm.system import say, to_json
 
 if TYPE_CHECKING:
     from pdlm.config import Config
@@ -21,7 +20,7 @@ _STUDIES = "table2, table3, table5, figure1, figure4, mnih_teh, noise"
 
 
 def _sweep(flags: FlagValues) -> None:
-    from pdlm.study.points import parse_grid
+    from pdlm.study import parse_grid
 
     runs = pdlm.sweep(
         _given_config(flags, flags.study),
@@ -38,11 +37,12 @@ def _sweep(flags: FlagValues) -> None:
     else:
         print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
     if not flags.dry_run:
-        workdir = shlex.quote(flags.workdir)
+        same = [f"--workdir={shlex.quote(flags.workdir)}"]
+        same += [f"--plugin={shlex.quote(plugin)}" for plugin in flags.plugin or ()]
         if study_tables.measure(runs) is None:
-            say(f"For their scores, run: pdlm vectors evaluate --workdir={workdir} ...")
+            say(f"For their scores, run: pdlm vectors evaluate {' '.join(same)} ...")
         elif study_tables.measure(runs) == "perplexity":
-            say(f"For tables and figures, run: pdlm report --workdir={workdir}")
+            say(f"For tables and figures, run: pdlm report {' '.join(same)}")
         if failed := [run for run in runs if run["status"] == "failed"]:
             raise UserError(
                 f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
@@ -72,9 +72,7 @@ def _report(flags: FlagValues) -> None:
 
 def _given_config(flags: FlagValues, study: str | None = None) -> "Config | None":
     """The config that the flags describe, or `None` if they leave it to the folder."""
-    from pdlm.study.folder import StudyFolder
-    from pdlm.study.named import config_for
-    from pdlm.study.points import changed
+    from pdlm.study import StudyFolder, changed, config_for
 
     overrides = overrides_from(flags)
     name = flags.config if flags["config"].present else None

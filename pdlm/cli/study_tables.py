@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pdlm.cli import encoder_tables
 from pdlm.cli.tables import Result, table
-from pdlm.console import number
+from pdlm.system import number
 
 _SHOWN: dict[str | None, tuple[str, dict[str, str], Callable[[float], str]]] = {
     "perplexity": (
@@ -62,7 +62,7 @@ def plan(runs: Sequence[Result]) -> str:
 
 def search(state: Result) -> str:
     """The trials, the confirmation and the verdict."""
-    from pdlm.study.report.search_tables import search_tables  # It brings JAX.
+    from pdlm.study.report import search_tables  # It brings JAX.
 
     parts = [table(t.title, [name for _, name in t.columns], t.rows) for t in search_tables(state)]
     spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pdlm.console import number
+from pdlm.system import number
 
 Result = Mapping[str, Any]
 
@@ -74,7 +74,7 @@ def score(row: Result) -> str:
 
 def generated(prompt: str, words: Sequence[str]) -> str:
     """The prompt and its continuation, with a line break for each `<eos>`."""
-    from pdlm.data.text import EOS  # It brings JAX, which must not load before `main` runs.
+    from pdlm.data import EOS  # It brings JAX, which must not load before `main` runs.
 
     lines = [[prompt.strip()] if prompt.strip() else []]
     for word in words:

@@ -6,8 +6,7 @@ from typing import Any
 from absl.flags import FlagValues
 
 from pdlm.cli.command import Flag, config_from
-from pdlm.console import reserve_stdout
-from pdlm.files import to_json
+from pdlm.system import reserve_stdout, to_json
 
 CLUSTER = [
     Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
@@ -19,7 +18,7 @@ CLUSTER = [
 
 def run_training(flags: FlagValues, train: Callable[..., Any], show: Callable[[Any], str]) -> None:
     """Joins the other hosts if asked to, trains, and prints the results once."""
-    from pdlm import parallel
+    from pdlm.system import parallel
 
     config = config_from(flags)
     cluster = (flags.coordinator, flags.processes, flags.process_id)

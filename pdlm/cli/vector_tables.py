@@ -29,7 +29,7 @@ def evaluation(results: Sequence[Result]) -> str:
 
 def sweep(groups: Sequence[Result]) -> str:
     """A table for each file, with a row for each point."""
-    from pdlm.study.statistics import over_seeds  # It brings SciPy.
+    from pdlm.study import over_seeds  # It brings SciPy.
 
     parts = []
     for index, first in enumerate(next(iter(groups[0]["results"].values()))):

@@ -8,9 +8,8 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import vector_tables
 from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from, numbers_from
-from pdlm.console import say
 from pdlm.errors import UserError
-from pdlm.files import to_json
+from pdlm.system import say, to_json
 
 if TYPE_CHECKING:
     from pdlm.vectors import Vectors
@@ -31,14 +30,14 @@ def _train(flags: FlagValues) -> None:
 
 
 def _evaluate(flags: FlagValues) -> None:
-    from pdlm.runs.folder import STUDY_FILE
-    from pdlm.vectors._evaluation import Benchmarks
+    from pdlm.runs import STUDY_FILE
+    from pdlm.vectors import Benchmarks
 
     path, edges = _path(flags), numbers_from(flags, "buckets", int)
     buckets = edges if "," in flags.buckets else edges[0]
     benchmarks = Benchmarks(flags.similarity or (), flags.analogies or (), buckets, flags.encoding)
     if Path(path, STUDY_FILE).expanduser().exists():
-        from pdlm.study.vector_scores import score_sweep
+        from pdlm.study.sweep import score_sweep
 
         groups = score_sweep(path, benchmarks, flags.limit)
         print(to_json(groups) if flags.json else vector_tables.sweep(groups))

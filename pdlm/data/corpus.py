@@ -10,14 +10,13 @@ from typing import Any
 import filelock
 import numpy as np
 
-from pdlm import files
-from pdlm.config import WORD_VECTORS, Config, DataConfig, reads_spellings
-from pdlm.console import progress_bar
+from pdlm.config import DataConfig
 from pdlm.data import sources
 from pdlm.data.numbering import Numbering
 from pdlm.data.sources import SPLITS, Part
 from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.errors import UserError, os_errors
+from pdlm.system import files, progress_bar
 
 # Part of the cache's key: raise it when the same text would be encoded differently.
 _ENCODER_VERSION = 2
@@ -63,12 +62,6 @@ class Corpus:
             for split, ids in self.splits.items()
         ]
         return f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}"
-
-
-def corpus_for(config: Config) -> Corpus:
-    """The corpus of a run. Word vectors hold no text out."""
-    splits = ("train",) if config.model.kind in WORD_VECTORS else SPLITS
-    return load_corpus(config.data, splits, spelled=reads_spellings(config))
 
 
 def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS, spelled: bool = False) -> Corpus:

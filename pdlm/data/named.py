@@ -13,9 +13,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdlm import __version__, files
-from pdlm.console import say
+from pdlm import __version__
 from pdlm.errors import UserError, os_errors
+from pdlm.system import files, say
 
 _TIMEOUT_SECONDS = 30
 _MOST_BYTES = 2**26

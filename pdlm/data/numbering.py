@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from pdlm.data.text import EOS, LINE_END, UNK, Tokens
+from pdlm.data.text import EOS, LINE_END, UNK, WordChunks
 from pdlm.data.vocabulary import Ids
 
 _BATCH_TOKENS = 2**22
@@ -22,7 +22,7 @@ class Numbering:
         """The words so far, by number."""
         return self._words[1:].to_pylist()
 
-    def encode(self, tokens: Tokens) -> Iterator[Ids]:
+    def encode(self, tokens: WordChunks) -> Iterator[Ids]:
         """The tokens' numbers, a batch at a time."""
         batch, size = [], 0
         for array in _arrays(tokens):
@@ -41,7 +41,7 @@ class Numbering:
         return np.maximum(encoded.indices.to_numpy()[known:] - 1, 0)  # LINE_END becomes EOS.
 
 
-def _arrays(tokens: Tokens) -> Iterator[pa.Array]:
+def _arrays(tokens: WordChunks) -> Iterator[pa.Array]:
     """Python strings are bulky, so they are packed early; short records are joined first."""
     pending: list[str] = []
     for chunk in tokens:

@@ -27,7 +27,7 @@ class Part:
     name: str  # for messages
     files: list[Path]  # their content decides the tokens
     kind: str  # and so does the way that they are read
-    read: Callable[[], text.Tokens]
+    read: Callable[[], text.WordChunks]
 
 
 def resolve(data: DataConfig) -> DataConfig:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pdlm.config import CharactersConfig, Config, reads_spellings
+from pdlm.config import CharactersConfig
 from pdlm.data.batching import SpelledWindow, Window
 from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 
@@ -51,11 +51,10 @@ def _numbered(of_each_word: Iterable[Iterable[str]], first: int) -> dict[str, in
 class Lexicon:
     """The ids of a vocabulary and of the unknown words met since, and all their spellings."""
 
-    def __init__(self, vocabulary: Vocabulary, config: Config) -> None:
+    def __init__(self, vocabulary: Vocabulary, characters: CharactersConfig | None) -> None:
+        """`characters` is `None` for a model that reads no spellings."""
         self.vocabulary, self.ids = vocabulary, WordIds(vocabulary.words)
-        self.speller = (
-            Speller(vocabulary.words, config.characters) if reads_spellings(config) else None
-        )
+        self.speller = Speller(vocabulary.words, characters) if characters else None
         self._table = self.speller(vocabulary.words) if self.speller else np.zeros(0, np.int32)
 
     def spellings(self, ids: Ids) -> Ids | None:

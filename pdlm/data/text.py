@@ -26,7 +26,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _INPUT_ENCODING = "--encoding (`encoding=` in Python; by default the run's data.encoding)"
 
-Tokens = Iterator[list[str]]
+WordChunks = Iterator[list[str]]
 
 
 def plain_name(path: Path) -> str:
@@ -50,7 +50,7 @@ class Decoded(NamedTuple):
     blocks: Iterator[str]
 
 
-def read_file(path: Path, data: DataConfig) -> Tokens:
+def read_file(path: Path, data: DataConfig) -> WordChunks:
     """The tokens of a corpus's file."""
     return tokens_of(_open_file(path, data.encoding, "data.encoding"), data)
 
@@ -70,7 +70,7 @@ def _open_file(path: Path, encoding: str, encoding_option: str) -> Decoded:
     return Decoded(str(path), format_of(path), decode_file(path, encoding, encoding_option))
 
 
-def tokens_of(text: Decoded, data: DataConfig) -> Tokens:
+def tokens_of(text: Decoded, data: DataConfig) -> WordChunks:
     """The tokens, a bounded number at a time, with `LINE_END` after each line of any length."""
     if text.format == "json":
         return read_records(json_texts(text.blocks, text.name, data), text.name, data)
@@ -99,7 +99,7 @@ def is_whole(text: str) -> bool:
     return not re.search("[\ud800-\udfff]", text)
 
 
-def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
+def read_records(texts: Iterable[str], name: str, data: DataConfig) -> WordChunks:
     """The tokens of each text. A line end within one is an `EOS`; `LINE_END` closes it."""
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):
@@ -117,7 +117,7 @@ def read_records(texts: Iterable[str], name: str, data: DataConfig) -> Tokens:
             yield [*tokens[:-1], LINE_END]
 
 
-def lines_of(tokens: Tokens) -> Tokens:
+def lines_of(tokens: WordChunks) -> WordChunks:
     """The same tokens, one input line at a time, each with its `LINE_END`."""
     line: list[str] = []
     for chunk in tokens:
@@ -128,7 +128,7 @@ def lines_of(tokens: Tokens) -> Tokens:
                 line = []
 
 
-def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> Tokens:
+def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> WordChunks:
     number, held = 1, ""  # `held` is a word that the next block may continue.
     has_words = False  # of the current line
     for block in _with_final_newline(blocks):
@@ -178,11 +178,11 @@ def normalize(text: str, data: DataConfig) -> str:
 
 def _spaced(text: str, data: DataConfig) -> str:
     text = normalize(text, data)
-    return _punctuation().sub(r" \g<0> ", text) if data.split_punctuation else text
+    return punctuation().sub(r" \g<0> ", text) if data.split_punctuation else text
 
 
 @functools.cache
-def _punctuation() -> re.Pattern[str]:
+def punctuation() -> re.Pattern[str]:
     """Unicode's punctuation, which `<` and `>` are not: `<unk>` stays whole."""
     marks = [c for c in map(chr, range(0x20000)) if unicodedata.category(c).startswith("P")]
     return re.compile(f"[{re.escape(''.join(marks))}]")

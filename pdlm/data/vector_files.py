@@ -15,12 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pdlm import files
-from pdlm.console import say
 from pdlm.data import decoding, vector_binary, vector_text
 from pdlm.data.text import plain_name
 from pdlm.data.vector_text import Matrix
 from pdlm.errors import UserError, os_errors
+from pdlm.system import files, say
 
 _PACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _WRITTEN_ROWS = 4096

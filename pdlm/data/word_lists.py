@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pdlm.console import say
 from pdlm.data.decoding import decode_file, numbered_lines
 from pdlm.errors import UserError
+from pdlm.system import say
 
 _Record = TypeVar("_Record")
 _SEPARATORS = ("\t", ";", ",", "|", " ")

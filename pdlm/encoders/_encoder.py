@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdlm import parallel
-from pdlm.encoders._model_files import ModelFiles
-from pdlm.encoders._networks import Network, from_run
+from pdlm.encoders._network import Network, from_run
 from pdlm.encoders._passages import Passage, batched, passages
-from pdlm.encoders._published import from_published
 from pdlm.encoders._sentences import Sentences, in_groups, words_of
+from pdlm.encoders.bert.network import from_published
 from pdlm.errors import UserError
-from pdlm.training.pretrained import located, located_model
+from pdlm.models.published import ModelFiles
+from pdlm.system import parallel
+from pdlm.training import located, located_model
 
 Layer = int | str | Sequence[float]
 

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from pdlm import parallel
 from pdlm.config import Config
-from pdlm.data.corpus import Corpus
-from pdlm.evaluation.buckets import bucket_metrics
-from pdlm.evaluation.scorer import Scorer, Weights
+from pdlm.data import Corpus
+from pdlm.language import Scorer, bucket_metrics
+from pdlm.models import Keys
 from pdlm.noise import Noise
-from pdlm.parallel import Keys
-from pdlm.training.language_model import noise_for
-from pdlm.training.task import Batch, Evaluation, Prediction
+from pdlm.system import parallel
+from pdlm.training import Batch, Evaluation, Prediction, Weights, noise_for
 
 # Outcomes of a side task by name: whether each example's is right, and whether it counts.
 Outcomes = dict[str, tuple[Array, Array]]
@@ -29,6 +27,7 @@ class PretrainingTask(abc.ABC):
         self.output, self._scorer = (output, "bias"), Scorer(config, output)
         self.positions: int | None = config.batch_size * config.window
         self.row_rates: dict[str, Any] = {}
+        self.module_rates: dict[str, float] = {}
         self._sharded = parallel.Sharded(self._read)
 
     @abc.abstractmethod
@@ -56,7 +55,7 @@ class PretrainingTask(abc.ABC):
         return ()
 
     def noise(self) -> Noise:
-        return noise_for(self._config, self._corpus, self._counts)
+        return noise_for(self._config.loss, self._corpus, self._counts)
 
     def steps(self, seed: int, epoch: int) -> int:
         return -(-self.chunks("train") // self._config.batch_size)

@@ -1,32 +1,17 @@
 """What `pdlm encoder train` and `pdlm tagger train` do."""
 
 import os
-from typing import Any
 
-from pdlm.commands import require_kind
-from pdlm.config import ENCODERS, TAGGERS, Config
-from pdlm.data import corpus as corpora
-from pdlm.encoders._bert_task import BertTask
-from pdlm.encoders._elmo_task import ELMoTask
-from pdlm.encoders._pieces import TOKENIZER_FILE, piece_corpus
-from pdlm.encoders._tagger_task import TaggerTask, pretrained_encoder
-from pdlm.encoders._treebank import ENCODER_FOLDER, VECTORS_COPY, treebank_for, with_copies
-from pdlm.presets import for_tagger
-from pdlm.runs.folder import RunFolder
-from pdlm.training.launch import check_devices, resolved
-from pdlm.training.run import fit_task
-from pdlm.training.trainers import MakeTask
-
-TASKS: dict[str, MakeTask] = {"elmo": ELMoTask, "bert": BertTask, "tagger": TaggerTask}
+from pdlm.config import Config, for_tagger
+from pdlm.data import TOKENIZER_FILE
+from pdlm.encoders._network import EncoderKind
+from pdlm.encoders.tagger.trained import TaggerKind
+from pdlm.encoders.tagger.treebank import ENCODER_FOLDER, VECTORS_COPY, with_copies
+from pdlm.runs import RunFolder
+from pdlm.training import Kind, Results, check_devices, resolved, train_and_evaluate
 
 
-def corpus_for(config: Config) -> corpora.Corpus:
-    """The corpus of any kind of run."""
-    special = {"bert": piece_corpus, "tagger": treebank_for}
-    return special.get(config.model.kind, corpora.corpus_for)(config)
-
-
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     """Pre-trains an encoder, or continues the run that `workdir` holds.
 
     Args:
@@ -37,11 +22,10 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
     config = resolved(config)
-    require_kind(config, ENCODERS)
-    return _fit(config, RunFolder(workdir))
+    return _fit(EncoderKind.of(config), config, RunFolder(workdir))
 
 
-def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     """Trains a part-of-speech tagger, or continues the run that `workdir` holds.
 
     Args:
@@ -53,12 +37,10 @@ def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> dict[
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
     config = resolved(for_tagger(config) if isinstance(config, str) else config)
-    require_kind(config, TAGGERS)
-    return _fit(config, RunFolder(workdir))
+    return _fit(TaggerKind.of(config), config, RunFolder(workdir))
 
 
-def _fit(config: Config, folder: RunFolder) -> dict[str, Any]:
+def _fit(kind: Kind, config: Config, folder: RunFolder) -> Results:
     folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
     check_devices(config)
-    corpus = corpus_for(with_copies(config, folder))
-    return fit_task(config, corpus, folder, TASKS[config.model.kind], pretrained_encoder)
+    return train_and_evaluate(config, kind.corpus(with_copies(config, folder)), folder)

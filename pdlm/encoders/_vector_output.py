@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pdlm import files
 from pdlm.errors import os_errors
+from pdlm.system import files
 
 Encoded = Iterable[tuple[list[str], np.ndarray]]  # as `_encoder.read` gives them
 

@@ -16,6 +16,9 @@ from hidden vectors), or from noise samples (`sampled_softmax_loss` and its
 siblings). Alpha and gamma do not learn the data distribution itself, so read such a
 model through `calibrate_logits`.
 
+A `Family` is a loss of your own, which then works with every estimator. `DIVERGENCES` and
+`ESTIMATORS` are the names that are registered.
+
 Every function works under `jax.jit`, `jax.vmap` and `jax.grad`, over the power too.
 Half-precision inputs give a float32 loss, and float64 stays float64.
 
@@ -23,10 +26,21 @@ Reference: Labeau and Cohen, "Experimenting with Power Divergences for Language
 Modeling", EMNLP 2019.
 """
 
+from typing import TYPE_CHECKING
+
+from pdlm import registry
 from pdlm.losses._binary import blackout_loss, nce_loss, negative_sampling_loss
 from pdlm.losses._calibration import calibrate_logits, counterpart_perplexity
-from pdlm.losses._exact import alpha_loss, beta_loss, gamma_loss, kl_loss
-from pdlm.losses._families import DIVERGENCES, ESTIMATORS
+from pdlm.losses._estimator import Estimator
+from pdlm.losses._estimator import as_estimator as as_estimator
+from pdlm.losses._estimators import BUILT_IN_ESTIMATORS
+from pdlm.losses._exact import alpha_loss, beta_loss, exact_loss, gamma_loss, kl_loss
+from pdlm.losses._families import FAMILIES
+from pdlm.losses._families import KL as KL
+from pdlm.losses._family import Family
+from pdlm.losses._family import allows_power as allows_power
+from pdlm.losses._family import as_family as as_family
+from pdlm.losses._family import power_rule as power_rule
 from pdlm.losses._fused import fused_loss
 from pdlm.losses._sampled import importance_loss, sampled_softmax_loss, self_normalized_loss
 from pdlm.losses._soft import alpha_divergence, beta_divergence, gamma_divergence, kl_divergence
@@ -34,6 +48,8 @@ from pdlm.losses._soft import alpha_divergence, beta_divergence, gamma_divergenc
 __all__ = [
     "DIVERGENCES",
     "ESTIMATORS",
+    "Estimator",
+    "Family",
     "alpha_divergence",
     "alpha_loss",
     "beta_divergence",
@@ -41,6 +57,7 @@ __all__ = [
     "blackout_loss",
     "calibrate_logits",
     "counterpart_perplexity",
+    "exact_loss",
     "fused_loss",
     "gamma_divergence",
     "gamma_loss",
@@ -52,3 +69,18 @@ __all__ = [
     "sampled_softmax_loss",
     "self_normalized_loss",
 ]
+
+for _part in (*FAMILIES, *BUILT_IN_ESTIMATORS):
+    registry.register(_part)
+
+if TYPE_CHECKING:
+    DIVERGENCES: tuple[str, ...]
+    ESTIMATORS: tuple[str, ...]
+else:
+
+    def __getattr__(name):
+        # Looked up at each use, so that they include a user's parts.
+        records = {"DIVERGENCES": Family, "ESTIMATORS": Estimator}
+        if name not in records:
+            raise AttributeError(f"module 'pdlm.losses' has no attribute {name!r}")
+        return registry.names(records[name].field)

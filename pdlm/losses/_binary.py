@@ -8,35 +8,34 @@ from jax.nn import log_sigmoid
 from jax.typing import ArrayLike
 
 from pdlm.losses._candidates import Candidates, candidates
-from pdlm.losses._families import Family, checked_power, family_named, gamma
-from pdlm.losses._math import RULED_OUT, exponential_mean, floored, logsumexp
+from pdlm.losses._family import Family, as_family, checked_power, one_loss_a_token
+from pdlm.losses._math import logsumexp
 
 
-def _binary_loss(c: Candidates, offset: Array | float, divergence: str, power: ArrayLike) -> Array:
-    """D(e ‖ σ(r)) + D(1-e ‖ σ(-r)), for logits r = candidates - offset and e one-hot."""
+def _binary_loss(
+    c: Candidates, offset: Array | float, divergence: str | Family, power: ArrayLike
+) -> Array:
+    """Returns D(e ‖ σ(r)) + D(1-e ‖ σ(-r)), for logits r = candidates - offset and e one-hot."""
     target = c.target - offset
     noise = c.noise - jnp.asarray(offset)[..., None]
-    family, t = family_named(divergence), checked_power(power, target.dtype)
-    if family is gamma:
-        return c.finish(_gamma(target, noise, c.kept, t))
-    # A masked sample is classified as noise with certainty, so it costs exactly 0.
-    return c.finish(_classify(family, target, t) + _classify(family, -noise, t).sum(-1))
+    family = as_family(divergence)
+    t = checked_power(family, power, target.dtype)
+    if family.binary_loss:
+        loss = family.binary_loss(target, noise, c.kept, t)
+        return c.finish(one_loss_a_token(family, loss, target.shape))
+    of_target = _classify(family, target, t)
+    if family.guarded:
+        of_samples = jnp.where(c.kept, _classify(family, jnp.where(c.kept, -noise, 0), t), 0)
+    else:
+        # A masked sample is classified as noise with certainty, so it costs exactly 0.
+        of_samples = _classify(family, -noise, t)
+    return c.finish(of_target + of_samples.sum(-1))
 
 
 def _classify(family: Family, margin: Array, t: Array) -> Array:
-    """The loss of one decision whose right outcome has the logit `margin`."""
+    """Returns the loss of one decision whose right outcome has the logit `margin`."""
     right, wrong = log_sigmoid(margin), log_sigmoid(-margin)
     return family(right, jnp.logaddexp(t * right, t * wrong), t)
-
-
-def _gamma(target: Array, noise: Array, kept: Array, t: Array) -> Array:
-    """Gamma is no sum over candidates: each of its two terms couples them all."""
-    right = log_sigmoid(-noise)
-    log_n = jnp.log(kept.sum(-1).astype(noise.dtype))
-    data_mass = jnp.logaddexp(t * log_sigmoid(target), logsumexp(t * log_sigmoid(noise)))
-    noise_mass = jnp.logaddexp(t * log_sigmoid(-target), logsumexp(t * floored(right, kept)))
-    typical = exponential_mean(right, jnp.where(kept, -log_n[..., None], RULED_OUT), t - 1)
-    return gamma(log_sigmoid(target), data_mass, t) + gamma(typical, noise_mass - log_n, t)
 
 
 def nce_loss(
@@ -45,7 +44,7 @@ def nce_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -73,7 +72,7 @@ def blackout_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -97,7 +96,7 @@ def negative_sampling_loss(
     target_logits: ArrayLike,
     noise_logits: ArrayLike,
     *,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,

@@ -4,16 +4,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pdlm.losses._families import ESTIMATORS, checked_power, family_named
-from pdlm.losses._math import finite_log_q, floored, log1p_over, widen
+from pdlm import registry
+from pdlm.losses._estimator import Estimator, as_estimator
+from pdlm.losses._family import Family, as_family, checked_power, counterpart_by_bisection
+from pdlm.losses._math import finite_log_q, floored, widen
 
 
 def calibrate_logits(
     logits: ArrayLike,
     *,
-    divergence: str,
+    divergence: str | Family,
     power: ArrayLike,
-    estimator: str = "exact",
+    estimator: str | Estimator = "exact",
     log_q: ArrayLike | None = None,
 ) -> Array:
     """Logits whose softmax estimates the data distribution.
@@ -22,7 +24,8 @@ def calibrate_logits(
     t s after `exact` or `importance`, and t s + (1-t) log q after `sampled_softmax`,
     `self_normalized`, `nce` or `blackout`. That is approximate for `blackout`, and for
     gamma with `nce`. The logits come back unchanged for kl and beta, which need no
-    calibration, and for `negative_sampling`, which learns no language model.
+    calibration, and for `negative_sampling`, which learns no language model. For a
+    family of your own, `Family.calibration` gives the factor that stands for t.
 
     >>> calibrate_logits(jnp.array([2.0, 0.0]), divergence="gamma", power=1.5).tolist()
     [3.0, 0.0]
@@ -37,22 +40,27 @@ def calibrate_logits(
     Returns:
         Unnormalised logits, `[..., vocabulary]`.
     """
-    family_named(divergence)
-    if estimator not in ESTIMATORS:
-        raise ValueError(f"unknown estimator {estimator!r}: use one of {', '.join(ESTIMATORS)}")
+    family, estimator = as_family(divergence), as_estimator(estimator)
     logits = widen(logits)
-    t = checked_power(power, logits.dtype)
-    if divergence in ("kl", "beta") or estimator == "negative_sampling":
+    t = checked_power(family, power, logits.dtype)
+    if family.calibration is None or not estimator.learns_distribution:
         return logits
-    scaled = jnp.where(jnp.isneginf(logits), -jnp.inf, t * floored(logits))
-    if estimator in ("exact", "importance"):
+    factor = family.calibration(t)
+    if factor is None or jnp.shape(factor) != ():
+        raise registry.broken(family, "has a calibration that must return one number, the factor.")
+    scaled = jnp.where(jnp.isneginf(logits), -jnp.inf, factor * floored(logits))
+    if not estimator.calibrates_with_log_q:
         return scaled
     if log_q is None:
-        raise ValueError(f"calibrating {divergence} with {estimator} needs the noise: pass log_q")
-    return scaled + (1 - t) * finite_log_q(log_q, logits)
+        raise ValueError(
+            f"calibrating {family.name} with {estimator.name} needs the noise: pass log_q"
+        )
+    return scaled + (1 - factor) * finite_log_q(log_q, logits)
 
 
-def counterpart_perplexity(mean_loss: ArrayLike, *, divergence: str, power: ArrayLike) -> Array:
+def counterpart_perplexity(
+    mean_loss: ArrayLike, *, divergence: str | Family, power: ArrayLike
+) -> Array:
     """The size of the uniform distribution whose exact loss is `mean_loss`.
 
     For kl this is the perplexity, and for gamma the calibrated perplexity. Values of
@@ -65,19 +73,15 @@ def counterpart_perplexity(mean_loss: ArrayLike, *, divergence: str, power: Arra
 
     Args:
         mean_loss: The mean of the family's exact loss, never of a sampled one.
-        divergence: "kl", "alpha", "beta" or "gamma".
+        divergence: A family's name, or a `Family`.
         power: t > 0.
 
     Returns:
         The counterpart; infinity for a loss that no uniform distribution is bad enough
         to reach, as a bounded family can have.
     """
-    family_named(divergence)
-    loss = widen(mean_loss)
-    t = checked_power(power, loss.dtype)
-    if divergence == "kl":
-        return jnp.exp(loss)
-    if divergence == "gamma":
-        return jnp.exp(t * loss)
-    a = t - 1 if divergence == "alpha" else 1 - t
-    return jnp.where(a * t * loss <= -1, jnp.inf, jnp.exp(log1p_over(t * loss, a)))
+    family, loss = as_family(divergence), widen(mean_loss)
+    t = checked_power(family, power, loss.dtype)
+    if family.counterpart is None:
+        return counterpart_by_bisection(family, loss, t)
+    return family.counterpart(loss, t)

@@ -6,14 +6,37 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pdlm.losses._families import softmax_shaped
+from pdlm.losses._families import ALPHA, BETA, GAMMA, KL
+from pdlm.losses._family import Family, as_family, softmax_shaped
 from pdlm.losses._math import floored, widen
 
 
 def exact_loss(
-    logits: ArrayLike, labels: ArrayLike, divergence: str, power: ArrayLike, where: ArrayLike | None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    divergence: str | Family = "kl",
+    power: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
 ) -> Array:
-    """The per-token loss of the family named."""
+    """Returns any family's loss over the full vocabulary.
+
+    `kl_loss`, `alpha_loss`, `beta_loss` and `gamma_loss` are this function for one family each.
+
+    >>> logits = jnp.array([2.0, 1.0, 0.0])
+    >>> print(f"{exact_loss(logits, 0, divergence='beta', power=2.0):.4f}")
+    0.0900
+
+    Args:
+        logits: Scores, `[..., vocabulary]`.
+        labels: Integer targets, `[...]`.
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
+        power: A scalar in the family's range, which may be traced.
+        where: Which tokens count, as in `kl_loss`.
+
+    Returns:
+        The loss of each token, `[...]`.
+    """
     logits, labels = widen(logits), jnp.asarray(labels)
     chex.assert_type(labels, int)
     chex.assert_shape(labels, logits.shape[:-1])
@@ -23,7 +46,7 @@ def exact_loss(
         logits, labels = jnp.where(where[..., None], logits, 0), jnp.where(where, labels, 0)
 
     target, scores = shift(logits, labels)
-    loss = shifted_loss(divergence, target, floored(scores), power)
+    loss = shifted_loss(as_family(divergence), target, floored(scores), power)
     return loss if where is None else jnp.where(where, loss, 0)
 
 
@@ -35,9 +58,9 @@ def shift(logits: Array, labels: Array) -> tuple[Array, Array]:
     return jnp.where((labels >= 0) & (labels < logits.shape[-1]), target, jnp.nan), logits - top
 
 
-def shifted_loss(divergence: str, target: Array, scores: Array, power: ArrayLike) -> Array:
+def shifted_loss(family: Family, target: Array, scores: Array, power: ArrayLike) -> Array:
     """The per-token loss of what `shift` gives, with no score at -inf."""
-    return softmax_shaped(divergence, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
+    return softmax_shaped(family, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
 
 
 def kl_loss(logits: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None) -> Array:
@@ -57,7 +80,7 @@ def kl_loss(logits: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = N
     Returns:
         The loss of each token, `[...]`.
     """
-    return exact_loss(logits, labels, "kl", 1.0, where)
+    return exact_loss(logits, labels, divergence=KL, where=where)
 
 
 def alpha_loss(
@@ -83,7 +106,7 @@ def alpha_loss(
     Returns:
         The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.1.
     """
-    return exact_loss(logits, labels, "alpha", power, where)
+    return exact_loss(logits, labels, divergence=ALPHA, power=power, where=where)
 
 
 def beta_loss(
@@ -108,7 +131,7 @@ def beta_loss(
     Returns:
         The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.2.
     """
-    return exact_loss(logits, labels, "beta", power, where)
+    return exact_loss(logits, labels, divergence=BETA, power=power, where=where)
 
 
 def gamma_loss(
@@ -135,4 +158,4 @@ def gamma_loss(
     Returns:
         The loss of each token, `[...]`. Labeau and Cohen 2019, section 3.3.
     """
-    return exact_loss(logits, labels, "gamma", power, where)
+    return exact_loss(logits, labels, divergence=GAMMA, power=power, where=where)

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from pdlm.losses._exact import shift, shifted_loss
-from pdlm.losses._families import checked_power, family_named
+from pdlm.losses._family import Family, as_family, checked_power
 from pdlm.losses._math import RULED_OUT, widen
 
 # A block holds about this many scores, but enough tokens to keep its products efficient.
@@ -28,7 +28,7 @@ def fused_loss(
     *,
     bias: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
 ) -> Array:
     """The weighted mean of the exact loss of `hidden @ table.T + bias`.
@@ -48,7 +48,7 @@ def fused_loss(
         bias: Added to the scores, `[vocabulary]`.
         weights: Token weights, `[...]`. A weight of 0 masks its token, whatever its
             vector and label hold; if all are 0 the result is 0.
-        divergence: "kl", "alpha", "beta" or "gamma".
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
         power: t > 0, a scalar that may be traced. kl ignores it.
 
     Returns:
@@ -58,9 +58,9 @@ def fused_loss(
     chex.assert_type(hidden, float)
     chex.assert_shape(table, (None, hidden.shape[-1]))
     chex.assert_shape(labels, hidden.shape[:-1])
-    family_named(divergence)
+    family = as_family(divergence)
     dtype = jnp.result_type(hidden, table)
-    t = checked_power(power, dtype)
+    t = checked_power(family, power, dtype)
     bias = jnp.zeros(len(table), dtype) if bias is None else jnp.asarray(bias, dtype)
     chex.assert_shape(bias, (len(table),))
     weights = jnp.broadcast_to(jnp.asarray(1 if weights is None else weights, dtype), labels.shape)
@@ -83,7 +83,7 @@ def fused_loss(
     # Masked tokens have zero vectors by now; the likeliest word gives them a finite loss.
     shares = split(shares)
     targets = jnp.where(shares != 0, split(labels), jnp.argmax(bias))
-    return _total(divergence, table.astype(dtype), bias, t, split(hidden), shares, targets)
+    return _total(family, table.astype(dtype), bias, t, split(hidden), shares, targets)
 
 
 def _block_scores(vectors: Array, rows: Array, bias: Array, labels: Array) -> tuple[Array, Array]:
@@ -92,16 +92,14 @@ def _block_scores(vectors: Array, rows: Array, bias: Array, labels: Array) -> tu
     return target, jnp.maximum(scores, RULED_OUT)
 
 
-def _block_loss(
-    divergence: str, target: Array, scores: Array, power: Array, shares: Array
-) -> Array:
-    loss = shifted_loss(divergence, target, scores, power)
+def _block_loss(family: Family, target: Array, scores: Array, power: Array, shares: Array) -> Array:
+    loss = shifted_loss(family, target, scores, power)
     return jnp.sum(jnp.where(shares != 0, shares * loss, 0))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _total(
-    divergence: str,
+    family: Family,
     table: Array,
     bias: Array,
     power: Array,
@@ -113,13 +111,13 @@ def _total(
 
     def block(inputs: tuple[Array, Array, Array]) -> Array:
         vectors, shares, labels = inputs
-        return _block_loss(divergence, *_block_scores(vectors, rows, bias, labels), power, shares)
+        return _block_loss(family, *_block_scores(vectors, rows, bias, labels), power, shares)
 
     return jax.lax.map(block, (hidden, shares, labels)).sum()
 
 
 def _total_jvp(
-    divergence: str, primals: Sequence[Array], tangents: Sequence[Any]
+    family: Family, primals: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[Array, Array]:
     table, bias, power, hidden, shares, labels = primals
     rows = table.astype(hidden.dtype)
@@ -132,7 +130,7 @@ def _total_jvp(
         local_power = power + jnp.zeros_like(shares, shape=())
         loss, (d_target, d_scores, d_power, d_shares) = jax.value_and_grad(
             _block_loss, (1, 2, 3, 4)
-        )(divergence, *_block_scores(vectors, rows, bias, labels), local_power, shares)
+        )(family, *_block_scores(vectors, rows, bias, labels), local_power, shares)
         # A comparison fuses with the pass before it; a scatter would need a matrix of zeros.
         d_scores += (jnp.arange(len(rows)) == labels[:, None]) * d_target[:, None]
         d_bias, d_scores = d_scores.sum(0), d_scores.astype(hidden.dtype)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pdlm.losses._candidates import candidates
-from pdlm.losses._families import softmax_shaped
+from pdlm.losses._family import Family, softmax_shaped
 from pdlm.losses._math import finite_log_q, logsumexp
 
 
@@ -18,7 +18,7 @@ def sampled_softmax_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -39,7 +39,7 @@ def sampled_softmax_loss(
         noise_logits: The samples' scores, `[..., k]`.
         target_log_q: The targets' log-probabilities under the noise, `[...]`.
         noise_log_q: The samples' log-probabilities; broadcasts against `noise_logits`.
-        divergence: "kl", "alpha", "beta" or "gamma".
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
         power: t > 0, a scalar that may be traced. kl ignores it.
         noise_where: Which samples count; broadcasts against `noise_logits`. A token
             with no sample left has loss 0 and gradient 0.
@@ -64,7 +64,7 @@ def self_normalized_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -94,7 +94,7 @@ def importance_loss(
     noise_logits: ArrayLike,
     *,
     noise_log_q: ArrayLike,
-    divergence: str = "kl",
+    divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,

@@ -4,13 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pdlm.losses._families import checked_power
+from pdlm.losses._families import ALPHA, BETA, GAMMA, KL
+from pdlm.losses._family import Family, checked_power
 from pdlm.losses._math import RULED_OUT, expm1_over, exponential_mean, floored, logsumexp, widen
 
 
-def _prepare(log_a: ArrayLike, log_b: ArrayLike, power: ArrayLike) -> tuple[Array, Array, Array]:
+def _prepare(
+    family: Family, log_a: ArrayLike, log_b: ArrayLike, power: ArrayLike
+) -> tuple[Array, Array, Array]:
     log_a, log_b = jnp.broadcast_arrays(floored(widen(log_a)), floored(widen(log_b)))
-    return log_a, log_b, checked_power(power, jnp.result_type(log_a, log_b))
+    return log_a, log_b, checked_power(family, power, jnp.result_type(log_a, log_b))
 
 
 def _infinite_if(fatal: Array, log_a: Array, log_b: Array, value: Array) -> Array:
@@ -41,7 +44,7 @@ def kl_divergence(log_a: ArrayLike, log_b: ArrayLike) -> Array:
     Returns:
         The divergence over the last axis, `[...]`.
     """
-    log_a, log_b, _ = _prepare(log_a, log_b, 1.0)
+    log_a, log_b, _ = _prepare(KL, log_a, log_b, 1.0)
     a, b = jnp.exp(log_a), jnp.exp(log_b)
     return _infinite_if(jnp.asarray(True), log_a, log_b, jnp.sum(a * (log_a - log_b) - a + b, -1))
 
@@ -53,7 +56,7 @@ def alpha_divergence(log_a: ArrayLike, log_b: ArrayLike, *, power: ArrayLike) ->
     both measures by c scales it by c. Arguments and result are those of
     `kl_divergence`, its limit at power t = 1. Labeau and Cohen 2019, Table 1.
     """
-    log_a, log_b, t = _prepare(log_a, log_b, power)
+    log_a, log_b, t = _prepare(ALPHA, log_a, log_b, power)
     tilt = _difference(t * log_a + (1 - t) * log_b, log_a, log_a - log_b, t)
     value = jnp.sum(tilt - jnp.exp(log_a) + jnp.exp(log_b), -1) / t
     return _infinite_if(t >= 1, log_a, log_b, value)
@@ -66,7 +69,7 @@ def beta_divergence(log_a: ArrayLike, log_b: ArrayLike, *, power: ArrayLike) -> 
     both measures by c scales it by c^t. Arguments and result are those of
     `kl_divergence`, its limit at power t = 1. Labeau and Cohen 2019, Table 1.
     """
-    log_a, log_b, t = _prepare(log_a, log_b, power)
+    log_a, log_b, t = _prepare(BETA, log_a, log_b, power)
     # Where a is 0 so is this term, however large b^(t-1) is.
     cross = jnp.where(log_a > RULED_OUT, log_a + (t - 1) * log_b, RULED_OUT)
     tilt = _difference(t * log_a, cross, log_a - log_b, t)
@@ -81,7 +84,7 @@ def gamma_divergence(log_a: ArrayLike, log_b: ArrayLike, *, power: ArrayLike) ->
     t = 1 it is the kl divergence of the two normalised measures. Arguments and result
     are those of `kl_divergence`. Labeau and Cohen 2019, Table 1.
     """
-    log_a, log_b, t = _prepare(log_a, log_b, power)
+    log_a, log_b, t = _prepare(GAMMA, log_a, log_b, power)
     log_p = log_a - logsumexp(log_a)[..., None]
     log_q = log_b - logsumexp(log_b)[..., None]
     masses = (exponential_mean(log_p, log_p, t - 1) + logsumexp(t * log_q)) / t

@@ -1,1 +1,31 @@
 """Flax modules. They return hidden states, and hold neither tables nor loss code."""
+
+from pdlm.models.awd_lstm import AWDLSTM
+from pdlm.models.bert import SCALE, Heads, Transformer
+from pdlm.models.causal import CausalModel, ModelOutput, ModelState, Params, Tokens
+from pdlm.models.characters import SpellingEncoder
+from pdlm.models.elmo import ELMo
+from pdlm.models.keys import Keys
+from pdlm.models.log_bilinear import LogBilinear
+from pdlm.models.lstm import uniform
+from pdlm.models.matmul import matmul
+from pdlm.models.tagger import BiLSTMTagger
+
+__all__ = [
+    "AWDLSTM",
+    "SCALE",
+    "BiLSTMTagger",
+    "CausalModel",
+    "ELMo",
+    "Heads",
+    "Keys",
+    "LogBilinear",
+    "ModelOutput",
+    "ModelState",
+    "Params",
+    "SpellingEncoder",
+    "Tokens",
+    "Transformer",
+    "matmul",
+    "uniform",
+]

@@ -1,7 +1,5 @@
 """The weight-dropped LSTM of Merity et al. 2018."""
 
-from typing import Any, NamedTuple
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,23 +7,19 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import ModelConfig
+from pdlm.models.causal import ModelOutput, Tokens
 from pdlm.models.dropout import drop_locked, drop_rows
+from pdlm.models.keys import Keys
 from pdlm.models.lstm import LSTM, LSTMState
-from pdlm.parallel import Keys
 
-Carry = tuple[LSTMState, ...]
-
-
-class Reading(NamedTuple):
-    """What the model makes of a window."""
-
-    hidden: Array  # [batch, time, features]
-    penalty: Array  # summed over tokens, so that it averages as the loss does
-    carry: Any
+LayerStates = tuple[LSTMState, ...]
 
 
 class AWDLSTM(nn.Module):
-    """A stack of LSTMs whose last is as wide as the word table, so that it can be tied."""
+    """A stack of LSTMs whose last is as wide as the word table, so that it can be tied.
+
+    It is a `CausalModel`.
+    """
 
     config: ModelConfig
     dtype: str = "float32"
@@ -35,22 +29,21 @@ class AWDLSTM(nn.Module):
         return [self.config.hidden] * (self.config.layers - 1) + [self.config.features]
 
     @nn.nowrap
-    def fresh_carry(self, batch: int) -> Carry:
+    def initial_state(self, batch: int) -> LayerStates:
         """The state before any word, on the host."""
         zeros = [np.zeros((batch, width), np.float32) for width in self.widths]
         return tuple(LSTMState(z, z.copy()) for z in zeros)  # type: ignore[arg-type]
 
     @nn.compact
-    def __call__(
-        self, vectors: Array, words: Array, lengths: Array, carry: Carry, keys: Keys | None = None
-    ) -> Reading:
-        """Reads `words` `[batch, time]`, embedded as `vectors`. `keys` turn the regularisers on."""
+    def __call__(self, tokens: Tokens, before: LayerStates) -> ModelOutput:
+        """Reads a window from the state `before`. The regularisers are on if it has keys."""
         config = self.config
+        words, vectors, lengths, keys = tokens
         if keys is not None:
             input_keys, output_keys, *layer_keys = keys.split(2 + config.layers)
             vectors = self._corrupt(vectors, words, input_keys)
         x, states = vectors.swapaxes(0, 1), []
-        for layer, (width, state) in enumerate(zip(self.widths, carry, strict=True)):
+        for layer, (width, state) in enumerate(zip(self.widths, before, strict=True)):
             weight_key = None
             if keys is not None:
                 rate = config.hidden_dropout if layer else config.input_dropout
@@ -60,9 +53,11 @@ class AWDLSTM(nn.Module):
             x, state = lstm(x, state, lengths, key=weight_key)
             states.append(state)
         if keys is None:
-            return Reading(x.swapaxes(0, 1), jnp.zeros(()), tuple(states))
+            return ModelOutput(x.swapaxes(0, 1), tuple(states))
         dropped = drop_locked(output_keys.sequences, x, config.output_dropout)
-        return Reading(dropped.swapaxes(0, 1), self._penalty(x, dropped, lengths), tuple(states))
+        return ModelOutput(
+            dropped.swapaxes(0, 1), tuple(states), self._penalty(x, dropped, lengths)
+        )
 
     def _corrupt(self, vectors: Array, words: Array, keys: Keys) -> Array:
         vectors = drop_rows(keys.shared, vectors, words, self.config.row_dropout)

@@ -10,7 +10,7 @@ from jax import Array
 from pdlm.config import BertConfig, ModelConfig
 from pdlm.models.dense import Dense
 from pdlm.models.dropout import Dropouts
-from pdlm.parallel import Keys
+from pdlm.models.keys import Keys
 
 SCALE = 0.02  # the standard deviation of initial weights
 _ACTIVATIONS: dict[str, Any] = {

@@ -9,7 +9,7 @@ from jax import Array
 from pdlm.config import CharactersConfig
 from pdlm.models.dense import Dense
 from pdlm.models.lstm import read_afresh
-from pdlm.products import product
+from pdlm.models.matmul import matmul
 
 
 class SpellingEncoder(nn.Module):
@@ -52,7 +52,7 @@ class SpellingEncoder(nn.Module):
         sizes = features * np.repeat(np.arange(1, len(filters) + 1), filters)
         used = np.arange(seen.shape[-1])[:, None] < sizes
         kernel = self.param("kernel", lambda key: jax.random.normal(key, used.shape) / sizes**0.5)
-        found = product(self.dtype, seen.reshape(words * places, -1), kernel * used)
+        found = matmul(self.dtype, seen.reshape(words * places, -1), kernel * used)
         pooled = jnp.where(real[..., None], found.reshape(words, places, -1), -1e30).max(1)
         x = nn.relu(pooled + self.param("bias", nn.initializers.zeros, sizes.shape))
         for layer in range(self.config.highways):

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jax import Array
 
-from pdlm.products import product
+from pdlm.models.matmul import matmul
 
 
 class Dense(nn.Module):
@@ -17,5 +17,5 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        flat = product(self.dtype, x.reshape(-1, x.shape[-1]), kernel) + bias
+        flat = matmul(self.dtype, x.reshape(-1, x.shape[-1]), kernel) + bias
         return flat.reshape(*x.shape[:-1], self.features)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pdlm.parallel import Keys
+from pdlm.models.keys import Keys
 
 
 def drop(key: Array, x: Array, rate: float) -> Array:

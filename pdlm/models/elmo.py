@@ -10,8 +10,8 @@ from pdlm.config import CharactersConfig, ModelConfig
 from pdlm.models.characters import SpellingEncoder
 from pdlm.models.dense import Dense
 from pdlm.models.dropout import Dropouts
+from pdlm.models.keys import Keys
 from pdlm.models.lstm import read_afresh
-from pdlm.parallel import Keys
 
 
 class Directions(NamedTuple):

@@ -6,17 +6,16 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import ModelConfig
-from pdlm.models.awd_lstm import Reading
+from pdlm.models.causal import ModelOutput, Tokens
 from pdlm.models.dropout import drop_locked
 from pdlm.models.lstm import uniform
-from pdlm.parallel import Keys
-from pdlm.products import product
+from pdlm.models.matmul import matmul
 
 
 class LogBilinear(nn.Module):
     """Predicts a vector as Σ C_i r_i over the last `context` words' vectors r_i.
 
-    It is called as `AWDLSTM` is. Its carry is the vectors of the words before the window.
+    It is a `CausalModel`. Its state is the vectors of the words before the window.
     """
 
     config: ModelConfig
@@ -24,27 +23,26 @@ class LogBilinear(nn.Module):
     dtype: str = "float32"
 
     @nn.nowrap
-    def fresh_carry(self, batch: int) -> np.ndarray:
+    def initial_state(self, batch: int) -> np.ndarray:
         """No words yet, on the host."""
         return np.zeros((batch, self.context - 1, self.config.features), np.float32)
 
     @nn.compact
-    def __call__(
-        self, vectors: Array, words: Array, lengths: Array, carry: Array, keys: Keys | None = None
-    ) -> Reading:
+    def __call__(self, tokens: Tokens, state: Array) -> ModelOutput:
+        _, vectors, lengths, keys = tokens
         config, (batch, time, features) = self.config, vectors.shape
-        seen = jnp.concatenate([carry, vectors], 1)
+        seen = jnp.concatenate([state, vectors], 1)
         x = jnp.concatenate([seen[:, i : i + time] for i in range(self.context)], -1).swapaxes(0, 1)
         if keys is not None:
             input_keys, output_keys = keys.split(2)
             x = drop_locked(input_keys.sequences, x, config.input_dropout)
         width = self.context * features
         kernel = self.param("kernel", uniform(width**-0.5), (width, features))
-        hidden = product(self.dtype, x.reshape(-1, width), kernel).reshape(time, batch, features)
+        hidden = matmul(self.dtype, x.reshape(-1, width), kernel).reshape(time, batch, features)
         penalty = jnp.zeros(())
         if keys is not None:
             hidden = drop_locked(output_keys.sequences, hidden, config.output_dropout)
             real = jnp.arange(time)[:, None] < lengths
             penalty += config.activation_penalty * jnp.mean(hidden**2, -1).sum(where=real)
         last = (lengths[:, None] + jnp.arange(self.context - 1))[..., None]
-        return Reading(hidden.swapaxes(0, 1), penalty, jnp.take_along_axis(seen, last, 1))
+        return ModelOutput(hidden.swapaxes(0, 1), jnp.take_along_axis(seen, last, 1), penalty)

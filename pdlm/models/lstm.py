@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdlm.models.dropout import drop
-from pdlm.products import product
+from pdlm.models.matmul import matmul
 
 
 class LSTMState(NamedTuple):
@@ -54,7 +54,7 @@ class LSTM(nn.Module):
             recurrent = drop(key, recurrent, self.weight_dropout)
 
         steps, batch, _ = inputs.shape
-        driven = product(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
+        driven = matmul(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
         live = jnp.arange(steps)[:, None] < lengths
         return _recur(
             self.dtype, reverse, recurrent, driven.reshape(steps, batch, gates), state, live
@@ -106,7 +106,7 @@ def _forward(
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
         (h, c), (drive, on) = carry, inputs
-        gates = drive + (product(dtype, h, weights) if last else product(dtype, weights, h))
+        gates = drive + (matmul(dtype, h, weights) if last else matmul(dtype, weights, h))
         i, f, g, o = _activate(gates)
         new_c = f * c + i * g
         new_h = o * jnp.tanh(new_c)
@@ -148,7 +148,7 @@ def _backward(
         ]
         d_gates = jnp.concatenate([jnp.where(on, part, 0) for part in parts], last)
         a, b = (d_gates, weights) if last else (weights, d_gates)
-        d_h = jnp.where(on, product(dtype, a, b, (1, last)), d_h)
+        d_h = jnp.where(on, matmul(dtype, a, b, (1, last)), d_h)
         return (d_h, jnp.where(on, d_new_c * f, d_c)), _turn(d_gates)
 
     (d_h, d_c), d_driven = jax.lax.scan(
@@ -158,7 +158,7 @@ def _backward(
         reverse=not reverse,
     )
     features, gates = recurrent.shape
-    d_recurrent = product(dtype, before.reshape(-1, features), d_driven.reshape(-1, gates), (0, 0))
+    d_recurrent = matmul(dtype, before.reshape(-1, features), d_driven.reshape(-1, gates), (0, 0))
     return d_recurrent, d_driven, LSTMState(_turn(d_h), _turn(d_c)), None
 
 

@@ -7,8 +7,8 @@ from jax import Array
 from pdlm.config import CharactersConfig, ModelConfig
 from pdlm.models.characters import SpellingEncoder
 from pdlm.models.dropout import Dropouts
+from pdlm.models.keys import Keys
 from pdlm.models.lstm import read_afresh
-from pdlm.parallel import Keys
 
 
 class LayerMix(nn.Module):

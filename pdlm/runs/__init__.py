@@ -1,1 +1,17 @@
 """The run folder: its format, lock, checkpoints and metrics."""
+
+from pdlm.runs.checkpoints import Checkpoint, Progress
+from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Record, RunFolder, reading
+from pdlm.runs.migrations import STUDY_FORMAT
+
+__all__ = [
+    "HELD_OUT",
+    "STUDY_FILE",
+    "STUDY_FORMAT",
+    "VECTORS_FILE",
+    "Checkpoint",
+    "Progress",
+    "Record",
+    "RunFolder",
+    "reading",
+]

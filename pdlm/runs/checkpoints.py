@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,12 +18,11 @@ import orbax.checkpoint as ocp
 from absl import logging
 from flax import traverse_util
 
-from pdlm import files
-from pdlm.allocator import release_freed_memory
-from pdlm.console import say
 from pdlm.errors import UserError
+from pdlm.system import files, release_freed_memory, say
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Any]  # nested dictionaries of arrays
+PyTree: TypeAlias = Any
 
 
 @dataclasses.dataclass
@@ -55,12 +54,32 @@ class Checkpoint(NamedTuple):
             self.arrays.get("optimizer", {}).get("asgd", {}).get("average", self.arrays["params"])
         )
 
-    def fill(self, template: Any) -> Any:
-        """A pytree like `template`, holding the saved arrays."""
+    def fill(self, template: PyTree) -> PyTree:
+        """Returns a pytree like `template` that holds the saved arrays."""
+        self.require_shapes(template)
         saved = traverse_util.flatten_dict(self.arrays)
         return jax.tree.map_with_path(
             lambda path, x: saved[_names(path)] if x.size else x, template
         )
+
+    def require_shapes(self, template: PyTree) -> None:
+        """Refuses a checkpoint whose model is not that of `template`, a part of the state.
+
+        A run stores only the name of a user's model, so its code may have changed since.
+        """
+        saved = {names: x.shape for names, x in traverse_util.flatten_dict(self.arrays).items()}
+        wanted = {
+            _names(path): x.shape for path, x in jax.tree.leaves_with_path(template) if x.size
+        }
+        of_model = [names for names in saved if names[:2] == ("params", "model")]
+        for names in [*wanted, *of_model]:
+            if saved.get(names) != wanted.get(names):
+                raise UserError(
+                    f"The model has changed since this run was trained: {'/'.join(names)} is "
+                    f"{wanted.get(names, 'missing')} now, and {saved.get(names, 'missing')} in "
+                    "the checkpoint. Restore the plug-in that trained it, or train in a new "
+                    "--workdir."
+                )
 
 
 class Checkpoints:

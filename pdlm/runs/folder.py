@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdlm import __version__, files
-from pdlm.config import Config, from_dict
-from pdlm.data.vocabulary import Vocabulary
+from pdlm import __version__
+from pdlm.config import Config, by_dotted_name, from_dict, require_registered
+from pdlm.data import Vocabulary
 from pdlm.errors import UserError, os_errors
 from pdlm.runs.checkpoints import Checkpoints
 from pdlm.runs.curves import Curves
+from pdlm.runs.migrations import RUN_FORMAT
+from pdlm.system import files
 
-FORMAT_VERSION = 1
 STUDY_FILE, VECTORS_FILE = "study.json", "vectors.txt"
 HELD_OUT = ("valid", "test")
 
@@ -92,8 +93,8 @@ class RunFolder:
                 )
             return None
         with reading(self.path / "config.json") as content:
-            stored = json.loads(content)
-            check_version(self.path, stored["format_version"], FORMAT_VERSION)
+            stored = RUN_FORMAT.upgraded(json.loads(content), self.path)
+            require_registered(by_dotted_name(stored).items(), f"The run in {self.path}")
             try:
                 return Record(from_dict(stored), stored["corpus"]["checksum"], stored["corpus"])
             except UserError as error:
@@ -140,7 +141,7 @@ class RunFolder:
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": RUN_FORMAT.version,
             **dataclasses.asdict(config),
             "corpus": corpus,
             "versions": versions,
@@ -162,15 +163,6 @@ class RunFolder:
     def write_results(self, results: dict[str, Any]) -> None:
         with self.writing():
             files.write_json(self.path / "results.json", results)
-
-
-def check_version(folder: Path, stored: int, newest: int) -> None:
-    """Refuses a folder from a later release."""
-    if stored > newest:
-        raise UserError(
-            f"{folder} has format version {stored}, and this pdlm reads up to {newest}. "
-            "Upgrade pdlm."
-        )
 
 
 @contextlib.contextmanager

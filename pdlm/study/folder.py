@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from pdlm import files
+from pdlm.config import by_dotted_name, require_registered
 from pdlm.errors import Diverged, UserError, os_errors
-from pdlm.runs.folder import STUDY_FILE, RunFolder, check_version, reading
+from pdlm.runs import STUDY_FILE, STUDY_FORMAT, RunFolder, reading
 from pdlm.study.claims import Claims
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
-
-FORMAT_VERSION = 1
+from pdlm.system import files
 
 
 class Failure(NamedTuple):
@@ -47,8 +46,8 @@ class StudyFolder:
                 raise UserError(f"--workdir={self.path} {what}. Name another folder.")
             return None
         with reading(self.path / STUDY_FILE) as content:
-            stored = json.loads(content)
-            check_version(self.path, stored["format_version"], FORMAT_VERSION)
+            stored = STUDY_FORMAT.upgraded(json.loads(content), self.path)
+            require_registered(_stored_fields(stored), self.path)
             return Plan.from_dict(stored)
 
     def plan(self) -> Plan:
@@ -65,7 +64,7 @@ class StudyFolder:
             with filelock.FileLock(self.path / ".plan.lock"):
                 plan = self.find_plan() or fresh
                 yield plan
-                stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(plan)}
+                stored = {"format_version": STUDY_FORMAT.version, **dataclasses.asdict(plan)}
                 files.write_json(self.path / STUDY_FILE, stored)
 
     def failure(self, point: Point) -> Failure | None:
@@ -111,3 +110,12 @@ class StudyFolder:
 
     def _failure_file(self, point: Point) -> Path:
         return self.path / "failures" / f"{point.name}.json"
+
+
+def _stored_fields(stored: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Yields each dotted name and value that a `study.json` gives any of its runs."""
+    yield from by_dotted_name(stored["base"]).items()
+    for run in [*stored["points"], *stored["followers"]]:
+        yield from run["fields"].items()
+    for family in (stored["search"] or {}).get("families", ()):
+        yield "loss.divergence", family

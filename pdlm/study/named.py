@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pdlm.config import Config, checked
+from pdlm.config import PRESETS, Config, checked, load_config, running
 from pdlm.data import sources
 from pdlm.errors import UserError, did_you_mean
-from pdlm.presets import PRESETS, load_config, running
 from pdlm.study.points import Fields
-from pdlm.training.pretrained import located
+from pdlm.training import located
 
 STUDIES = ("table2", "table3", "table5", "figure1", "figure4", "mnih_teh", "noise")
 _DEFAULT = "quick"

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pdlm.config import Config, from_dict
+from pdlm.config import Config, find, from_dict
 from pdlm.errors import UserError
-from pdlm.kinds import corpus_for
+from pdlm.losses import Family
 from pdlm.study.points import (
     RATE,
     Fields,
@@ -18,6 +18,7 @@ from pdlm.study.points import (
     differences,
     name_for,
 )
+from pdlm.training import Kind, corpus_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Plan:
     @property
     def has_powers(self) -> bool:
         """Whether any run is not kl, so that kl's temperatures are needed as its baseline."""
-        kinds = (p.fields.get("loss.divergence", self.base.loss.divergence) for p in self.points)
-        return any(kind != "kl" for kind in kinds)
+        names = {p.fields.get("loss.divergence", self.base.loss.divergence) for p in self.points}
+        return not all(Family.named(name).is_kl for name in names)
 
     def config(self, point: Point) -> Config:
         return changed(self.base, point.fields)
@@ -100,8 +101,12 @@ class Plan:
         """Takes `base` as the base config, if it would give the same runs."""
         changes = differences(self.base, base)
         stored = differences(base, self.base)
-        free = ("checkpoint_minutes", "data.source")  # The checksums speak for the source.
-        if listed := [f"{n}={v} (was {stored[n]})" for n, v in changes.items() if n not in free]:
+        listed = [
+            f"{name}={value} (was {stored[name]})"
+            for name, value in changes.items()
+            if find(base, name).facts.on_resume != "free"
+        ]
+        if listed:
             raise UserError(
                 f"{where} was started with other settings: {', '.join(listed)}. Choose a new "
                 "--workdir, or leave out the --config flags to keep the stored ones."
@@ -110,8 +115,8 @@ class Plan:
         for point in self.points:
             if checksum(config := self.config(point)) != point.corpus:
                 raise UserError(
-                    f"The text of data.source={config.data.source} is not the text that {where} "
-                    "was started on. Restore that text, or choose a new --workdir."
+                    f"The content of {Kind.of(config).describe_inputs(config)} is not what {where} "
+                    "was started on. Restore that, or choose a new --workdir."
                 )
 
 

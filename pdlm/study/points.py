@@ -10,20 +10,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from pdlm.config import Config, LossConfig, checked
+from pdlm.config import Config, LossConfig, checked, find, settings
 from pdlm.data import sources
 from pdlm.errors import UserError
-from pdlm.fields import find, settings
-from pdlm.training.pretrained import located, located_model
+from pdlm.losses import KL, Family
+from pdlm.objective import family_label, is_kl
+from pdlm.training import Kind, located, located_model
 
 Fields = Mapping[str, Any]  # values by dotted name
 _Run = TypeVar("_Run")
 
 RATE = "optimizer.learning_rate"
 OBJECTIVE = ("loss.estimator", "loss.divergence", "loss.power")
-# Gamma's limit at power 1 is not kl under these.
-_BINARY = ("nce", "blackout", "negative_sampling")
-_SAMPLING = ("loss.samples", "loss.noise", "loss.distortion", "loss.per_token", "loss.mask_hits")
 _MOST_POINTS = 100_000
 _LONGEST_NAME = 120
 
@@ -67,7 +65,7 @@ def product(grid: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 
 def changed(base: Config, fields: Fields) -> Config:
-    """A checked copy of `base` with these fields."""
+    """Returns a checked copy of `base` with these fields."""
     config = copy.deepcopy(base)
     for name, value in fields.items():
         find(config, name).assign(value)
@@ -75,23 +73,32 @@ def changed(base: Config, fields: Fields) -> Config:
 
 
 def canonical(base: Config, fields: Fields) -> Config:
-    """The config of a point, the same for all ways of asking for one run."""
+    """Returns the config of a point, which is the same for all ways of asking for one run."""
     config = changed(base, fields)
     if "data.source" in fields:
         config.data.source = sources.resolve(config.data).source
     config.model.vectors = located(config.model.vectors)
     config.tagger.encoder = located_model(config.tagger.encoder)
-    if is_kl(config.loss):
-        config.loss.divergence, config.loss.power = "kl", 1.0
-    for name in _unused(config):
-        find(config, name).assign(find(base, name).value)
+    for one in [one for one in settings(config) if not one.has_effect]:
+        one.assign(find(base, one.name).value)
+    simplify_family(config.loss)
     return config
 
 
-def is_kl(loss: LossConfig) -> bool:
-    """Whether the objective is kl, under that name or as a family at power 1."""
-    own_limit = loss.divergence == "gamma" and loss.estimator in _BINARY
-    return loss.divergence == "kl" or (loss.power == 1 and not own_limit)
+def simplify_family(loss: LossConfig) -> None:
+    """Gives the name kl to a family's limit that is kl, and the power 1 to a family without one."""
+    if is_kl(loss):
+        loss.divergence = KL.name
+    if not Family.named(loss.divergence).has_power:
+        loss.power = 1.0
+
+
+def objective_name(config: Config) -> str:
+    """Returns the start of a run's name, such as "nce-gamma-1.5"."""
+    loss, kind = config.loss, Kind.of(config)
+    if not kind.reads("loss.divergence"):
+        return kind.name
+    return f"{loss.estimator}-{family_label(loss.divergence, loss.power, '-')}"
 
 
 def differences(base: Config, config: Config) -> dict[str, Any]:
@@ -114,21 +121,12 @@ def by_point(runs: Iterable[_Run], fields_of: Callable[[_Run], Fields]) -> list[
 
 def name_for(config: Config, shown: Iterable[str], taken: set[str]) -> str:
     """A folder name that any file system takes, and that is not in `taken`, in any case."""
-    loss, hidden = config.loss, {*OBJECTIVE, "seed", *_unused(config)}
-    family = "kl" if loss.divergence == "kl" else f"{loss.divergence}-{loss.power:g}"
-    parts = ["counts" if config.model.kind == "counts" else f"{loss.estimator}-{family}"]
+    parts = [objective_name(config)]
     for one in settings(config):
-        if one.name in shown and one.name not in hidden:
-            is_path = one.name in ("data.source", "model.vectors", "tagger.encoder")
-            value = PurePath(str(one.value)).name if is_path else one.value
+        if one.name in shown and one.name not in (*OBJECTIVE, "seed") and one.has_effect:
+            value = PurePath(str(one.value)).name if one.facts.is_path else one.value
             parts.append(f"{one.field.name}={value}")
     name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", ",".join([*parts, f"seed={config.seed}"]))
     if len(name) > _LONGEST_NAME or name.lower() in taken:
         name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(ascii(config).encode()).hexdigest()[:8]}"
     return name
-
-
-def _unused(config: Config) -> tuple[str, ...]:
-    if config.loss.estimator == "exact":
-        return _SAMPLING
-    return ("loss.distortion",) if config.loss.noise in ("uniform", "log_uniform") else ()

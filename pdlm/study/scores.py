@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdlm.config import Config, monitored_key
+from pdlm.config import Config
+from pdlm.training import monitored_key
 
 Result = Mapping[str, Any]
 

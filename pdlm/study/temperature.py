@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.interpolate import CubicSpline
 
-from pdlm import files
-from pdlm.evaluation.trained import load
-from pdlm.runs.folder import RunFolder
+from pdlm.language import load
+from pdlm.runs import RunFolder
+from pdlm.system import files
 
 TEMPERATURES = (0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)
 FINE = np.geomspace(TEMPERATURES[0], TEMPERATURES[-1], 4001)

@@ -1,1 +1,69 @@
-"""The one training loop, and the task that it runs for language models."""
+"""The state of a run, its step and its loop. They serve every kind of model and name none."""
+
+from pdlm.training.kind import (
+    Commands,
+    Figure,
+    Kind,
+    MakeTask,
+    corpus_for,
+    monitored,
+    monitored_key,
+    spelling_of,
+    task_for,
+)
+from pdlm.training.launch import Launch, check_devices, launched, resolved
+from pdlm.training.notes import tell
+from pdlm.training.pretrained import Lookup, located, located_model, read_vectors, rows_for
+from pdlm.training.run import train_and_evaluate
+from pdlm.training.step import Trainer
+from pdlm.training.tables import initial_bias, initial_tables, noise_for
+from pdlm.training.task import (
+    Batch,
+    Evaluation,
+    InitialValues,
+    Prediction,
+    Result,
+    Results,
+    Weights,
+)
+from pdlm.training.trainers import compiled_fields
+from pdlm.training.word_table import input_table, read_word_table
+
+__all__ = [
+    "Batch",
+    "Commands",
+    "Evaluation",
+    "Figure",
+    "InitialValues",
+    "Kind",
+    "Launch",
+    "Lookup",
+    "MakeTask",
+    "Prediction",
+    "Result",
+    "Results",
+    "Trainer",
+    "Weights",
+    "check_devices",
+    "compiled_fields",
+    "corpus_for",
+    "initial_bias",
+    "initial_tables",
+    "input_table",
+    "launched",
+    "located",
+    "located_model",
+    "monitored",
+    "monitored_key",
+    "noise_for",
+    "notes",
+    "read_vectors",
+    "read_word_table",
+    "resolved",
+    "resuming",
+    "rows_for",
+    "spelling_of",
+    "task_for",
+    "tell",
+    "train_and_evaluate",
+]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm import parallel
+from pdlm.system import parallel
 from pdlm.training.task import Batch
 
 _State = TypeVar("_State")

@@ -1,25 +1,21 @@
 """Opening a run folder for training, for any task: the lock, resuming, and the loop."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 
-from pdlm import objective, parallel
-from pdlm.config import TAGGERS, Config, checked
-from pdlm.data import sources
-from pdlm.data.corpus import Corpus
+from pdlm.config import Config, checked, load_config
+from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
-from pdlm.presets import load_config
-from pdlm.runs.folder import VECTORS_FILE, RunFolder
+from pdlm.objective import describe_objective
+from pdlm.runs import VECTORS_FILE, RunFolder
+from pdlm.system import parallel
 from pdlm.training import notes, pretrained, resuming
+from pdlm.training.kind import Kind
 from pdlm.training.loop import Loop, is_finished
-from pdlm.training.task import Given
-from pdlm.training.trainers import MakeTask, trainer_for
-
-# What a run starts from, where that is not random.
-Start = Callable[[Config, Any], Given | None]
+from pdlm.training.task import Result
+from pdlm.training.trainers import trainer_for
 
 
 class Launch:
@@ -55,19 +51,17 @@ class Launch:
         if progress:
             notes.tell(f"Resuming from step {progress.step}.")
 
-    def train(
-        self, make_task: MakeTask, start: Start = pretrained.rows_for
-    ) -> dict[int, dict[str, Any]]:
+    def train(self) -> dict[int, Result]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
         config = self.config
-        given = None if self._resumed else start(config, self._corpus)
+        initial = None if self._resumed else Kind.of(config).initial_values(config, self._corpus)
         self.begin()
-        trainer = trainer_for(config, self._corpus, make_task)
-        loop = Loop(config, trainer, self._folder, self._resumed, given)
-        self._resumed = given = None  # They are as large as the model.
+        trainer = trainer_for(config, self._corpus)
+        loop = Loop(config, trainer, self._folder, self._resumed, initial)
+        self._resumed = initial = None  # They are as large as the model.
         notes.tell(
             f"{loop.parameters:,} parameters; products in {config.dtype}; objective: "
-            f"{objective.describe(config.loss)}"
+            f"{describe_objective(config.loss)}"
         )
         for note in notes.before_training(config, self._corpus):
             notes.tell(note)
@@ -88,8 +82,7 @@ def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Laun
 def resolved(config: Config | str) -> Config:
     """A checked copy, with its files found."""
     config = checked(config) if isinstance(config, Config) else load_config(config)
-    if config.model.kind in TAGGERS:
-        sources.require_treebank(config.data.source)
+    Kind.of(config).check_source(config.data.source)
     config.data = sources.resolve(config.data)
     config.model.vectors = pretrained.located(config.model.vectors)
     config.tagger.encoder = pretrained.located_model(config.tagger.encoder)

@@ -13,17 +13,24 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from pdlm import parallel
-from pdlm.allocator import release_freed_memory
+from pdlm import registry
 from pdlm.config import Config
-from pdlm.console import number, progress_bar, say
 from pdlm.errors import Diverged
-from pdlm.runs.checkpoints import Checkpoint, Progress
-from pdlm.runs.folder import RunFolder
+from pdlm.losses import Family
+from pdlm.runs import Checkpoint, Progress, RunFolder
+from pdlm.system import (
+    Stopped,
+    deferred_signals,
+    number,
+    parallel,
+    progress_bar,
+    release_freed_memory,
+    say,
+)
 from pdlm.training.dispatch import Dispatch
-from pdlm.training.signals import Stopped, deferred_signals
+from pdlm.training.kind import monitored
 from pdlm.training.step import Trainer
-from pdlm.training.task import Given, monitored
+from pdlm.training.task import InitialValues
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
@@ -48,11 +55,11 @@ class Loop:
         trainer: Trainer,
         folder: RunFolder,
         resumed: Checkpoint | None,
-        given: Given | None = None,
+        initial: InitialValues | None = None,
     ) -> None:
         self._config, self._folder = config, folder
         self._trainer, self._task = trainer, trainer.task
-        state = trainer.initial_state(config.seed, config.loss.power, given)
+        state = trainer.initial_state(config.seed, config.loss.power, initial)
         self._state = parallel.replicate(resumed.fill(state) if resumed else state)
         self.progress = resumed.progress if resumed else Progress()
         self._saved = copy.deepcopy(self.progress) if resumed else None
@@ -212,8 +219,11 @@ class Loop:
         fixes = [f"Lower optimizer.learning_rate={optimizer.learning_rate:g}"]
         if optimizer.clip_norm is None:
             fixes.append("set optimizer.clip_norm")
-        if loss.divergence != "kl" and loss.power != 1:
+        family = Family.named(loss.divergence)
+        if family.has_power and family.is_kl_at_one and loss.power != 1:
             fixes.append(f"move loss.power={loss.power:g} towards 1")
+        if origin := registry.origin(family):
+            fixes.append(f"test {family.name}, from {origin.file}, with pdlm.testing.check_family")
         return Diverged(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
 
 

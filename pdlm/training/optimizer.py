@@ -6,16 +6,10 @@ import jax
 import optax
 
 from pdlm import optim
-from pdlm.config import Config, OptimizerConfig
-from pdlm.training.task import Params
+from pdlm.config import OptimizerConfig
+from pdlm.models import Params
 
 _FINAL_RATE = 0.01  # of the peak; not 0, so that a run can be extended past its horizon
-
-
-def module_rates(config: Config) -> dict[str, float]:
-    """The peak rates of the parts of `params["model"]` that have their own."""
-    is_tuned = config.model.kind == "tagger" and config.tagger.fine_tune
-    return {"encoder": config.tagger.encoder_rate} if is_tuned else {}
 
 
 def build_optimizer(

@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from pdlm.config import Config
-from pdlm.data.corpus import Corpus
-from pdlm.data.vocabulary import Vocabulary
+from pdlm.data import Corpus, Vocabulary, WordTable
 from pdlm.errors import UserError
-from pdlm.runs.word_table import WordTable, read_word_table
 from pdlm.training.notes import tell
-from pdlm.training.task import Given
+from pdlm.training.task import InitialValues
+from pdlm.training.word_table import read_word_table
 
 
 def located(path: str | None) -> str | None:
@@ -56,7 +55,7 @@ def read_vectors(config: Config, vocabulary: Vocabulary) -> tuple[WordTable, np.
     return table, rows
 
 
-def rows_for(config: Config, corpus: Corpus) -> Given | None:
+def rows_for(config: Config, corpus: Corpus) -> InitialValues | None:
     """The rows of the input table that `model.vectors` has."""
     if not config.model.vectors:
         return None
@@ -68,4 +67,4 @@ def rows_for(config: Config, corpus: Corpus) -> Given | None:
         )
     (ids,) = np.nonzero(rows >= 0)
     tell(f"{len(ids):,} of {len(rows):,} words start from {config.model.vectors}.")
-    return Given({"words": (ids, matrix[rows[ids]])}, {})
+    return InitialValues({"words": (ids, matrix[rows[ids]])}, {})

@@ -4,19 +4,11 @@ import copy
 import math
 from pathlib import Path
 
-from pdlm import parallel
-from pdlm.commands import group_of, require_kind
-from pdlm.config import Config
+from pdlm.config import Config, Setting, find, settings
 from pdlm.errors import UserError
-from pdlm.fields import settings
-from pdlm.runs.folder import Record
-
-# These cannot change the result. The corpus is compared by its checksum instead.
-_FREE = (
-    *("checkpoint_minutes", "data.source", "data.encoding", "data.text_field"),
-    *("tagger.train", "tagger.valid", "tagger.test", "tagger.encoder"),
-)
-_EXTENDING = ("epochs", "max_steps")
+from pdlm.runs import Record
+from pdlm.system import parallel
+from pdlm.training.kind import Kind
 
 
 def settle(config: Config, stored: Config | None) -> Config:
@@ -31,32 +23,33 @@ def settle(config: Config, stored: Config | None) -> Config:
 
 def check_continues(config: Config, checksum: str, record: Record, workdir: Path) -> None:
     """Refuses a config that does anything but repeat or extend the stored one."""
-    require_kind(record.config, group_of(config), workdir)
-    changes = []
-    for new, old in zip(settings(config), settings(record.config), strict=True):
-        extends = new.name in _EXTENDING and (new.value or math.inf) >= (old.value or math.inf)
-        if new.value != old.value and new.name not in _FREE and not extends:
-            changes.append(f"{new.name}={new.value} (was {old.value})")
+    kind = Kind.of(config)
+    type(kind).of(record.config, workdir)  # A run of another command has a message of its own.
+    changes = [
+        f"{new.name}={new.value} (was {old.value})"
+        for new, old in zip(settings(config), settings(record.config), strict=True)
+        if not _may_follow(new, old)
+    ]
     if changes:
         raise UserError(
             f"{workdir} holds a run with other settings: {', '.join(changes)}. Choose a new "
             f"--workdir, or continue with --config={workdir / 'config.json'}; only epochs and "
             "max_steps may grow."
         )
-    if checksum != record.corpus_checksum and config.model.kind == "tagger":
-        if (new_encoder := config.tagger.encoder) != (encoder := record.config.tagger.encoder):
-            raise UserError(
-                f"The run in {workdir} has tagger.encoder={encoder}, not {new_encoder}. Restore "
-                "that, or choose a new --workdir."
-            )
-        raise UserError(
-            f"The run in {workdir} was trained on other sentences than those of data.source="
-            f"{config.data.source}, or on another tagger.encoder or model.vectors. Restore them, "
-            "or choose a new --workdir."
-        )
-    if checksum != record.corpus_checksum:
-        raise UserError(
-            f"The text of data.source={config.data.source} is not the text that the run in "
-            f"{workdir} was trained on, from {record.config.data.source}. Restore that text, or "
-            "choose a new --workdir."
-        )
+    if checksum == record.corpus_checksum:
+        return
+    pairs = [(find(config, name), find(record.config, name)) for name in kind.inputs]
+    moved = [
+        f"{old.name}={old.value}, not {new.value}" for new, old in pairs if new.value != old.value
+    ]
+    cause = f"it has {'; '.join(moved)}" if moved else f"{kind.describe_inputs(config)} has changed"
+    raise UserError(
+        f"The run in {workdir} was trained on other data: {cause}. Restore that data, or choose a "
+        "new --workdir."
+    )
+
+
+def _may_follow(new: Setting, old: Setting) -> bool:
+    if new.facts.on_resume == "grow":
+        return (new.value or math.inf) >= (old.value or math.inf)  # `None` is no limit.
+    return new.facts.on_resume == "free" or new.value == old.value

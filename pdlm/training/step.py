@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pdlm import optim, parallel
-from pdlm.allocator import release_freed_memory
+from pdlm import optim
 from pdlm.config import Config
-from pdlm.evaluation.scorer import Weights
+from pdlm.models import Keys, Params
 from pdlm.noise import Noise
 from pdlm.objective import Objective
-from pdlm.parallel import Keys
+from pdlm.system import parallel, release_freed_memory
 from pdlm.training import dispatch
 from pdlm.training.dispatch import Dispatch
-from pdlm.training.optimizer import build_optimizer, module_rates
-from pdlm.training.task import Batch, Given, Params, Prediction, Task
+from pdlm.training.optimizer import build_optimizer
+from pdlm.training.task import Batch, InitialValues, Prediction, Task, Weights
 from pdlm.training.updates import Gradients, RowGradient, choose_update
 
 
@@ -41,14 +40,12 @@ class Trainer:
     def __init__(self, config: Config, task: Task) -> None:
         self._config, self.task = config, task
         self._objective = Objective.from_config(config.loss, config.dtype)
-        self._by_rows = config.optimizer.updates == "rows" and config.loss.estimator != "exact"
+        self._by_rows = config.optimizer.updates == "rows" and self._objective.estimator.samples
         self._horizon = config.optimizer.horizon or config.epochs
         self._averages = config.optimizer.name == "asgd"
         # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
-        self._optimizer = build_optimizer(
-            config.optimizer, steps, self._by_rows, module_rates(config)
-        )
+        self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows, task.module_rates)
         self._update = choose_update(config.optimizer, self._by_rows)
         self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
         self._initial = jax.jit(self._initialize)
@@ -58,23 +55,25 @@ class Trainer:
         config, table = self._config, state.params["tables"][self.task.output[0]]
         if self.task.positions is None:
             return dispatch.grouped(batches, 1)
-        scored = len(table) if config.loss.estimator == "exact" else config.loss.samples
+        scored = config.loss.samples if self._objective.estimator.samples else len(table)
         model = sum(x.size for x in jax.tree.leaves(state.params["model"]))
         operations = 6 * self.task.positions * (model + scored * table.shape[1])
         return dispatch.grouped(batches, dispatch.room_for(operations, self._by_rows))
 
-    def initial_state(self, seed: int, power: float, given: Given | None = None) -> State:
+    def initial_state(self, seed: int, power: float, initial: InitialValues | None = None) -> State:
         """The state before the first step. Nothing compiled depends on the seed or the power."""
         noise = self.task.noise()
         release_freed_memory()
-        return self._initial(np.uint32(seed), np.float32(power), noise, given or Given({}, {}))
+        return self._initial(
+            np.uint32(seed), np.float32(power), noise, initial or InitialValues({}, {})
+        )
 
-    def _initialize(self, seed: Array, power: Array, noise: Noise, given: Given) -> State:
+    def _initialize(self, seed: Array, power: Array, noise: Noise, initial: InitialValues) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
         params, raw_key = self.task.init(init_key), jax.random.key_data(key)
-        for name, (ids, rows) in given.rows.items():
+        for name, (ids, rows) in initial.rows.items():
             params["tables"][name] = params["tables"][name].at[ids].set(rows)
-        params["model"] = params["model"] | given.modules
+        params["model"] = params["model"] | initial.modules
         optimizer, carry = self._optimizer.init(params), self.task.fresh_carry()
         return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 
@@ -116,7 +115,7 @@ class Trainer:
 
         def predict(model: Any, vectors: Any) -> tuple[tuple[Array, ...], Prediction]:
             out = task.apply(model, vectors, examples, carry, model_keys)
-            return (out.hidden, jnp.asarray(out.log_normalizer), out.extra_loss), out
+            return (out.hidden, jnp.asarray(out.log_normalizer), jnp.asarray(out.extra_loss)), out
 
         read = task.rows(examples)
         vectors = {name: tables[name][ids] for name, ids in read.items()}

@@ -1,21 +1,33 @@
 """A task: all that the loop knows about a kind of model."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from pdlm.config import ENCODERS, TAGGERS, Config, monitored_key
-from pdlm.evaluation.scorer import Weights
-from pdlm.noise import Noise
-from pdlm.parallel import Keys
+from pdlm.models import Keys, Params
+from pdlm.noise import Noise, restore_noise
+from pdlm.runs import Checkpoint
 
-# {"tables": {name: [rows, ...]}, "model": the rest}. Only tables can be updated by rows.
-Params = dict[str, Any]
+Result = dict[str, Any]  # one split's figures, as in `results.json`
+Results = dict[str, Result]  # by split
 
 
-class Given(NamedTuple):
+class Weights(NamedTuple):
+    """All that it takes to read a trained model."""
+
+    params: Params
+    noise: Noise
+    power: Array
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Weights":
+        """Returns the weights that a checkpoint holds."""
+        params: Params = {"model": {}} | checkpoint.kept_params  # An empty dictionary is not saved.
+        return cls(params, restore_noise(checkpoint.arrays["noise"]), checkpoint.arrays["power"])
+
+
+class InitialValues(NamedTuple):
     """Parameters that do not start at random."""
 
     rows: dict[str, tuple[Any, Any]]  # by table, their ids and their values
@@ -40,7 +52,7 @@ class Prediction(NamedTuple):
     targets: Array  # [batch, ...]
     weights: Array  # [batch, ...]; 0 for padding
     previous: Array  # [batch, ...] the word before each target, for bigram noise
-    extra_loss: Array  # a sum, which is divided by the total weight as the loss is
+    extra_loss: Array | float  # a sum, which is divided by the total weight as the loss is
     carry: Any
     log_normalizer: Any = 0.0  # [batch, ...] subtracted from all of a target's scores
 
@@ -48,18 +60,8 @@ class Prediction(NamedTuple):
 class Evaluation(NamedTuple):
     """A split's result."""
 
-    result: dict[str, Any]  # as in `results.json`
+    result: Result
     metrics: dict[str, Any]  # the part of it that `metrics.jsonl` follows
-
-
-def monitored(config: Config, result: dict[str, Any]) -> float:
-    """The figure of a result that picks among epochs and among runs. Lower is better."""
-    if config.model.kind in TAGGERS:
-        return 1 - result["accuracy"]
-    value = result[monitored_key(config)]
-    if value is None:  # as JSON has it
-        return math.inf
-    return value if config.model.kind in ENCODERS else math.log(value)
 
 
 class Task(Protocol):
@@ -69,9 +71,15 @@ class Task(Protocol):
     # The hidden vectors in a batch, roughly; `None` if neighbours seldom have one shape.
     positions: int | None
     row_rates: dict[str, Any]  # for some tables, a factor on each row's gradient
+    module_rates: dict[
+        str, float
+    ]  # the peak rates of parts of `params["model"]` that have their own
 
     def init(self, key: Array) -> Params:
-        """The initial parameters."""
+        """Returns the initial parameters: `{"tables": {name: [rows, ...]}, "model": the rest}`.
+
+        Only tables can be updated by rows.
+        """
 
     def fresh_carry(self) -> Any:
         """What the global batch carries into an epoch's first step."""

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from pdlm import parallel
 from pdlm.config import OptimizerConfig
-from pdlm.training.task import Params
+from pdlm.models import Params
+from pdlm.system import parallel
 
 
 class RowGradient(NamedTuple):

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pdlm.config import check_encoding
-from pdlm.console import say
-from pdlm.data import word_lists
-from pdlm.data.vector_text import Matrix
+from pdlm.config import NOT_NEGATIVE, check_encoding, require
+from pdlm.data import Matrix, word_lists
 from pdlm.errors import UserError
-from pdlm.fields import NOT_NEGATIVE, require
-from pdlm.training.pretrained import Lookup
+from pdlm.system import say
+from pdlm.training import Lookup
 from pdlm.vectors import _plots
 from pdlm.vectors._vectors import (
     PathLike,

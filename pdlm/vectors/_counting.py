@@ -8,9 +8,7 @@ import scipy.sparse.linalg
 from scipy.sparse import csr_array
 
 from pdlm.config import Config, DataConfig, VectorsConfig
-from pdlm.data import conllu, sources, text
-from pdlm.data.corpus import Corpus
-from pdlm.data.vocabulary import Vocabulary, WordIds
+from pdlm.data import Corpus, Vocabulary, WordIds, conllu, sources, text
 from pdlm.errors import UserError
 
 _BLOCK = 2**22  # tokens that are paired at a time

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pdlm.config import BUCKETS, check_encoding
+from pdlm.config import BUCKETS, check_encoding, require
 from pdlm.data import word_lists
 from pdlm.errors import UserError
-from pdlm.evaluation.buckets import between
-from pdlm.fields import require
+from pdlm.language import between
 from pdlm.vectors._vectors import (
     PathLike,
     Vectors,

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pdlm import files
-from pdlm.console import say
 from pdlm.errors import UserError, os_errors
+from pdlm.system import files, say
 from pdlm.vectors._vectors import PathLike, Vectors, as_vectors, unit_rows
 
 _SUFFIXES = (".png", ".pdf", ".svg")
@@ -63,7 +62,7 @@ def before_and_after(
 @contextlib.contextmanager
 def _figure(path: PathLike, panels: int) -> Iterator[Any]:
     """Axes side by side, saved after the block."""
-    from pdlm import drawing  # Matplotlib takes a second, which training should not pay.
+    from pdlm.system import drawing  # Matplotlib takes a second, which training should not pay.
 
     path = Path(path).expanduser()
     if path.suffix.lower() not in _SUFFIXES:

@@ -1,26 +1,29 @@
 """What `pdlm vectors train` does."""
 
 import os
-from typing import Any
 
 import numpy as np
 
-from pdlm import parallel
-from pdlm.commands import require_kind
-from pdlm.config import WORD_VECTORS, Config
-from pdlm.data import vector_files
-from pdlm.data.corpus import Corpus, corpus_for
+from pdlm.config import Config
+from pdlm.data import Corpus, of_words, vector_files
 from pdlm.errors import UserError
-from pdlm.runs.folder import VECTORS_FILE, RunFolder
-from pdlm.runs.word_table import of_words
-from pdlm.training import notes
-from pdlm.training.launch import Launch, check_devices, launched, resolved
-from pdlm.vectors._word2vec import Word2VecTask
+from pdlm.runs import VECTORS_FILE, RunFolder
+from pdlm.system import parallel
+from pdlm.training import Commands, Kind, Launch, Results, check_devices, launched, notes, resolved
 
 _FEW_STEPS = 100
 
 
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+class VectorKind(Kind):
+    """A kind that gives static word vectors. One that has no task counts, and takes no steps."""
+
+    commands = Commands(
+        "word vectors", "vectors train", "vectors evaluate", "skipgram, cbow or ppmi_svd"
+    )
+    figure = None
+
+
+def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     """Trains word vectors, or continues the run that `workdir` holds, and writes `vectors.txt`.
 
     Args:
@@ -31,18 +34,18 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
         What `results.json` holds: `{"train": {"words": ..., "features": ..., "tokens": ...}}`.
     """
     config, folder = resolved(config), RunFolder(workdir)
-    kind, file = config.model.kind, folder.path / VECTORS_FILE
-    require_kind(config, WORD_VECTORS)
+    kind, file = VectorKind.of(config), folder.path / VECTORS_FILE
+    takes_steps = kind.task is not None
     folder.protect(VECTORS_FILE)
-    if kind != "counts":
+    if takes_steps:
         check_devices(config)
-    corpus = corpus_for(config)
+    corpus = kind.corpus(config)
     with launched(config, corpus, folder) as launch:
-        is_done = (kind == "counts" or launch.has_no_steps_left) and file.exists()
+        is_done = (launch.has_no_steps_left or not takes_steps) and file.exists()
         if is_done and (results := folder.find_results(["train"])):
             notes.tell(f"The run in {folder.path} is finished.")
             return results
-        table = _count(launch, corpus) if kind == "counts" else _predict(launch, folder)
+        table = _predict(launch, folder) if takes_steps else _count(launch, corpus)
         words, matrix, _ = of_words(corpus.vocabulary, table)
         tokens = len(corpus.splits["train"])
         results = {"train": {"words": len(words), "features": matrix.shape[1], "tokens": tokens}}
@@ -52,7 +55,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, An
 
 
 def _predict(launch: Launch, folder: RunFolder) -> np.ndarray:
-    launch.train(Word2VecTask)
+    launch.train()
     last = folder.checkpoints.best()
     if last.progress.step < _FEW_STEPS and not launch.config.max_steps:
         notes.tell(

@@ -11,12 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pdlm.config import check_encoding
-from pdlm.data import vector_files
-from pdlm.data.vector_text import Matrix
+from pdlm.config import POSITIVE, check_encoding, require
+from pdlm.data import Matrix, vector_files
 from pdlm.errors import UserError
-from pdlm.fields import POSITIVE, require
-from pdlm.runs.word_table import read_word_table
+from pdlm.training import read_word_table
 
 PathLike = str | os.PathLike[str]
 

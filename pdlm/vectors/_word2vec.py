@@ -1,5 +1,6 @@
 """The tasks of Mikolov et al. 2013: skip-gram and the continuous bag of words."""
 
+import abc
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,15 +10,11 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data.corpus import Corpus
-from pdlm.data.vocabulary import Ids
-from pdlm.evaluation.scorer import Weights
-from pdlm.models.lstm import uniform
+from pdlm.data import Corpus, Ids
+from pdlm.models import Keys, Params, uniform
 from pdlm.noise import Noise
 from pdlm.objective import build_noise
-from pdlm.parallel import Keys
-from pdlm.training.language_model import initial_bias
-from pdlm.training.task import Batch, Params, Prediction
+from pdlm.training import Batch, Prediction, Weights, initial_bias
 
 STRETCH = 32  # centre words in an example, whose windows share the rows that they read
 _BLOCK = 2**22  # tokens that are thinned out and shuffled together; no window spans two blocks
@@ -44,8 +41,8 @@ def _within_reach(examples: Stretches, offsets: Array) -> Array:
     return (near & (offsets != 0)).astype(jnp.float32)
 
 
-class Word2VecTask:
-    """Predicts a word's neighbours, or a word from their mean. See `Task` for the methods."""
+class Word2VecTask(abc.ABC):
+    """What skip-gram and CBOW share: their tables and their batches. See `Task` for the methods."""
 
     output = ("outputs", "bias")
 
@@ -58,6 +55,7 @@ class Word2VecTask:
         self._counts[[self._vocabulary.eos, self._vocabulary.unk]] = 0
         self._keep = keep_rates(self._counts, config.vectors.subsample) * (self._counts > 0)
         self.row_rates = dict.fromkeys(("words", *self.output), self._damping())
+        self.module_rates: dict[str, float] = {}
         self._block_steps = functools.cache(self._count_steps)
 
     def init(self, key: Array) -> Params:
@@ -65,7 +63,7 @@ class Word2VecTask:
         tables = {
             "words": uniform(1 / shape[1])(key, shape),
             "outputs": jnp.zeros(shape),
-            "bias": initial_bias(self._config, self._counts * self._keep),
+            "bias": initial_bias(self._config.model, self._counts * self._keep),
         }
         return {"tables": tables, "model": {}}
 
@@ -89,23 +87,18 @@ class Word2VecTask:
                     yield Batch(own, np.ones(size, np.float32))
             cursor = max(cursor - steps, 0)
 
-    def rows(self, examples: Stretches) -> dict[str, Array]:
-        is_cbow = self._config.model.kind == "cbow"
-        return {"words": examples.words if is_cbow else self._centres(examples)}
+    @abc.abstractmethod
+    def rows(self, examples: Stretches) -> dict[str, Array]: ...
 
+    @abc.abstractmethod
     def apply(
-        self, model: Any, vectors: dict[str, Array], examples: Stretches, carry: Any, keys: Keys
-    ) -> Prediction:
-        offsets, centres = jnp.arange(-self._window, self._window + 1), self._centres(examples)
-        if self._config.model.kind == "skipgram":
-            weights = _within_reach(examples, offsets)
-            return Prediction(vectors["words"], examples.words, weights, centres, jnp.zeros(()), ())
-        places = jnp.arange(examples.words.shape[1]) - self._window
-        bags = _within_reach(examples, places - jnp.arange(STRETCH)[:, None])
-        sizes = bags.sum(-1)
-        hidden = (bags / jnp.maximum(sizes, 1)[..., None]) @ vectors["words"]
-        previous = examples.words[:, self._window - 1 :][:, :STRETCH]
-        return Prediction(hidden, centres, jnp.minimum(sizes, 1), previous, jnp.zeros(()), ())
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: Stretches,
+        carry: object,
+        keys: Keys,
+    ) -> Prediction: ...
 
     def evaluate(self, weights: Weights, split: str) -> None:
         return None
@@ -152,3 +145,45 @@ class Word2VecTask:
         wide = np.lib.stride_tricks.sliding_window_view(padded, STRETCH + 2 * window)[::STRETCH]
         before, after = (np.pad(x, (0, spare)).reshape(count, STRETCH)[order] for x in reaches)
         return Stretches(wide[order], before, after)
+
+
+class SkipGramTask(Word2VecTask):
+    """Predicts each of a word's neighbours from the word."""
+
+    def rows(self, examples: Stretches) -> dict[str, Array]:
+        return {"words": self._centres(examples)}
+
+    def apply(
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: Stretches,
+        carry: object,
+        keys: Keys,
+    ) -> Prediction:
+        weights = _within_reach(examples, jnp.arange(-self._window, self._window + 1))
+        centres = self._centres(examples)
+        return Prediction(vectors["words"], examples.words, weights, centres, jnp.zeros(()), ())
+
+
+class CBOWTask(Word2VecTask):
+    """Predicts a word from the mean of its neighbours."""
+
+    def rows(self, examples: Stretches) -> dict[str, Array]:
+        return {"words": examples.words}
+
+    def apply(
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: Stretches,
+        carry: object,
+        keys: Keys,
+    ) -> Prediction:
+        places = jnp.arange(examples.words.shape[1]) - self._window
+        bags = _within_reach(examples, places - jnp.arange(STRETCH)[:, None])
+        sizes = bags.sum(-1)
+        hidden = (bags / jnp.maximum(sizes, 1)[..., None]) @ vectors["words"]
+        centres = self._centres(examples)
+        previous = examples.words[:, self._window - 1 :][:, :STRETCH]
+        return Prediction(hidden, centres, jnp.minimum(sizes, 1), previous, jnp.zeros(()), ())

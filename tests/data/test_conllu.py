@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdlm import UserError
 from pdlm.data import conllu
+from pdlm.errors import UserError
 
 
 def line(index, form, head="_"):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdlm import UserError
 from pdlm.config import DataConfig
 from pdlm.data import corpus as corpora
 from pdlm.data.vocabulary import Vocabulary
+from pdlm.errors import UserError
 from tests.support import toy_text, write_corpus
 
 

@@ -9,10 +9,10 @@ import zipfile
 
 import pytest
 
-from pdlm import UserError
 from pdlm.config import DataConfig
 from pdlm.data import named
 from pdlm.data.corpus import load_corpus
+from pdlm.errors import UserError
 
 TEXTS = {split: f"the {split} text\n".encode() for split in ("train", "valid", "test")}
 

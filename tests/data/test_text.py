@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdlm import UserError
 from pdlm.config import DataConfig
 from pdlm.data import decoding, text
+from pdlm.errors import UserError
 
 CLEAN = "le café est prêt\nżółw 語 <unk>\nend\n"
 TOKENS = ["le", "café", "est", "prêt", "\n", "żółw", "語", "<unk>", "\n", "end", "\n"]

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from pdlm import UserError
 from pdlm.config import DataConfig
 from pdlm.data.corpus import load_corpus
+from pdlm.errors import UserError
 from tests.support import finish, start
 
 pytestmark = pytest.mark.skipif(

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from pdlm import UserError
 from pdlm.data import vector_files
+from pdlm.errors import UserError
 
 WORDS = ["the", "café", "new\u00a0york", "1984", "語", "#", "a\u2028b"]
 MATRIX = np.random.default_rng(0).normal(size=(len(WORDS), 6)).astype(np.float32)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdlm import UserError
 from pdlm.data import word_lists
+from pdlm.errors import UserError
 
 WORD = st.text("abcé-'", min_size=1, max_size=6)
 

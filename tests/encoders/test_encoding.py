@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pdlm
-from pdlm import UserError
+from pdlm.errors import UserError
 from tests.support import finish, start
 
 SHORT = ["w1", "café", "w3"]

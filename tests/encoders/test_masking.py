@@ -5,15 +5,15 @@ import itertools
 import numpy as np
 import pytest
 
-from pdlm.encoders._masking import Examples
-from pdlm.encoders._pieces import SPECIALS, WITHIN_WORD, piece_corpus
+from pdlm.encoders.bert.corpus import SPECIALS, WITHIN_WORD, subword_corpus
+from pdlm.encoders.bert.masking import Examples
 from tests.encoders import toys
 from tests.support import finish, start
 
 
 def made(source, fields=None, split="train", epoch=0):
     config = toys.config("bert", source, fields)
-    corpus = piece_corpus(config)
+    corpus = subword_corpus(config)
     examples = Examples(config, corpus, split)
     return corpus, examples.batch(range(len(examples)), len(examples) + 1, 0, epoch)
 
@@ -48,7 +48,7 @@ def test_another_process_learns_the_same_pieces(corpus):
 
 def test_15_percent_are_chosen_and_of_those_80_masked_10_replaced_and_10_kept(corpus):
     config, shown, targets, ordinary = toys.config("bert", corpus), [], [], 0
-    examples = Examples(config, piece_corpus(config), "train")
+    examples = Examples(config, subword_corpus(config), "train")
     for epoch in range(40):
         batch = examples.batch(range(len(examples)), len(examples) + 1, 0, epoch)
         for row, (pieces, places) in enumerate(restored(batch)):

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import pdlm
-from pdlm import UserError
+from pdlm.errors import UserError
 
 SENTENCES = [
     ["The", "unbelievably", "naïve", "cat", "didn't", "sit", "on", "Zürich's", "mat", "."],

@@ -9,7 +9,7 @@ import pytest
 from flax import traverse_util
 
 import pdlm
-from pdlm import UserError
+from pdlm.errors import UserError
 from tests.encoders import toys
 from tests.support import (
     assert_same,

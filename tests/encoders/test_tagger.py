@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import pdlm
-from pdlm import UserError
 from pdlm.config import DataConfig
 from pdlm.encoders._sentences import open_sentences, read_words
-from pdlm.encoders._treebank import treebank_for
+from pdlm.encoders.tagger.treebank import treebank_for
+from pdlm.errors import UserError
 from tests.encoders import toys
 from tests.support import latest
 

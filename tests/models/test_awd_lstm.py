@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import pdlm
+from pdlm import Tokens
 from pdlm.config import ModelConfig
 from pdlm.models import dropout
 from pdlm.models.awd_lstm import AWDLSTM
-from pdlm.parallel import Keys
+from pdlm.models.keys import Keys
 
 KEY = jax.random.key(0)
 KEYS = Keys(jax.random.split(KEY, 4))
@@ -21,18 +22,18 @@ VECTORS = jax.random.normal(KEY, (7, 16))[WORDS]
 
 def build(lengths=(6, 6, 6), **fields):
     model = AWDLSTM(ModelConfig(features=16, hidden=12, layers=2, **fields))
-    return model, (VECTORS, WORDS, jnp.array(lengths), model.fresh_carry(3))
+    return model, Tokens(WORDS, VECTORS, jnp.array(lengths)), model.initial_state(3)
 
 
 @functools.cache
 def params():
-    model, arguments = build()
-    return jax.jit(model.init)(KEY, *arguments)
+    model, tokens, state = build()
+    return jax.jit(model.init)(KEY, tokens, state)
 
 
 def read(keys=KEYS, **fields):
-    model, arguments = build(**fields)
-    return jax.jit(model.apply)(params(), *arguments, keys)
+    model, tokens, state = build(**fields)
+    return jax.jit(model.apply)(params(), tokens._replace(keys=keys), state)
 
 
 @pytest.mark.parametrize(
@@ -40,9 +41,8 @@ def read(keys=KEYS, **fields):
 )
 def test_the_papers_presets_have_the_papers_size(preset, words, millions):
     model = AWDLSTM(pdlm.load_config(preset).model)
-    shapes = jax.eval_shape(
-        model.init, KEY, jnp.zeros((3, 6, 400)), WORDS, jnp.ones(3, int), model.fresh_carry(3)
-    )
+    tokens = Tokens(WORDS, jnp.zeros((3, 6, 400)), jnp.ones(3, int))
+    shapes = jax.eval_shape(model.init, KEY, tokens, model.initial_state(3))
     assert round((sum(x.size for x in jax.tree.leaves(shapes)) + words * 401) / 1e6) == millions
 
 

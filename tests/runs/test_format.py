@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 import pdlm
-from pdlm.runs.folder import FORMAT_VERSION
+from pdlm.runs.migrations import RUN_FORMAT
 from tests.release.folders import OPEN, STORED
 from tests.support import metrics
 
-every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+every_version = pytest.mark.parametrize("version", range(1, RUN_FORMAT.version + 1))
 
 
 @every_version
@@ -35,7 +35,7 @@ def test_a_stored_run_continues(version, corpus, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("config.json", json.dumps({"format_version": FORMAT_VERSION + 1}), "Upgrade pdlm"),
+        ("config.json", json.dumps({"format_version": RUN_FORMAT.version + 1}), "Upgrade pdlm"),
         (
             "config.json",
             '{"format_version": 1, "loss": {"novel": 1}}',

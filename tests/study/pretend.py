@@ -2,11 +2,11 @@
 
 import math
 
-from pdlm import files
 from pdlm.data.corpus import load_corpus
 from pdlm.errors import Diverged
 from pdlm.runs.folder import RunFolder
 from pdlm.study.temperature import TEMPERATURES
+from pdlm.system import files
 
 
 def result(raw, calibrated, shift=0.0):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdlm import parallel
+from pdlm.system import parallel
 from pdlm.training import dispatch
 from pdlm.training.task import Batch
 

@@ -10,9 +10,9 @@ import time
 import pytest
 
 import pdlm
-from pdlm import UserError
+from pdlm.errors import UserError
+from pdlm.language.task import LanguageModelTask
 from pdlm.runs.folder import RunFolder
-from pdlm.training.language_model import LanguageModelTask
 from tests.conftest import GAMMA
 from tests.support import (
     ON_CPU,
@@ -163,7 +163,7 @@ def test_changed_fields_and_changed_text_are_refused_by_name(run_copy, tmp_path)
     with pytest.raises(UserError, match=r"loss.power=1.2 \(was 1.5\), epochs=2 \(was 3\)"):
         pdlm.train(pdlm.load_config(stored, {"loss.power": 1.2, "epochs": 2}), run_copy)
     other = write_corpus(tmp_path / "other", test=toy_text(5, 9))
-    with pytest.raises(UserError, match="is not the text that the run"):
+    with pytest.raises(UserError, match=r"other data.*data\.source="):
         pdlm.train(pdlm.load_config(stored, {"data.source": other}), run_copy)
     assert contents(run_copy) == before
     # The same text in another place is the same corpus.

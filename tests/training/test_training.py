@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import pdlm
-from pdlm import parallel
 from pdlm.data.corpus import load_corpus
-from pdlm.training.language_model import LanguageModelTask
+from pdlm.language.task import LanguageModelTask
+from pdlm.system import parallel
 from pdlm.training.step import Trainer
 from tests.conftest import GAMMA
 from tests.losses.calls import PAIRINGS
@@ -31,7 +31,7 @@ def build(source, fields):
 
 def step(trainer, state, batch):
     state, losses = trainer.advance(state, next(trainer.dispatches(state, [batch])))
-    return state, losses[0]
+    return state, np.asarray(losses)[0]
 
 
 # Other noises, precisions and updates, which share the estimators' compilations.

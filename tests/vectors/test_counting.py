@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import pdlm
 from pdlm.config import VectorsConfig
-from pdlm.data.corpus import corpus_for
+from pdlm.training.kind import corpus_for
 from pdlm.vectors import _counting
 
 LINES = st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=9), min_size=1, max_size=5)

@@ -11,11 +11,11 @@ import pytest
 import pdlm
 from pdlm import losses, noise
 from pdlm.config import LossConfig
-from pdlm.data.corpus import corpus_for
-from pdlm.objective import Objective
-from pdlm.parallel import Keys
+from pdlm.models.keys import Keys
+from pdlm.objective.objective import Objective
+from pdlm.training.kind import corpus_for, task_for
 from pdlm.vectors import _word2vec
-from pdlm.vectors._word2vec import STRETCH, Word2VecTask
+from pdlm.vectors._word2vec import STRETCH
 from tests.support import assert_same, finish, latest, start, tolerance
 
 SMALL = {"model.features": 8, "batch_size": 4, "vectors.subsample": 0, "epochs": 2}
@@ -29,7 +29,7 @@ def task_of(preset, tmp_path, text, fields=None):
     (tmp_path / "text").write_text(text)
     config = config_of(preset, tmp_path / "text", {"data.min_count": 1} | (fields or {}))
     corpus = corpus_for(config)
-    return Word2VecTask(config, corpus), corpus.vocabulary
+    return task_for(config, corpus), corpus.vocabulary
 
 
 def pairs_of(task, vocabulary, window):

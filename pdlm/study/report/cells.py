@@ -2,9 +2,9 @@
 
 import math
 
-from pdlm.console import number
 from pdlm.study.report.groups import Group, Measure
 from pdlm.study.statistics import Estimate
+from pdlm.system import number
 
 NONE = "–"
 

@@ -24,7 +24,7 @@ def learning(setting: Setting, estimator: str) -> Plot:
     if setting.buckets:
         measures["rarest bucket, nats"] = partial(scores.bucket, index=setting.buckets[-1])
     kl, shown = setting.kl(estimator), families(setting.of(estimator))
-    relative = bool(kl and setting.buckets and shown != ["kl"])
+    relative = bool(kl and setting.buckets and setting.challengers(estimator))
     labels = [*measures, *["rarest bucket minus kl"] * relative]
     figure, grid = style.panels(labels, shown, "epoch")
     for column, group, look in _lines(setting, estimator):
@@ -68,10 +68,12 @@ def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, dict[
     groups = setting.of(estimator)
     colours = style.power_colours(setting.powers(estimator))
     for column, family in enumerate(families(groups)):
-        for group in setting.of(estimator, family) if family != "kl" else []:
+        for group in setting.challengers(estimator):
+            if group.objective.family != family:
+                continue
             power = group.objective.power
             yield column, group, {"color": colours[power], "label": f"power {power:g}"}
-        for group in setting.of(estimator, "kl"):
+        for group in setting.baselines(estimator):
             yield column, group, {"color": style.KL, "label": "kl"}
 
 

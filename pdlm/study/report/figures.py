@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
+from pdlm.losses import Family
 from pdlm.study import scores, temperature
 from pdlm.study.report import curves, style
 from pdlm.study.report.groups import Group, Setting, families
@@ -40,9 +41,10 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
         estimator, kl = estimators[column], setting.kl(estimators[column])
         for family in families(group for group in setting.of(estimator) if group.counted):
             own = [group for group in setting.of(estimator, family) if group.counted]
-            joins_kl = kl and all(group.objective.power != 1 for group in own)
+            record = Family.named(family)
+            joins_kl = record.is_kl_at_one and all(group.objective.power != 1 for group in own)
             line = sorted([*own, kl] if kl and joins_kl else own, key=lambda g: g.objective.power)
-            for kind in (RAW, CALIBRATED) if family in ("alpha", "gamma") else (RAW,):
+            for kind in (RAW, CALIBRATED) if record.calibration else (RAW,):
                 _draw_family(axes, line, family, kind, splits[row])
         if kl:
             level = kl.over_seeds(scores.perplexity, splits[row]).mean
@@ -58,7 +60,7 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
 
 def _draw_family(axes: Axes, groups: list[Group], family: str, kind: str, split: str) -> None:
     found = [group.over_seeds(partial(scores.perplexity, kind=kind), split) for group in groups]
-    colour, marker = style.FAMILIES[family]
+    colour, marker = style.family_look(family)
     axes.errorbar(
         [group.objective.power for group in groups],
         np.nan_to_num([one.mean for one in found], nan=np.nan, posinf=np.nan),
@@ -76,7 +78,7 @@ def buckets(setting: Setting, estimator: str) -> Plot:
     """The paper's Figures 2, 3 and 6 to 9, as differences."""
     groups = [group for group in setting.of(estimator) if group.counted]
     shown = families(groups)
-    kl = setting.kl(estimator) if shown != ["kl"] else None
+    kl = setting.kl(estimator) if any(not group.objective.is_kl for group in groups) else None
     labels = [f"{name}{' minus kl' * bool(kl)}, nats" for name in ("raw", "calibrated")]
     figure, grid = style.panels(labels, shown, "bucket, from frequent to rare words", share_y="all")
     colours = style.power_colours(setting.powers(estimator))
@@ -92,9 +94,9 @@ def buckets(setting: Setting, estimator: str) -> Plot:
                 np.nan_to_num([one.mean for one in found], posinf=0),
                 width,
                 yerr=np.nan_to_num([one.spread for one in found], posinf=0),
-                color="grey" if family == "kl" else colours[its_power],
+                color="grey" if group.objective.is_kl else colours[its_power],
                 error_kw={"elinewidth": 0.7},
-                label="kl" if family == "kl" else f"power {its_power:g}",
+                label=family if group.objective.is_kl else f"power {its_power:g}",
             )
         axes.axhline(0, color=style.KL, linewidth=0.8)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
@@ -122,12 +124,12 @@ def frequent_against_rare(setting: Setting, estimators: list[str]) -> Plot:
             if not np.isfinite([x.mean, y.mean]).all():
                 continue
             _, family, its_power = group.objective
-            colour, marker = style.FAMILIES[family]
+            colour, marker = style.family_look(family)
             y_bar, x_bar = np.nan_to_num([y.spread, x.spread])
             look = {"color": colour, "elinewidth": 0.7, "markersize": 5, "label": family}
-            look["zorder"] = 4 if family == "kl" else 3
+            look["zorder"] = 4 if group.objective.is_kl else 3
             axes.errorbar(x.mean, y.mean, y_bar, x_bar, fmt=marker, **look)
-            if family != "kl":
+            if Family.named(family).has_power:
                 notes.append((f"{its_power:g}", (x.mean, y.mean), colour))
         if kl := setting.kl(estimator):
             _trace(axes, kl, ends, alone=len(groups) == 1)

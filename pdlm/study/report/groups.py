@@ -7,13 +7,15 @@ from functools import partial
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
-from pdlm.config import Config, monitored_key
-from pdlm.fields import find
-from pdlm.losses import DIVERGENCES, ESTIMATORS
+from pdlm import losses
+from pdlm.config import Config, find
+from pdlm.losses import KL, Estimator, Family
+from pdlm.objective import family_label
 from pdlm.study import points, scores
 from pdlm.study.report.runs import Run
 from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate, estimate
+from pdlm.training import monitored_key
 
 Measure = Callable[[Result], float]
 _Item = TypeVar("_Item")
@@ -30,7 +32,15 @@ class Objective(NamedTuple):
 
     @property
     def label(self) -> str:
-        return "kl" if self.family == "kl" else f"{self.family} {self.power:g}"
+        return family_label(self.family, self.power)
+
+    @property
+    def is_kl(self) -> bool:
+        return Family.named(self.family).is_kl
+
+    @property
+    def samples(self) -> bool:
+        return Estimator.named(self.estimator).samples
 
 
 @dataclasses.dataclass
@@ -87,7 +97,7 @@ class Setting:
 
     @property
     def has_powers(self) -> bool:
-        return any(objective.family != "kl" for objective in self.groups)
+        return not all(objective.is_kl for objective in self.groups)
 
     @property
     def best(self) -> Group | None:
@@ -103,19 +113,26 @@ class Setting:
             if its_estimator == estimator and family in (None, its_family)
         ]
 
+    def challengers(self, estimator: str) -> list[Group]:
+        """Returns the groups of that estimator other than kl."""
+        return [group for group in self.of(estimator) if not group.objective.is_kl]
+
+    def baselines(self, estimator: str) -> list[Group]:
+        """Returns that estimator's kl group, with results or without, if there is one."""
+        return [group for group in self.of(estimator) if group.objective.is_kl]
+
     def powers(self, estimator: str) -> list[float]:
-        return [g.objective.power for g in self.of(estimator) if g.objective.family != "kl"]
+        return [group.objective.power for group in self.challengers(estimator)]
 
     def kl(self, estimator: str) -> Group | None:
         """The baseline for that estimator, if it has results."""
-        group = self.groups.get(Objective(estimator, "kl", 1.0))
-        return group if group and group.counted else None
+        return next((group for group in self.baselines(estimator) if group.counted), None)
 
 
 def families(groups: Iterable[Group]) -> list[str]:
-    """The families with a power among them; failing any, kl."""
-    present = {group.objective.family for group in groups} - {"kl"}
-    return [family for family in DIVERGENCES if family in present] or ["kl"]
+    """Returns the families other than kl among the groups, or else just kl."""
+    present = {group.objective.family for group in groups if not group.objective.is_kl}
+    return sorted(present, key=losses.DIVERGENCES.index) or [KL.name]
 
 
 def settings(runs: Iterable[Run]) -> list[Setting]:
@@ -162,7 +179,10 @@ def _setting(title: str, runs: list[Run]) -> Setting:
 
 def _order(run: Run) -> tuple[float, ...]:
     loss = run.config.loss
-    family, estimator = DIVERGENCES.index(loss.divergence), ESTIMATORS.index(loss.estimator)
+    family, estimator = (
+        losses.DIVERGENCES.index(loss.divergence),
+        losses.ESTIMATORS.index(loss.estimator),
+    )
     return estimator, family, loss.power, run.config.optimizer.learning_rate, run.config.seed
 
 

@@ -7,30 +7,35 @@ from typing import NamedTuple
 import matplotlib
 import numpy as np
 
+from pdlm import losses
 from pdlm.config import Config
-from pdlm.losses import ESTIMATORS
+from pdlm.language import LOG_BILINEAR
+from pdlm.losses import Estimator
+from pdlm.noise import NoiseKind
 from pdlm.study import scores
 from pdlm.study.report import cells, curves, groups, paper, style
 from pdlm.study.report.formats import Table
 from pdlm.study.report.groups import Group, Setting
 from pdlm.study.report.style import Plot
 from pdlm.study.scores import CALIBRATED
+from pdlm.training import Kind
 
 _VARIED = {"loss.noise": "unigram", "loss.distortion": 1, "loss.samples": 1}
-_Known = dict[str, dict[int | None, float]]  # by noise, then by k
+# Published results of kl: by estimator and noise, then by k.
+_Known = dict[tuple[str, str], dict[int | None, float]]
 
 # Test perplexity of the log-bilinear model on the Penn Treebank.
 _MNIH_AND_TEH: _Known = {
-    "": {None: 163.5},
-    "unigram": {1: 192.5, 5: 172.6, 25: 163.1, 100: 159.1},
-    "uniform": {1: 291.0, 5: 233.7, 25: 195.1, 100: 173.2},
+    ("exact", ""): {None: 163.5},
+    ("nce", "unigram"): {1: 192.5, 5: 172.6, 25: 163.1, 100: 159.1},
+    ("nce", "uniform"): {1: 291.0, 5: 233.7, 25: 195.1, 100: 173.2},
 }
 # Negative log-likelihood after one epoch.
 _LABEAU_AND_ALLAUZEN: _Known = {
-    "uniform": {25: 20.9, 100: 10.5, 200: 8.1, 500: 7.1},
-    "unigram": {25: 29.7, 100: 32.9, 200: 30.5, 500: 18.5},
-    "unigram^0.25": {25: 25.0, 100: 8.1, 200: 6.9, 500: 6.6},
-    "bigram": {25: 6.6, 100: 6.5, 200: 6.5, 500: 6.5},
+    ("nce", "uniform"): {25: 20.9, 100: 10.5, 200: 8.1, 500: 7.1},
+    ("nce", "unigram"): {25: 29.7, 100: 32.9, 200: 30.5, 500: 18.5},
+    ("nce", "unigram^0.25"): {25: 25.0, 100: 8.1, 200: 6.9, 500: 6.6},
+    ("nce", "bigram"): {25: 6.6, 100: 6.5, 200: 6.5, 500: 6.5},
 }
 
 
@@ -65,7 +70,10 @@ def comparisons(settings: Sequence[Setting]) -> list[Comparison]:
 def tables(comparison: Comparison, studies: Sequence[str]) -> Iterator[Table]:
     """A row for each objective and noise, and a column for each k."""
     config = comparison.settings[0].example.config
-    is_theirs = (config.model.kind, config.model.features, config.window) == ("lbl", 100, 2)
+    is_theirs = Kind.of(config) is LOG_BILINEAR and (config.model.features, config.window) == (
+        100,
+        2,
+    )
     is_theirs &= any(paper.is_ptb(setting.example) for setting in comparison.settings)
     yield _table(
         comparison,
@@ -97,15 +105,13 @@ def _table(
     sizes = sorted({k for own in by_row.values() for k in own}, key=lambda k: k or np.inf)
     rows = []
     for (objective, noise), own in sorted(
-        by_row.items(), key=lambda row: ESTIMATORS.index(row[0][0].estimator)
+        by_row.items(), key=lambda row: losses.ESTIMATORS.index(row[0][0].estimator)
     ):
         row = [objective.estimator, objective.label, noise or cells.NONE]
         row += [shown(own.get(k), split=split) for k in sizes]
         if source:
-            is_known = objective.family == "kl" and objective.estimator in ("nce", "exact")
-            row += [
-                cells.plain(source[1].get(noise, {}).get(k) if is_known else None, 1) for k in sizes
-            ]
+            known = source[1].get((objective.estimator, noise), {}) if objective.is_kl else {}
+            row += [cells.plain(known.get(k), 1) for k in sizes]
         rows.append(row)
     tops = ["samples", source[0]] if source else ["samples"]
     header = [("", name) for name in ("estimator", "objective", "noise")]
@@ -135,7 +141,7 @@ def plots(comparison: Comparison) -> Iterator[Plot]:
 
 def _sampling(config: Config) -> tuple[str, int | None]:
     loss = config.loss
-    if loss.estimator == "exact":
+    if not Estimator.named(loss.estimator).samples:
         return "", None
-    is_distorted = loss.distortion != 1 and loss.noise in ("unigram", "bigram")
+    is_distorted = loss.distortion != 1 and NoiseKind.named(loss.noise).uses_distortion
     return loss.noise + f"^{loss.distortion:g}" * is_distorted, loss.samples

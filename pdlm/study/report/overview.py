@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from pdlm.fields import settings
+from pdlm import registry
+from pdlm.config import settings
+from pdlm.losses import Family
 from pdlm.study import scores
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Table
 from pdlm.study.report.groups import Setting
 from pdlm.study.report.runs import Contents, Run
 from pdlm.study.scores import CALIBRATED, COUNTERPART, RAW
+from pdlm.training import Kind
 
 
 def summary(contents: Contents) -> Iterator[str]:
@@ -30,6 +33,10 @@ def summary(contents: Contents) -> Iterator[str]:
         "Raw is a model as trained. Calibrated removes the distortion that alpha and gamma are "
         "known to cause; for kl and beta the two are equal."
     )
+    for name in dict.fromkeys(run.config.loss.divergence for run in contents.runs):
+        family = Family.named(name)
+        if registry.origin(family) and family.calibration is None:
+            yield f"The family {name} declares no calibration, so its calibrated figures are raw."
 
 
 def description(setting: Setting, noise: bool = True) -> str:
@@ -38,12 +45,15 @@ def description(setting: Setting, noise: bool = True) -> str:
     text = f"Corpus: {config.data.source}"
     if {"tokens", "vocabulary"} <= corpus.keys():
         text += f", {corpus['tokens']['train']:,} training tokens of {corpus['vocabulary']:,} words"
-    is_lbl = config.model.kind == "lbl"
-    text += f". Words of context: {config.window}" if is_lbl else f". Layers: {config.model.layers}"
+    text += f". Model: {config.model.kind}"
+    if Kind.of(config).reads("model.layers"):
+        text += f". Layers: {config.model.layers}"
+    else:
+        text += f". Window: {config.window}"
     text += f". Features: {config.model.features}."
     text += f" Steps: at most {config.max_steps}." if config.max_steps else ""
     text += f" Epochs: {config.epochs}."
-    if noise and setting.estimators != ["exact"]:
+    if noise and any(objective.samples for objective in setting.groups):
         text += f" Noise: {config.loss.samples} {config.loss.noise} samples."
     if not setting.example.valid:
         return f"{text} No run has reached its first validation."

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from pdlm.presets import load_config
+from pdlm.config import load_config
 from pdlm.study import points
 from pdlm.study.report.groups import Objective, Setting
 from pdlm.study.report.runs import Run
 
-_Rows = dict[float, tuple[float, float, float]]  # by power: alpha, beta, gamma
+_COLUMNS = ("alpha", "beta", "gamma")
+_Rows = dict[float, tuple[float, float, float]]  # by power, with a value for each column
 
 
 class Paper(NamedTuple):
@@ -21,17 +22,17 @@ class Paper(NamedTuple):
     seeds: dict[tuple[str, str, float], tuple[float, float]]  # Table 5: valid and test
 
     def perplexity(self, objective: Objective) -> float | None:
-        if objective.family == "kl":
+        if objective.is_kl:
             return self.kl.get(objective.estimator)
         return _pick(self.grid.get(objective.estimator, {}), objective)
 
     def counterpart(self, objective: Objective) -> float | None:
-        return self.kl["exact"] if objective.family == "kl" else _pick(self.counterparts, objective)
+        return self.kl["exact"] if objective.is_kl else _pick(self.counterparts, objective)
 
 
 def _pick(rows: _Rows, objective: Objective) -> float | None:
     row = rows.get(objective.power)
-    return row[("alpha", "beta", "gamma").index(objective.family)] if row else None
+    return dict(zip(_COLUMNS, row, strict=True)).get(objective.family) if row else None
 
 
 _PTB = Paper(

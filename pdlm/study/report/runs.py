@@ -8,7 +8,7 @@ from typing import Any
 from pdlm import kinds
 from pdlm.config import Config
 from pdlm.errors import UserError
-from pdlm.runs.folder import STUDY_FILE, RunFolder, reading
+from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points, scores, temperature
 from pdlm.study.folder import StudyFolder
 from pdlm.study.scores import Result
@@ -76,8 +76,7 @@ def _filled(run: Run) -> Run:
     if run.status == "pending" or not (record := run.folder.find_record()):
         return run
     run.corpus, run.rows = record.corpus, run.folder.metrics()
-    if points.is_kl(run.config.loss):
-        run.config.loss.divergence, run.config.loss.power = "kl", 1.0
+    points.simplify_family(run.config.loss)
     if not kinds.has_perplexity(run.config):
         return run
     if run.rows:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pdlm.objective import family_label
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Table
 
@@ -12,7 +13,7 @@ def search_tables(state: Mapping[str, Any]) -> Iterator[Table]:
     digits = 2 if "perplexity" in state["target"] else 3
     rows = [
         [
-            "kl" if trial["family"] == "kl" else f"{trial['family']} {trial['power']:g}",
+            family_label(trial["family"], trial["power"]),
             trial["status"],
             f"{trial['steps']:,}",
             cells.plain(trial["value"], digits),

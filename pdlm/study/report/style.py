@@ -9,14 +9,21 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pdlm import losses
+
 KL = "#111111"
-# Told apart by readers who are colour-blind, and by their markers in grey.
-FAMILIES = {
-    "kl": (KL, "o"),
-    "alpha": ("#0072B2", "^"),
-    "beta": ("#009E73", "s"),
-    "gamma": ("#D55E00", "D"),
-}
+# A colour and a marker for each family, in the order of `DIVERGENCES`: kl, alpha, beta, gamma and
+# then a user's. Readers who are colour-blind can tell them apart, and the markers serve in grey.
+_LOOKS = [
+    (KL, "o"),
+    ("#0072B2", "^"),
+    ("#009E73", "s"),
+    ("#D55E00", "D"),
+    ("#CC79A7", "v"),
+    ("#E69F00", "P"),
+    ("#56B4E9", "X"),
+    ("#7F7F7F", "*"),
+]
 
 
 class Plot(NamedTuple):
@@ -44,6 +51,11 @@ def panels(
     for axes in grid[-1]:
         axes.set_xlabel(x_label)
     return figure, grid
+
+
+def family_look(family: str) -> tuple[str, str]:
+    """Returns a family's colour and marker."""
+    return _LOOKS[losses.DIVERGENCES.index(family) % len(_LOOKS)]
 
 
 def power_colours(powers: Sequence[float]) -> dict[float, Any]:

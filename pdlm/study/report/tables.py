@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from pdlm.config import load_config
 from pdlm.errors import UserError
-from pdlm.presets import load_config
+from pdlm.losses import KL, Estimator
 from pdlm.study import scores, temperature
 from pdlm.study.report import cells, paper
 from pdlm.study.report.formats import Table
@@ -60,11 +61,11 @@ def _by_power(
     rows = []
     for estimator in estimators:
         # At power 1, kl comes before a family that has a limit of its own.
-        keys = {(g.objective.power, g.objective.family != "kl") for g in setting.of(estimator)}
+        keys = {(g.objective.power, not g.objective.is_kl) for g in setting.of(estimator)}
         for power, has_power in sorted(keys):
             row = [estimator, f"{power:g}" if has_power else "kl"]
             for family in shown:
-                objective = Objective(estimator, family if has_power else "kl", power)
+                objective = Objective(estimator, family if has_power else KL.name, power)
                 row += [column(setting.groups.get(objective)) for column in columns.values()]
             rows.append(row)
     names = [("", "estimator"), ("", "power")]
@@ -82,7 +83,7 @@ def _perplexity(setting: Setting, known: paper.Paper | None) -> Table:
 
 def _counterpart(setting: Setting, known: paper.Paper | None) -> Table:
     columns = {"raw": _perplexities(RAW), "counterpart": _perplexities(COUNTERPART)}
-    exact = "exact" in setting.estimators
+    exact = [name for name in setting.estimators if not Estimator.named(name).samples]
     known = known if exact else None
     if known:
         columns["paper's counterpart"] = _papers(known.counterpart)
@@ -90,7 +91,7 @@ def _counterpart(setting: Setting, known: paper.Paper | None) -> Table:
         "As in the paper's Table 4. The counterpart is the size of the uniform distribution with "
         f"the same exact loss, so two objectives' cannot be compared.{_source(setting, known, 4)}"
     )
-    shaped = _by_power(setting, ["exact"] if exact else setting.estimators, columns)
+    shaped = _by_power(setting, exact or setting.estimators, columns)
     return Table("counterpart", "Counterpart perplexity on validation", caption, *shaped, labels=2)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import jinja2
 
-from pdlm import drawing, files, kinds
-from pdlm.console import say
+from pdlm import kinds
 from pdlm.errors import UserError, os_errors
 from pdlm.study import temperature
 from pdlm.study.report import figures, formats, groups, noise, overview, runs
@@ -21,6 +20,7 @@ from pdlm.study.report.groups import Setting
 from pdlm.study.report.search_tables import search_tables
 from pdlm.study.report.style import Plot
 from pdlm.study.report.tables import tables
+from pdlm.system import drawing, files, say
 
 _MANIFEST = ".written.json"
 
@@ -95,7 +95,7 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
 def _add_curves(settings: Sequence[Setting]) -> Iterator[str]:
     """Gives each kl run that is shown its temperatures, and yields what stood in the way."""
     for setting in settings:
-        for run in (r for e in setting.estimators for g in setting.of(e, "kl") for r in g.counted):
+        for run in (r for e in setting.estimators for g in setting.baselines(e) for r in g.counted):
             # A run in training is left alone, since it may need all of the device's memory.
             if run.curve is None and run.valid and run.status == "finished":
                 say(f"Reading {formats.visible(run.name)} at other temperatures.")

@@ -12,7 +12,7 @@ import pytest
 from tools.accelerator.stages import Stage
 
 _MOST_WORKERS = 8  # Each takes some of the card's memory, and so does each process that it starts.
-_REDUCED = ["tests/test_products.py", "tests/training/test_log_bilinear.py"]
+_REDUCED = ["tests/models/test_matmul.py", "tests/language/test_log_bilinear.py"]
 _MESSAGE_CHARACTERS = 3000
 
 

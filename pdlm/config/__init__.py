@@ -1,0 +1,48 @@
+"""The fields of a run, their checks, and the presets.
+
+The dataclasses in `__all__` are public. The other names serve the rest of pdlm.
+"""
+
+from pdlm.config.checks import check_encoding as check_encoding
+from pdlm.config.checks import checked as checked
+from pdlm.config.fields import NOT_NEGATIVE as NOT_NEGATIVE
+from pdlm.config.fields import POSITIVE as POSITIVE
+from pdlm.config.fields import Rule as Rule
+from pdlm.config.fields import Setting as Setting
+from pdlm.config.fields import find as find
+from pdlm.config.fields import require as require
+from pdlm.config.fields import settings as settings
+from pdlm.config.presets import PRESETS as PRESETS
+from pdlm.config.presets import for_tagger as for_tagger
+from pdlm.config.presets import load_config as load_config
+from pdlm.config.presets import running as running
+from pdlm.config.sections import BUCKETS as BUCKETS
+from pdlm.config.sections import SEED as SEED
+from pdlm.config.sections import (
+    BertConfig,
+    CharactersConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    LossConfig,
+    ModelConfig,
+    OptimizerConfig,
+    TaggerConfig,
+    VectorsConfig,
+)
+from pdlm.config.stored import by_dotted_name as by_dotted_name
+from pdlm.config.stored import from_dict as from_dict
+from pdlm.config.stored import require_registered as require_registered
+
+__all__ = [
+    "BertConfig",
+    "CharactersConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "LossConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "TaggerConfig",
+    "VectorsConfig",
+]

@@ -1,0 +1,52 @@
+"""Checking a whole config: each field, and then how the fields go together."""
+
+import codecs
+import copy
+from typing import Protocol, cast
+
+from pdlm import registry
+from pdlm.config.fields import settings
+from pdlm.config.sections import Config, LossConfig
+from pdlm.errors import UserError
+from pdlm.losses import Family, allows_power, power_rule
+
+
+class _ChecksConfig(Protocol):
+    """The one thing that this layer asks of a kind of model."""
+
+    def check_config(self, config: Config) -> None: ...
+
+
+def checked(config: Config) -> Config:
+    """Returns a copy in which each value has its field's type, or raises `UserError`."""
+    config = copy.deepcopy(config)
+    for one in settings(config):
+        one.assign(one.value)
+    check_encoding(config.data.encoding, "data.encoding")
+    _check_power(config.loss)
+    if config.optimizer.updates == "rows" and config.optimizer.name == "asgd":
+        raise UserError(
+            "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
+            "every row. Use optimizer.name=sgd or adamw, or optimizer.updates=dense."
+        )
+    cast(_ChecksConfig, registry.find("model.kind", config.model.kind)).check_config(config)
+    return config
+
+
+def _check_power(loss: LossConfig) -> None:
+    family = Family.named(loss.divergence)
+    # A family without a power ignores it. A grid may still pair it with any other family's.
+    users = [family] if family.has_power else map(Family.named, registry.names(Family.field))
+    if not any(allows_power(user, loss.power) for user in users):
+        raise UserError(f"loss.power={loss.power:g} is not valid: it must be {power_rule(family)}.")
+
+
+def check_encoding(encoding: str, name: str) -> None:
+    """Refuses what is no text encoding; `name` is the field or flag that gave it."""
+    try:
+        "a".encode(encoding)
+        codecs.getincrementaldecoder(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"{name}={encoding!r} is no text encoding. Use a name such as utf-8, cp1252 or latin-1."
+        ) from None

@@ -1,0 +1,265 @@
+"""The fields of a run, in their sections.
+
+A stored run that lacks a field gets the default written here, so a default never
+changes. Tuned values belong in the presets.
+"""
+
+from dataclasses import dataclass
+
+from pdlm.config.fields import FINITE, NOT_NEGATIVE, POSITIVE, RATE, Rule, Section, section, setting
+from pdlm.losses import Estimator, Family
+from pdlm.noise import NoiseKind
+
+_SHARE = Rule(lambda x: 0 < x < 0.5, "above 0 and below 0.5")
+BUCKETS = Rule(
+    lambda x: 0 < x <= 1000 if isinstance(x, int) else 0 < len(set(x)) == len(x) and min(x) > 0,
+    "a number from 1 to 1000, or distinct training counts above 0 such as 1000,100,10",
+)
+SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+
+
+@dataclass(kw_only=True)
+class DataConfig(Section):
+    """Where the text is, and how it becomes tokens."""
+
+    source: str = setting(
+        "ptb",
+        "ptb, wikitext2, tfds:NAME, a folder of splits, or one file",
+        on_resume="free",
+        is_path=True,
+    )
+    encoding: str = setting(
+        "utf-8", "the encoding of files that are not plainly Unicode", on_resume="free"
+    )
+    text_field: str = setting(
+        "text", "the field that holds the text in JSON Lines or TFDS", on_resume="free"
+    )
+    lowercase: bool = setting(False, "lower-case the text")
+    split_punctuation: bool = setting(False, "make each punctuation mark a token")
+    keep_blank_lines: bool | None = setting(
+        None, "a blank line is one <eos>; none: for WikiText only"
+    )
+    min_count: int = setting(1, "rarer training words become <unk>", POSITIVE)
+    max_vocabulary: int | None = setting(
+        None, "keep this many words, <unk> and <eos> included", Rule(lambda x: x > 2, "3 or more")
+    )
+    word_dropout: bool = setting(
+        False, "train on <unk> in a word's place with probability 1/(1 + count)"
+    )
+    valid_share: float = setting(0.05, "share of a single file held out for validation", _SHARE)
+    test_share: float = setting(0.05, "share of a single file held out for testing", _SHARE)
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Section):
+    """The kind of model and its size. The last layer is as wide as the word table."""
+
+    kind: str = setting("lstm", "the model")
+    features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
+    hidden: int = setting(256, "width of the other layers; bert: of the feed-forward", POSITIVE)
+    layers: int = setting(1, "number of LSTM or transformer layers", POSITIVE)
+    tied: bool = setting(True, "a language model scores words with its input table")
+    vectors: str | None = setting(
+        None,
+        "a vector file or run folder: the table starts from it, or a tagger reads it",
+        is_path=True,
+    )
+    learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
+    unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
+    row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
+    embedding_noise: float = setting(
+        0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE
+    )
+    input_dropout: float = setting(0.0, "locked dropout on embeddings", RATE)
+    hidden_dropout: float = setting(0.0, "locked dropout between layers", RATE)
+    output_dropout: float = setting(0.0, "locked dropout on the last layer", RATE)
+    weight_dropout: float = setting(0.0, "DropConnect on the recurrent matrices", RATE)
+    activation_penalty: float = setting(
+        0.0, "weight of the dropped output's mean square", NOT_NEGATIVE
+    )
+    temporal_penalty: float = setting(
+        0.0, "weight of the output's mean square change", NOT_NEGATIVE
+    )
+
+
+def _has_power(loss: "LossConfig") -> bool:
+    return Family.named(loss.divergence).has_power
+
+
+def _samples(loss: "LossConfig") -> bool:
+    return Estimator.named(loss.estimator).samples
+
+
+def _distorts(loss: "LossConfig") -> bool:
+    return _samples(loss) and NoiseKind.named(loss.noise).uses_distortion
+
+
+@dataclass(kw_only=True)
+class LossConfig(Section):
+    """The objective: a divergence, an estimator and a noise distribution."""
+
+    divergence: str = setting("kl", "the family")
+    power: float = setting(
+        1.0, "the family's power; kl has none", FINITE, is_compiled=False, has_effect=_has_power
+    )
+    estimator: str = setting("exact", "how the loss is computed")
+    samples: int = setting(1024, "k, the number of noise samples", POSITIVE, has_effect=_samples)
+    noise: str = setting("unigram", "what samples are drawn from", has_effect=_samples)
+    distortion: float = setting(
+        1.0, "the power that unigram counts are raised to", NOT_NEGATIVE, has_effect=_distorts
+    )
+    per_token: bool = setting(
+        False,
+        "draw samples for each token, not once a batch; bigram always does",
+        has_effect=_samples,
+    )
+    mask_hits: bool = setting(
+        False, "drop samples equal to the target; importance always does", has_effect=_samples
+    )
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig(Section):
+    """How gradients become updates."""
+
+    name: str = setting(
+        "adamw", "the optimiser; asgd is triggered averaged SGD", ("adamw", "asgd", "sgd")
+    )
+    learning_rate: float = setting(0.003, "the peak rate", POSITIVE)
+    schedule: str = setting(
+        "constant", "the rate's fall to 1% of its peak", ("constant", "linear", "cosine")
+    )
+    warmup_steps: int = setting(0, "steps over which the rate rises to its peak", NOT_NEGATIVE)
+    horizon: int | None = setting(
+        None,
+        "epochs that the schedule spans; none: `epochs` at first launch",
+        POSITIVE,
+        is_set_at_launch=True,
+    )
+    clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
+    weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
+    patience: int = setting(5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE)
+    restart_average: bool = setting(False, "asgd: restart once, at a second trigger or half-way")
+    updates: str = setting("dense", "update whole tables, or only the rows read", ("dense", "rows"))
+
+
+@dataclass(kw_only=True)
+class VectorsConfig(Section):
+    """What only word vectors use."""
+
+    subsample: float = setting(
+        1e-3, "thin out words above about this share of the text; 0 keeps all", RATE
+    )
+    contexts: str = setting(
+        "window", "counts: what a word occurs with", ("window", "sentence", "dependency")
+    )
+    weighting: str = setting("ppmi", "counts: what is factorised", ("raw", "pmi", "ppmi"))
+    smoothing: float = setting(0.75, "counts: the power of context counts in PMI", NOT_NEGATIVE)
+    singular_power: float = setting(
+        0.5, "counts: the power of the singular values that scale the vectors", NOT_NEGATIVE
+    )
+
+
+@dataclass(kw_only=True)
+class CharactersConfig(Section):
+    """What an LSTM language model, ELMo or a tagger reads of a word's spelling."""
+
+    encoder: str = setting("none", "what reads a word's characters", ("none", "lstm", "cnn"))
+    features: int = setting(100, "width of a character's embedding, and of an affix's", POSITIVE)
+    hidden: int = setting(125, "lstm: units in each direction", POSITIVE)
+    filters: tuple[int, ...] = setting(
+        (16, 32, 64, 64, 80),
+        "cnn: the number of filters of width 1, 2, 3 and so on",
+        Rule(lambda x: len(x) > 0 and min(x) > 0, "numbers above 0, such as 32,64,128"),
+    )
+    highways: int = setting(1, "cnn: highway layers", NOT_NEGATIVE)
+    length: int = setting(20, "a longer word loses its middle characters", POSITIVE)
+    affixes: int = setting(0, "embed prefixes and suffixes of up to this length", NOT_NEGATIVE)
+
+
+@dataclass(kw_only=True)
+class BertConfig(Section):
+    """What only BERT uses."""
+
+    heads: int = setting(4, "attention heads in a layer", POSITIVE)
+    activation: str = setting("gelu", "the non-linearity", ("gelu", "gelu_new", "relu"))
+    epsilon: float = setting(1e-12, "added to the variance in layer normalisation", POSITIVE)
+    tokenizer: str = setting("wordpiece", "how words are cut into pieces", ("wordpiece", "bpe"))
+    pieces: int = setting(8000, "size of the vocabulary; it always has every character", POSITIVE)
+    masking: str = setting("dynamic", "new masks each epoch, or not", ("dynamic", "static"))
+    whole_word: bool = setting(False, "mask all of a word's pieces together")
+    next_sentence: bool = setting(True, "also predict whether two segments are consecutive")
+
+
+@dataclass(kw_only=True)
+class TaggerConfig(Section):
+    """A tagger's files, and what it reads besides `characters` and `model.vectors`."""
+
+    train: str | None = setting(
+        None, "a file in data.source; none: its *-train.conllu", on_resume="free"
+    )
+    valid: str | None = setting(
+        None, "a file in data.source; none: its *-dev.conllu", on_resume="free"
+    )
+    test: str | None = setting(
+        None, "a file in data.source; none: its *-test.conllu", on_resume="free"
+    )
+    hold_out: float | None = setting(
+        None, "validate on this share of the training sentences, not on a file", _SHARE
+    )
+    words: bool = setting(True, "learn an embedding for each training word")
+    encoder: str | None = setting(
+        None,
+        "an encoder's run folder, a model folder or a hub name",
+        on_resume="free",
+        is_path=True,
+    )
+    piece: str = setting("first", "the piece whose vector is a word's", ("first", "last"))
+    fine_tune: bool = setting(False, "train the encoder too")
+    encoder_rate: float = setting(5e-5, "the peak rate of a fine-tuned encoder", POSITIVE)
+
+
+@dataclass(kw_only=True)
+class EvalConfig(Section):
+    """How held-out text is read."""
+
+    buckets: int | tuple[int, ...] = setting(
+        5, "a number of buckets, or the training counts at their edges", BUCKETS
+    )
+    streams: int = setting(16, "contiguous parts that are read side by side", POSITIVE)
+
+
+@dataclass(kw_only=True)
+class Config(Section):
+    """Everything that decides a run. `pdlm.load_config` gives a tuned one to start from."""
+
+    data: DataConfig = section(DataConfig)
+    model: ModelConfig = section(ModelConfig)
+    loss: LossConfig = section(LossConfig)
+    optimizer: OptimizerConfig = section(OptimizerConfig)
+    eval: EvalConfig = section(EvalConfig)
+    vectors: VectorsConfig = section(VectorsConfig, is_optional=True)
+    characters: CharactersConfig = section(CharactersConfig, is_optional=True)
+    bert: BertConfig = section(BertConfig, is_optional=True)
+    tagger: TaggerConfig = section(TaggerConfig, is_optional=True)
+    monitor: str = setting(
+        "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
+    )
+    epochs: int = setting(
+        1, "passes over the training text", POSITIVE, on_resume="grow", is_compiled=False
+    )
+    max_steps: int | None = setting(
+        None, "stop after this many steps", POSITIVE, on_resume="grow", is_compiled=False
+    )
+    batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE)
+    window: int = setting(
+        35, "tokens of a sequence in a step; for lbl and vectors, words of context", POSITIVE
+    )
+    random_windows: bool = setting(False, "draw each window's length, and scale the rate with it")
+    seed: int = setting(
+        0, "decides the initial weights, windows, masks and samples", SEED, is_compiled=False
+    )
+    dtype: str = setting("float32", "precision of matrix products", ("float32", "bfloat16", "auto"))
+    checkpoint_minutes: float = setting(
+        15.0, "time between checkpoints within an epoch", POSITIVE, on_resume="free"
+    )

@@ -1,0 +1,84 @@
+"""ELMo and BERT behind one interface: words in, every layer's vectors out."""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from pdlm.config import Config
+from pdlm.data import Vocabulary
+from pdlm.models import Keys, Params
+from pdlm.runs import Progress, RunFolder
+from pdlm.system import files
+from pdlm.training import Commands, Figure, Kind
+
+
+class Network(abc.ABC):
+    """A trained encoder. `params` are laid out as in its run, less what only pre-training uses."""
+
+    limit: int  # of a passage's size
+    features: int
+
+    def __init__(self, config: Config, vocabulary: Vocabulary, params: dict[str, Any]) -> None:
+        self.config, self.vocabulary, self.params = config, vocabulary, params
+        self.layers = 1 + config.model.layers
+
+    @abc.abstractmethod
+    def cut(self, words: Sequence[str]) -> list[Any]:
+        """Each word as the units that the network reads. Their number is the word's size."""
+
+    @abc.abstractmethod
+    def inputs(self, passages: Sequence[Sequence[Any]], width: int, piece: str) -> Any:
+        """The arrays for a batch of cut words."""
+
+    @abc.abstractmethod
+    def apply(self, params: Any, inputs: Any, keys: Keys | None = None) -> Array:
+        """`[batch, 1 + width, layers, features]`: each passage's vector, then its words'."""
+
+    def _attachments(self) -> dict[str, bytes]:
+        return {}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Differs between networks that give different vectors."""
+        digest = hashlib.sha256(self.vocabulary.to_json())
+        for content in [*self._attachments().values(), *jax.tree.leaves(self.params)]:
+            digest.update(np.ascontiguousarray(content).data)
+        return digest.hexdigest()
+
+    def save(self, path: Path) -> None:
+        """Writes a run folder that has no more than `from_run` needs."""
+        with files.atomically(path) as scratch:
+            folder = RunFolder(scratch)
+            folder.start(self.config, {"checksum": self.fingerprint}, self.vocabulary)
+            for name, content in self._attachments().items():
+                files.write_bytes(scratch / name, content)
+            folder.checkpoints.save({"params": self.params}, Progress(), None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderKind(Kind):
+    """A kind that is pre-trained to give contextual vectors."""
+
+    commands = Commands("an encoder", "encoder train", "encoder encode", "elmo or bert")
+    figure = Figure("cross_entropy", float, can_calibrate=True)
+
+    network: Callable[[RunFolder, Config, Vocabulary, Params], Network]
+
+
+def from_run(path: Path) -> Network:
+    """Returns the best checkpoint of an encoder's run."""
+    folder = RunFolder(path)
+    config = folder.record().config
+    kind = EncoderKind.of(config, folder.path)
+    vocabulary, params = folder.vocabulary(), folder.checkpoints.best().kept_params
+    if "bias" in params.get("tables", {}):
+        folder.check_vocabulary(vocabulary, len(params["tables"]["bias"]))
+    return kind.network(folder, config, vocabulary, params)

@@ -1,0 +1,73 @@
+"""Pre-training BERT: masked pieces, and whether one segment follows another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from pdlm.config import Config
+from pdlm.encoders._pretraining import Outcomes, PretrainingTask
+from pdlm.encoders.bert.corpus import SubwordCorpus
+from pdlm.encoders.bert.masking import Examples, Masked
+from pdlm.models import SCALE, Heads, Keys, Params, Transformer
+from pdlm.training import Prediction, initial_tables
+
+
+class BertTask(PretrainingTask):
+    """The objective sees only the masked places. The next-sentence loss is the extra one."""
+
+    def __init__(self, config: Config, corpus: SubwordCorpus) -> None:
+        output = "words" if config.model.tied else "outputs"
+        super().__init__(config, corpus, output, corpus.vocabulary.counts.astype(float))
+        self._examples = {split: Examples(config, corpus, split) for split in corpus.splits}
+        self._transformer = Transformer(config.model, config.bert, config.dtype, config.window)
+        self._heads = Heads(config.model, config.bert, config.dtype)
+
+    def init(self, key: Array) -> Params:
+        table_key, transformer_key, heads_key = jax.random.split(key, 3)
+        names, bound = ["words", self.output[0]], SCALE * 3**0.5
+        tables = initial_tables(table_key, self._config.model, self._counts, names, bound)
+        example = self.examples("train", [0], 1, 0, 0)
+        vectors = tables["words"][example.pieces]
+        transformer = self._transformer.init(
+            transformer_key, vectors, example.segments, example.lengths
+        )
+        heads = self._heads.init(heads_key, vectors, example.places)
+        model = {"transformer": transformer["params"], "heads": heads["params"]}
+        return {"tables": tables, "model": model}
+
+    def chunks(self, split: str) -> int:
+        return len(self._examples[split])
+
+    def examples(
+        self, split: str, chunks: Sequence[int], rows: int, seed: int, epoch: int
+    ) -> Masked:
+        return self._examples[split].batch(chunks, rows, seed, epoch)
+
+    def targets(self, split: str, chunks: Sequence[int], examples: Any) -> np.ndarray:
+        return examples.targets
+
+    def rows(self, examples: Any) -> dict[str, Array]:
+        return {"words": examples.pieces}
+
+    def predict(
+        self, model: Any, vectors: dict[str, Array], examples: Any, keys: Keys | None
+    ) -> tuple[Prediction, Outcomes]:
+        inputs = (vectors["words"], examples.segments, examples.lengths, keys)
+        layers: Any = self._transformer.apply({"params": model["transformer"]}, *inputs)
+        heads: Any = self._heads.apply({"params": model["heads"]}, layers[-1], examples.places)
+        hidden, logits = heads
+        real = jnp.arange(examples.places.shape[1]) < examples.counts[:, None]
+        previous = jnp.take_along_axis(examples.pieces, jnp.maximum(examples.places - 1, 0), 1)
+        extra, outcomes = jnp.zeros(()), {}
+        if self._config.bert.next_sentence:
+            # The step divides by the masked pieces, so this makes it a mean over examples.
+            extra = optax.sigmoid_binary_cross_entropy(logits, examples.follows) @ examples.counts
+            is_right = (logits > 0) == (examples.follows > 0)
+            outcomes["next_sentence_accuracy"] = (is_right, examples.lengths > 0)
+        weights = real.astype(jnp.float32)
+        return Prediction(hidden, examples.targets, weights, previous, extra, ()), outcomes

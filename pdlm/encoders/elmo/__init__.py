@@ -1,0 +1,1 @@
+"""ELMo: its pre-training task, and its trained network."""

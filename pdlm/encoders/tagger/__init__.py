@@ -1,0 +1,1 @@
+"""The part-of-speech tagger that judges word representations."""

@@ -1,1 +1,0 @@
-"""Reading a model: perplexity, frequency buckets, scoring and generation."""

@@ -1,0 +1,73 @@
+"""Drawing text from a model."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import Array
+
+from pdlm.data import SpelledWindow, Window
+from pdlm.language.readout import Readout
+from pdlm.models import ModelState
+from pdlm.system import parallel
+from pdlm.training import Weights
+
+
+def truncated(
+    logits: np.ndarray, temperature: float, top_k: int | None, top_p: float
+) -> np.ndarray:
+    """The probabilities to draw from: temperature first, then top-k, then top-p."""
+    logits = logits.astype(float)
+    if temperature == 0:
+        top_k, temperature = 1, 1.0
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits.max()) / temperature)
+    if top_k is not None or top_p < 1:
+        order = np.argsort(-logits, kind="stable")
+        running = np.cumsum(weights[order[:top_k]])
+        weights[order[np.searchsorted(running, top_p * running[-1]) + 1 :]] = 0
+    return weights / weights.sum()
+
+
+class Generator:
+    """Reads one word at a time, and draws the next on the host."""
+
+    def __init__(self, readout: Readout) -> None:
+        self._readout = readout
+        self._advance = jax.jit(functools.partial(_advance, readout))
+
+    def __call__(
+        self,
+        weights: Weights,
+        prompt: np.ndarray,
+        *,
+        calibrated: bool,
+        seed: int,
+        temperature: float,
+        top_k: int | None,
+        top_p: float,
+    ) -> Iterator[int]:
+        """The ids that follow `<eos>` and `prompt`, without end."""
+        state, rng = self._readout.network.initial_state(1), np.random.default_rng(seed)
+        word = self._readout.vocabulary.eos
+        for following in prompt.tolist():
+            _, state = self._advance(weights, self._window(word), state)
+            word = following
+        while True:
+            logits, state = self._advance(weights, self._window(word), state)
+            probabilities = truncated(np.asarray(logits[calibrated]), temperature, top_k, top_p)
+            word = int(rng.choice(len(probabilities), p=probabilities))
+            yield word
+
+    def _window(self, word: int) -> SpelledWindow:
+        window = Window(np.array([[word, 0]], np.int32), np.ones(1, np.int32))
+        return self._readout.network.lexicon.spelled(window)
+
+
+def _advance(
+    readout: Readout, weights: Weights, window: SpelledWindow, state: ModelState
+) -> tuple[tuple[Array, Array], ModelState]:
+    with parallel.true_float32():
+        hidden, state = readout.hidden(weights, window, state)
+        return readout.scorer.logits(weights, hidden[0, 0], window.words[0, 0]), state

@@ -1,0 +1,106 @@
+"""Making a kind out of a causal model, and the built-in language models."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from pdlm import registry
+from pdlm.config import Config, settings
+from pdlm.data import Corpus
+from pdlm.errors import PluginError, did_you_mean
+from pdlm.language.kind import LanguageKind
+from pdlm.language.log_bilinear import LogBilinearTask
+from pdlm.language.task import LanguageModelTask
+from pdlm.language.training import train
+from pdlm.losses import Estimator
+from pdlm.models import AWDLSTM, CausalModel, LogBilinear
+from pdlm.training import Kind, input_table, rows_for
+
+# The fields of `model` that pdlm itself reads, whatever the network.
+_SHARED = ("model.kind", "model.features", "model.tied", "model.vectors", "model.unigram_bias")
+
+
+def causal_kind(
+    name: str,
+    model: Callable[[Config], CausalModel],
+    *,
+    reads: Iterable[str] | None = None,
+    reads_spellings: bool = False,
+) -> Kind:
+    """Returns a kind of language model, for `pdlm.register`.
+
+    The kind then has every objective, training on several devices, resuming, sweeps, searches,
+    buckets, calibration, scoring and generation. `examples/own_model.py` makes one.
+
+    Args:
+        name: Its value of `model.kind`.
+        model: Builds the `CausalModel` from the run's `Config`. A Flax module whose one field is
+            the config will do.
+        reads: The fields that the model reads, such as "model.layers". A run then warns of any
+            other field of `model` that is set. By default it warns of none.
+        reads_spellings: Lets `characters.encoder` and `characters.affixes` append each word's
+            spelling to its vector, which is then wider than `model.features`.
+    """
+    kind = LanguageKind(
+        name,
+        model=model,
+        task=LanguageModelTask,
+        train=train,
+        initial_values=rows_for,
+        word_table=input_table,
+        sections=("characters",) if reads_spellings else (),
+        ignores=() if reads is None else _unread(name, [*reads]),
+        notes=_notes,
+    )
+    registry.require_arguments(kind, model, "config")
+    return kind
+
+
+def _unread(name: str, reads: list[str]) -> tuple[str, ...]:
+    """Returns the fields of `model` that neither pdlm nor the network reads."""
+    fields = [one.name for one in settings(Config())]
+    for field in reads:
+        if field not in fields:
+            hint = did_you_mean(field, fields, "Give a list of dotted names.")
+            raise PluginError(f"model.kind={name} reads {field!r}, which is no field. {hint}")
+    return tuple(f for f in fields if f.startswith("model.") and f not in (*_SHARED, *reads))
+
+
+def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
+    estimator, vocabulary = Estimator.named(config.loss.estimator), corpus.vocabulary
+    if not estimator.learns_distribution:
+        yield (
+            f"Warning: {estimator.name} gives no language model, so its perplexities mean "
+            "little. Try nce."
+        )
+    if config.model.learned_normalizer and estimator.normalizes:
+        yield (
+            f"Note: {estimator.name} normalises by itself, so model.learned_normalizer has no "
+            "effect."
+        )
+    trains_unk = vocabulary.counts[vocabulary.unk] or config.data.word_dropout
+    if corpus.unknown["valid"] and not trains_unk:
+        yield (
+            "Note: training never sees <unk>, so unknown words will score badly. Try "
+            "data.word_dropout=true."
+        )
+
+
+LSTM = causal_kind("lstm", lambda config: AWDLSTM(config.model, config.dtype), reads_spellings=True)
+
+_log_bilinear = causal_kind(
+    "lbl",
+    lambda config: LogBilinear(config.model, config.window, config.dtype),
+    reads=[
+        "model.input_dropout",
+        "model.output_dropout",
+        "model.activation_penalty",
+        "model.learned_normalizer",
+    ],
+)
+# It has a fixed context, so it trains on shuffled contexts and not on streams.
+LOG_BILINEAR = dataclasses.replace(
+    _log_bilinear,
+    task=LogBilinearTask,
+    ignores=(*_log_bilinear.ignores, "random_windows"),
+    learns_normalizer=True,
+)

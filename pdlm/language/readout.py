@@ -1,0 +1,113 @@
+"""The one per-token readout, which perplexity, buckets and scoring all use."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from pdlm.config import Config
+from pdlm.data import Lexicon, SpelledWindow, Stream, Vocabulary, cut_window
+from pdlm.language.kind import LanguageKind
+from pdlm.language.network import CausalNetwork
+from pdlm.language.scorer import Scorer, TokenScores
+from pdlm.models import ModelState
+from pdlm.system import parallel
+from pdlm.training import Weights, spelling_of
+
+_WINDOW = 32
+# A long text is read about this many tokens at a time, since each window lays out the weights anew.
+_LONG_WINDOW_TOKENS = 8192
+
+
+class Readout:
+    """Scores streams of words by the full softmax, sharded over the devices."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
+        self.config, self.vocabulary = config, vocabulary
+        lexicon = Lexicon(vocabulary, spelling_of(config))
+        self.network = CausalNetwork(LanguageKind.of(config), config, lexicon)
+        self.scorer = Scorer(config, "words" if config.model.tied else "outputs")
+        self._sharded, self._sharded_tempered = (
+            parallel.Sharded(functools.partial(self._read_window, read_block))
+            for read_block in (self.scorer.read, self.scorer.read_tempered)
+        )
+
+    def __call__(
+        self,
+        weights: Weights,
+        streams: Sequence[Stream],
+        temperature: float = 1.0,
+        on_tokens: Callable[[int], object] = lambda tokens: None,
+    ) -> list[TokenScores]:
+        """Reads up to `eval.streams` streams side by side, each from a fresh state."""
+        values = self._read(self._sharded, weights, streams, temperature, on_tokens)
+        return [TokenScores(*stream.T) for stream in values]
+
+    def tempered(
+        self, weights: Weights, streams: Sequence[Stream], temperatures: Sequence[float]
+    ) -> list[np.ndarray]:
+        """Each stream's raw log-probabilities, `[tokens, temperatures]`, in one pass."""
+        return self._read(self._sharded_tempered, weights, streams, temperatures, lambda _: None)
+
+    def _read(
+        self,
+        sharded: parallel.Sharded,
+        weights: Weights,
+        streams: Sequence[Stream],
+        temperature: float | Sequence[float],
+        on_tokens: Callable[[int], object],
+    ) -> list[np.ndarray]:
+        devices = parallel.device_count()
+        rows = -(-self.config.eval.streams // devices) * devices
+        padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
+        longest = max(len(stream.ids) for stream in streams)
+        weights, state, divisor = parallel.replicate(
+            (weights, self.network.initial_state(rows), np.asarray(temperature, np.float32))
+        )
+
+        def launch() -> Iterator[tuple[slice, Array, int]]:
+            nonlocal state
+            for start, length in _windows(longest, self.config.eval.streams):
+                window = self.network.lexicon.spelled(cut_window(padded, start, length, length))
+                state, part = sharded((weights, state, divisor), window)
+                yield slice(start, start + length), part, int(window.lengths.sum())
+
+        columns = len(divisor) if divisor.ndim else len(TokenScores._fields)
+        values = np.empty((rows, longest + _WINDOW, columns), np.float32)
+        for place, part, tokens in parallel.one_ahead(launch()):
+            values[:, place] = part
+            on_tokens(tokens)
+        return [values[row, : len(stream.ids)] for row, stream in enumerate(streams)]
+
+    def hidden(
+        self, weights: Weights, window: SpelledWindow, state: ModelState
+    ) -> tuple[Array, ModelState]:
+        """Returns the hidden vector before each of a window's targets, and the state after them."""
+        model, table = weights.params["model"], weights.params["tables"]["words"]
+        tokens = self.network.tokens(model, table[window.words[:, :-1]], window)
+        hidden, state, _ = self.network.apply(model, tokens, state)
+        return hidden, state
+
+    def _read_window(
+        self,
+        read_block: Callable[..., Array],
+        shared: tuple[Weights, ModelState, Array],
+        window: Any,
+    ) -> tuple[ModelState, Array]:
+        weights, state, temperature = shared
+        previous, targets = window.words[:, :-1], window.words[:, 1:]
+        hidden, state = self.hidden(weights, window, parallel.own_part(state))
+        values = self.scorer.in_blocks(read_block, weights, temperature, hidden, previous, targets)
+        return parallel.gather((state, values))
+
+
+def _windows(total: int, streams: int) -> list[tuple[int, int]]:
+    """The start and length of each window: long ones while they fit, then short ones."""
+    long = max(_LONG_WINDOW_TOKENS // streams // _WINDOW, 1) * _WINDOW
+    # A second length is a second compilation, which a short text would not repay.
+    tail = total - total % long if total >= 4 * long else 0
+    return [(start, long) for start in range(0, tail, long)] + [
+        (start, _WINDOW) for start in range(tail, total, _WINDOW)
+    ]

@@ -1,0 +1,111 @@
+"""The language-model task: any causal model, over contiguous streams."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pdlm.config import Config
+from pdlm.data import Corpus, SpelledWindow, batching
+from pdlm.errors import UserError
+from pdlm.language.perplexity import measure
+from pdlm.language.readout import Readout
+from pdlm.models import Keys, ModelState, Params
+from pdlm.noise import Noise
+from pdlm.training import Batch, Evaluation, Prediction, Weights, initial_tables, noise_for
+
+_FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
+
+
+def check_long_enough(config: Config, corpus: Corpus) -> None:
+    """Refuses a text that cannot give each sequence of a batch two tokens."""
+    tokens = len(corpus.splits["train"])
+    if tokens < 2 * config.batch_size:
+        raise UserError(
+            f"data.source={config.data.source} is too short: it has {tokens} training tokens, and "
+            f"batch_size={config.batch_size} needs {2 * config.batch_size}. Add text, or lower "
+            "batch_size."
+        )
+
+
+class LanguageModelTask:
+    """Predicts each word of a corpus from those before it. See `Task` for the methods."""
+
+    def __init__(self, config: Config, corpus: Corpus) -> None:
+        check_long_enough(config, corpus)
+        self._config, self._corpus, self._vocabulary = config, corpus, corpus.vocabulary
+        self._streams = batching.split_streams(
+            corpus.splits["train"], config.batch_size, self._vocabulary.eos
+        )
+        self._counts = self._vocabulary.expected_counts(config.data.word_dropout)
+        self._readout = Readout(config, self._vocabulary)
+        self._network = self._readout.network
+        self._network.lexicon.ids.encode(corpus.unknown_words)
+        self.output = (self._readout.scorer.output, "bias")
+        self.positions = None if config.random_windows else config.batch_size * config.window
+        self.row_rates: dict[str, np.ndarray] = {}
+        self.module_rates: dict[str, float] = {}
+
+    def init(self, key: Array) -> Params:
+        table_key, model_key = jax.random.split(key)
+        names = ["words", self.output[0]]
+        tables = initial_tables(table_key, self._config.model, self._counts, names)
+        return {"tables": tables, "model": self._network.init(model_key)}
+
+    def fresh_carry(self) -> ModelState:
+        return self._network.initial_state(self._config.batch_size)
+
+    def noise(self) -> Noise:
+        return noise_for(self._config.loss, self._corpus, self._counts)
+
+    def steps(self, seed: int, epoch: int) -> int:
+        return len(self._lengths(seed, epoch))
+
+    def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
+        config, lengths = self._config, self._lengths(seed, epoch).tolist()
+        shapes = (
+            batching.padded_lengths(config.window) if config.random_windows else (config.window,)
+        )
+        start = sum(lengths[:cursor])
+        for index, length in enumerate(lengths[cursor:], cursor):
+            padded = next(n for n in shapes if n >= length)
+            window = self._network.lexicon.spelled(
+                batching.cut_window(self._streams, start, length, padded)
+            )
+            self._drop_words(window.words, seed, epoch, index)
+            rate = length / config.window if config.random_windows else 1.0
+            yield Batch(window, np.full(config.batch_size, rate, np.float32))
+            start += length
+
+    def rows(self, examples: Any) -> dict[str, Array]:
+        return {"words": examples.words[:, :-1]}
+
+    def apply(
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: SpelledWindow,
+        carry: ModelState,
+        keys: Keys,
+    ) -> Prediction:
+        tokens = self._network.tokens(model, vectors["words"], examples, keys)
+        hidden, carry, penalty = self._network.apply(model, tokens, carry)
+        targets = jnp.asarray(examples.words[:, 1:])
+        weights = (jnp.arange(targets.shape[1]) < tokens.lengths[:, None]).astype(jnp.float32)
+        return Prediction(hidden, targets, weights, tokens.ids, penalty, carry)
+
+    def evaluate(self, weights: Weights, split: str) -> Evaluation:
+        result = measure(self._readout, weights, self._corpus.splits[split], split)
+        return Evaluation(result, {name: result[name] for name in _FOLLOWED})
+
+    def _drop_words(self, words: np.ndarray, *place: int) -> None:
+        """Applies word dropout in place, if it is on."""
+        if self._config.data.word_dropout:
+            self._vocabulary.drop(words, *place)
+
+    def _lengths(self, seed: int, epoch: int) -> np.ndarray:
+        rng = np.random.default_rng([seed, epoch]) if self._config.random_windows else None
+        return batching.window_lengths(len(self._streams[0].ids), self._config.window, rng)

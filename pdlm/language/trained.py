@@ -1,0 +1,250 @@
+"""A trained language model, opened from its run folder."""
+
+import copy
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from pdlm.config import NOT_NEGATIVE, POSITIVE, SEED, Config, Rule, find, require
+from pdlm.data import Ids, Line, Stream, TextReader, Tokenizer, WordTokenizer
+from pdlm.data import text as reader
+from pdlm.errors import UserError, did_you_mean
+from pdlm.language.generation import Generator
+from pdlm.language.kind import LanguageKind
+from pdlm.language.perplexity import measure, measure_tempered
+from pdlm.language.readout import Readout
+from pdlm.runs import RunFolder
+from pdlm.system import parallel
+from pdlm.training import Result, Weights, corpus_for
+
+PathLike = str | os.PathLike[str]
+
+# Lines are sorted by length within groups of this many, to spare padding.
+_SORTED_LINES = 1024
+
+
+class LanguageModel:
+    """The best checkpoint of a run; `pdlm.load` makes one.
+
+    All text is read with the options that the run was trained with. Only `evaluate` of
+    a split needs anything but the run folder.
+    """
+
+    def __init__(self, workdir: PathLike) -> None:
+        folder = RunFolder(workdir)
+        self._record = folder.record()
+        config = self._record.config
+        LanguageKind.of(config, folder.path)
+        parallel.device_count()
+        best = folder.checkpoints.best()
+        self._step, self._weights = best.progress.step, parallel.replicate(Weights.of(best))
+        self._vocabulary = folder.vocabulary()
+        folder.check_vocabulary(self._vocabulary, len(self._weights.params["tables"]["bias"]))
+        self._readout = Readout(config, self._vocabulary)
+        self._generator = Generator(self._readout)
+        network = self._readout.network
+        with jax.enable_x64(False):  # as in training
+            shapes = jax.eval_shape(lambda: network.init(jax.random.key(0)))
+        best.require_shapes({"params": {"model": shapes}})
+        self._tokenizer: TextReader = WordTokenizer(network.lexicon, config.data)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Turns text into the model's ids, and back."""
+        return self._tokenizer
+
+    @property
+    def config(self) -> Config:
+        """A copy of the run's config."""
+        return copy.deepcopy(self._record.config)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """The vocabulary, by id: most frequent first."""
+        return self._vocabulary.words
+
+    @property
+    def embeddings(self) -> np.ndarray:
+        """The input word table, `[vocabulary, features]`, in the order of `words`."""
+        return np.array(self._weights.params["tables"]["words"])
+
+    def evaluate(
+        self,
+        *,
+        split: str | None = None,
+        text: PathLike | None = None,
+        temperature: float = 1.0,
+        buckets: int | Sequence[int] | str | None = None,
+        encoding: str | None = None,
+    ) -> Result:
+        """Perplexities and buckets, as one entry of `results.json`.
+
+        Args:
+            split: "valid" (the default) or "test", from the run's corpus.
+            text: The path of a file to read in place of a split; "-" is standard input.
+            temperature: Divides the raw and the calibrated scores.
+            buckets: In place of the run's `eval.buckets`.
+            encoding: That of `text`, if it differs from the run's `data.encoding`.
+        """
+        require("temperature", temperature, POSITIVE)
+        config = self.config
+        if buckets is not None:
+            find(config, "eval.buckets").assign(buckets)
+        if text is None:
+            name = split or "valid"
+            ids = self._split(name)
+        elif split is not None:
+            raise UserError(f"Both split={split} and text={text} were given. Choose one.")
+        else:
+            name, ids = "text", self._tokenizer.read_file(text, encoding)
+            if not len(ids):
+                raise UserError(f"text={text} is empty. Give a file with some words.")
+        result = measure(self._readout, self._weights, ids, name, temperature, config.eval.buckets)
+        return result | {"step": self._step}
+
+    def temperature_curve(self, temperatures: Sequence[float]) -> list[Result]:
+        """`evaluate` on validation at several temperatures, in one pass and raw only.
+
+        Returns:
+            For each, its `temperature`, `perplexity`, `buckets`, `unknown` and `step`.
+        """
+        for temperature in temperatures:
+            require("temperature", temperature, POSITIVE)
+        curve = measure_tempered(self._readout, self._weights, self._split("valid"), temperatures)
+        return [result | {"step": self._step} for result in curve]
+
+    def score(
+        self, lines: str | Iterable[str], *, per_token: bool = False, calibrated: bool = True
+    ) -> list[Result]:
+        """The log-probability of each line, read from a fresh state after `<eos>`.
+
+        Args:
+            lines: The lines, or one string that holds them.
+            per_token: Adds `words` (as written), `log_probs` and `unknown`, a value a token.
+            calibrated: False gives the raw distribution.
+
+        Returns:
+            For each line, `log_prob` (natural, `<eos>` included) and `tokens`.
+        """
+        if isinstance(lines, str):
+            lines = reader.split_lines(lines)
+        return list(self._score(self._tokenizer.read_lines(lines, "lines"), per_token, calibrated))
+
+    def score_file(
+        self,
+        text: PathLike,
+        *,
+        per_token: bool = False,
+        calibrated: bool = True,
+        encoding: str | None = None,
+    ) -> Iterator[Result]:
+        """`score` for a file of any size, a line at a time; "-" is standard input."""
+        return self._score(self._tokenizer.read_file_lines(text, encoding), per_token, calibrated)
+
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        tokens: int = 50,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        calibrated: bool = True,
+    ) -> list[str]:
+        """The words that the model draws after `prompt`; `<eos>` ends a line.
+
+        Args:
+            prompt: The start of a line.
+            tokens: How many to draw.
+            temperature: Divides the scores; 0 always takes the likeliest word.
+            top_k: Draw from the k likeliest words only.
+            top_p: Then from the fewest of those whose probability reaches this.
+            seed: The same seed gives the same words.
+            calibrated: False draws from the raw distribution.
+        """
+        require("tokens", tokens, POSITIVE)
+        require("temperature", temperature, NOT_NEGATIVE)
+        require("top_k", 1 if top_k is None else top_k, POSITIVE)
+        require("top_p", top_p, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1"))
+        require("seed", seed, SEED)
+        (line,) = self._tokenizer.read_lines([prompt], "prompt")
+        drawn = self._generator(
+            self._weights,
+            line.ids[:-1],  # The line goes on, so it has no <eos>.
+            calibrated=calibrated,
+            seed=seed,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+        )
+        return [self.words[word] for word in itertools.islice(drawn, tokens)]
+
+    def _split(self, split: str) -> Ids:
+        if split not in ("valid", "test"):
+            raise UserError(
+                f"split={split!r} is not known. {did_you_mean(split, ('valid', 'test'))}"
+            )
+        data, fix = (
+            self._record.config.data,
+            "To evaluate without the run's corpus, give a file with --text.",
+        )
+        try:
+            corpus = corpus_for(self._record.config)
+        except UserError as error:
+            raise UserError(f"{error} {fix}") from error
+        if corpus.checksum != self._record.corpus_checksum:
+            raise UserError(
+                f"The text of data.source={data.source} has changed since training. {fix}"
+            )
+        if not corpus.unknown_words:
+            return corpus.splits[split]
+        # Text that was read before may have given unknown words other ids.
+        word_ids = self._readout.network.lexicon.ids
+        return word_ids.encode([*self.words, *corpus.unknown_words])[corpus.splits[split]]
+
+    def _score(self, lines: Iterator[Line], per_token: bool, calibrated: bool) -> Iterator[Result]:
+        while group := list(itertools.islice(lines, _SORTED_LINES)):
+            log_probs = self._log_probs([line.ids for line in group], calibrated)
+            for line, values in zip(group, log_probs, strict=True):
+                row: Result = {"log_prob": float(values.sum(dtype=float)), "tokens": len(line.ids)}
+                if per_token:
+                    row["words"] = line.tokens
+                    row["log_probs"] = values.tolist()
+                    row["unknown"] = (line.ids >= len(self._vocabulary)).tolist()
+                yield row
+
+    def _log_probs(self, lines: Sequence[Ids], calibrated: bool) -> list[np.ndarray]:
+        order = sorted(range(len(lines)), key=lambda index: len(lines[index]))
+        width, found = self._record.config.eval.streams, {}
+        for start in range(0, len(order), width):
+            indices = order[start : start + width]
+            scored = self._readout(
+                self._weights, [Stream(self._vocabulary.eos, lines[i]) for i in indices]
+            )
+            for index, values in zip(indices, scored, strict=True):
+                found[index] = values.calibrated_log_prob if calibrated else values.log_prob
+        return [found[index] for index in range(len(lines))]
+
+
+def load(workdir: PathLike) -> LanguageModel:
+    """Opens the best checkpoint of a run, finished or not."""
+    return LanguageModel(workdir)
+
+
+def evaluate(
+    workdir: PathLike,
+    *,
+    split: str | None = None,
+    text: PathLike | None = None,
+    temperature: float = 1.0,
+    buckets: int | Sequence[int] | str | None = None,
+    encoding: str | None = None,
+) -> Result:
+    """What `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
+    return load(workdir).evaluate(
+        split=split, text=text, temperature=temperature, buckets=buckets, encoding=encoding
+    )

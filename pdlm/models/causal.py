@@ -1,0 +1,81 @@
+"""What a causal language model must do: turn tokens and a state into hidden vectors and a state."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
+from jax import Array
+
+from pdlm.models.dropout import drop
+from pdlm.models.keys import Keys
+
+Params: TypeAlias = dict[str, Any]  # nested dictionaries of arrays
+ModelState: TypeAlias = Any  # a pytree of arrays, each with the batch as its first axis
+
+
+class Tokens(NamedTuple):
+    """A window of each sequence in a batch, as a model reads it.
+
+    Attributes:
+        ids: The tokens, `[batch, time]`.
+        vectors: Their embeddings, `[batch, time, model.features]`. pdlm owns the table, so that
+            it can tie it to the output and update only the rows that were read.
+        lengths: The number of real tokens in each sequence, `[batch]`. The rest is padding.
+        keys: Random keys in training, and `None` in evaluation. `keys.sequences` has one key for
+            each sequence, and `keys.shared` is one key for the whole batch. Neither depends on
+            the number of devices.
+    """
+
+    ids: Array
+    vectors: Array
+    lengths: Array
+    keys: Keys | None = None
+
+    def dropout(self, x: Array, rate: float, name: str) -> Array:
+        """Returns `x`, of shape `[batch, ...]`, with dropout in training and as it is otherwise.
+
+        Args:
+            x: What to drop entries of. Those that are kept are divided by 1 - `rate`.
+            rate: The share of entries to drop.
+            name: Tells this mask from the model's other masks.
+        """
+        if self.keys is None:
+            return x
+
+        def drop_one(key: Array, sequence: Array) -> Array:
+            return drop(jax.random.fold_in(key, zlib.crc32(name.encode())), sequence, rate)
+
+        return jax.vmap(drop_one)(self.keys.sequences, x)
+
+
+class ModelOutput(NamedTuple):
+    """What a causal model makes of a window. A plain pair of the first two will do."""
+
+    hidden: Array  # [batch, time, features]
+    state: ModelState
+    penalty: Array | float = 0.0  # summed over tokens, so that it averages as the loss does
+
+
+class CausalModel(Protocol):
+    """A model that reads from left to right, and returns one hidden vector for each token.
+
+    It holds no word table and no loss. A Flax module meets this protocol if it has
+    `initial_state` and `__call__(tokens, state)`, since Flax supplies `init` and `apply`.
+    Register it with `pdlm.causal_kind`, and test it with `pdlm.testing.check_model`.
+    """
+
+    def initial_state(self, batch: int) -> ModelState:
+        """Returns the state before any token: arrays whose first axis is `batch`, or `()`."""
+
+    def init(self, key: Array, tokens: Tokens, state: ModelState, /) -> Mapping[str, Any]:
+        """Returns the initial variables, `{"params": nested dictionaries of arrays}`."""
+
+    def apply(self, variables: Mapping[str, Any], tokens: Tokens, state: ModelState, /) -> Any:
+        """Returns `(hidden, state)`.
+
+        `hidden` is `[batch, time, model.features]`, and `hidden[:, t]` predicts the token after
+        token t. `state` is the state after each sequence's last real token, in the shapes of the
+        state that was given. An optional third value is a penalty, summed over tokens, which
+        training adds to the loss.
+        """

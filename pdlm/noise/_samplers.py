@@ -1,0 +1,186 @@
+"""The `Noise` sampler, and the functions that build one."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpy.typing import ArrayLike as HostArrayLike
+from numpy.typing import NDArray
+
+from pdlm.noise._tables import alias_tables, neighbours
+
+
+class _Bigrams(NamedTuple):
+    """The words seen after each word, as the rows of a sparse matrix."""
+
+    offsets: Array  # [vocabulary + 1] where each row starts
+    share: Array  # [vocabulary] the mass that a row holds; the unigram has the rest
+    words: Array  # [pairs] ascending within a row
+    mass: Array  # [pairs] sums to `share` over a row
+    threshold: Array  # [pairs]
+    alias: Array  # [pairs]
+
+
+class Noise(NamedTuple):
+    """A distribution over word ids. Its methods are public; its fields are not."""
+
+    log_q: Array
+    threshold: Array
+    alias: Array
+    bigrams: _Bigrams | None = None
+
+    def sample(
+        self, key: Array, shape: tuple[int, ...], previous: ArrayLike | None = None
+    ) -> Array:
+        """Draws word ids, with replacement.
+
+        Args:
+            key: A PRNG key.
+            shape: `(k,)` for samples that a batch shares; `(..., k)` for samples per token.
+            previous: For bigram noise, the word before; broadcasts to `shape`.
+        """
+        keys = jax.random.split(key, 5)
+        words = _draw(keys[:2], shape, 0, len(self.log_q), self.threshold, self.alias)
+        if (pairs := self.bigrams) is None:
+            return words
+        previous = jnp.broadcast_to(_required(previous), shape)
+        start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
+        seen = pairs.words[_draw(keys[2:4], shape, start, stop, pairs.threshold, pairs.alias)]
+        return jnp.where(jax.random.uniform(keys[4], shape) < pairs.share[previous], seen, words)
+
+    def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
+        """The log-probability of each word; for bigram noise, after the `previous` one."""
+        if (pairs := self.bigrams) is None:
+            return self.log_q[jnp.asarray(words)]
+        words, previous = jnp.broadcast_arrays(words, _required(previous))
+        start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
+
+        def narrow(step: int, place: Array) -> Array:
+            probe = place + (1 << (steps - 1 - step))
+            return jnp.where((probe < stop) & (pairs.words[probe] <= words), probe, place)
+
+        steps = len(self.log_q).bit_length()
+        place = jax.lax.fori_loop(0, steps, narrow, start)
+        seen = jnp.where((place < stop) & (pairs.words[place] == words), pairs.mass[place], 0)
+        return jnp.log(seen + (1 - pairs.share[previous]) * jnp.exp(self.log_q[words]))
+
+    def log_probs(self, previous: ArrayLike | None = None) -> Array:
+        """Every word's log-probability, the `log_q` that `calibrate_logits` takes.
+
+        The shape is `[vocabulary]`; for bigram noise, `previous.shape + [vocabulary]`.
+        """
+        if (pairs := self.bigrams) is None:
+            return self.log_q
+
+        @functools.partial(jnp.vectorize, signature="()->(v)")
+        def row(word: Array) -> Array:
+            places = pairs.offsets[word] + jnp.arange(min(len(self.log_q), len(pairs.words)))
+            seen = jnp.where(places < pairs.offsets[word + 1], pairs.mass[places], 0)
+            backoff = (1 - pairs.share[word]) * jnp.exp(self.log_q)
+            return jnp.log(backoff.at[pairs.words[places]].add(seen))
+
+        return row(_required(previous))
+
+
+def _required(previous: ArrayLike | None) -> Array:
+    if previous is None:
+        raise ValueError("bigram noise depends on the word before: pass `previous`")
+    return jnp.asarray(previous)
+
+
+def _draw(
+    keys: Array,
+    shape: tuple[int, ...],
+    start: ArrayLike,
+    stop: ArrayLike,
+    threshold: Array,
+    alias: Array,
+) -> Array:
+    """Walker's method: pick a cell evenly, then keep it or take its alias."""
+    cell_key, coin_key = keys
+    cell = jax.random.randint(cell_key, shape, start, stop, jnp.int32)
+    return jnp.where(jax.random.uniform(coin_key, shape) < threshold[cell], cell, alias[cell])
+
+
+def _non_negative(values: HostArrayLike, name: str) -> NDArray[np.float64]:
+    array = np.asarray(values, np.float64)
+    if array.ndim != 1 or not array.size or not np.isfinite(array).all() or array.min() < 0:
+        raise ValueError(f"{name} must be one finite number, 0 or more, for each word")
+    return array
+
+
+def from_weights(weights: HostArrayLike) -> Noise:
+    """Noise proportional to `weights`. A word of weight 0 is never drawn."""
+    values = _non_negative(weights, "weights")
+    if not values.any():
+        raise ValueError("weights are all 0: at least one word must be possible")
+    values = values / values.max()
+    q = values / values.sum()
+    units = np.ceil(q * (2**61 // len(q))).astype(np.int64)
+    threshold, alias = alias_tables(units, np.array([0, len(q)]))
+    with np.errstate(divide="ignore"):
+        return Noise(jnp.asarray(np.log(q)), jnp.asarray(threshold), jnp.asarray(alias))
+
+
+def unigram(counts: HostArrayLike, *, distortion: float = 1.0) -> Noise:
+    """Noise proportional to training counts, floored at 1, to the power `distortion`.
+
+    The floor keeps the loss of a word that training never saw finite.
+    """
+    log_weights = distortion * np.log(np.maximum(_non_negative(counts, "counts"), 1))
+    return from_weights(np.exp(log_weights - log_weights.max()))
+
+
+def uniform(size: int) -> Noise:
+    """Every one of `size` words equally."""
+    return from_weights(np.ones(size))
+
+
+def log_uniform(size: int) -> Noise:
+    """Zipf-like noise, q(i) = log((i+2)/(i+1)) / log(size+1), for ids sorted by frequency."""
+    return from_weights(np.log1p(1 / np.arange(1, size + 1)))
+
+
+def bigram(
+    tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs: int = 2**22
+) -> Noise:
+    """Noise that depends on the word before: `weight` × bigram + (1 - `weight`) × `base`.
+
+    Args:
+        tokens: The training text, as ids.
+        base: The distribution to interpolate with, usually `unigram`.
+        weight: The bigram's share, at least 0 and below 1.
+        max_pairs: Bounds time and memory. Of a longer text, this many pairs are counted, in
+            evenly spaced stretches.
+    """
+    ids, size = np.asarray(tokens), len(base.log_q)
+    if not 0 <= weight < 1:
+        raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or min(len(ids) - 1, max_pairs) < 1:
+        raise ValueError("tokens must be a sequence of two or more ids, and max_pairs above 0")
+    first, second = seen = neighbours(ids, max_pairs)
+    if seen.min() < 0 or seen.max() >= size:
+        raise ValueError(f"tokens must be ids from 0 to {size - 1}, as in `base`")
+    pairs, counts = np.unique(first * size + second, return_counts=True)
+    previous, words = np.divmod(pairs, size)
+    offsets = np.searchsorted(previous, np.arange(size + 1))
+    mass = weight * counts / np.bincount(first)[previous]
+    rows = (
+        offsets.astype(np.int32),
+        np.bincount(previous, mass, size),
+        words.astype(np.int32),
+        mass,
+        *alias_tables(counts, offsets),
+    )
+    return base._replace(bigrams=_Bigrams(*map(jnp.asarray, rows)))
+
+
+def restore_noise(arrays: Mapping[str, Any]) -> Noise:
+    """Returns the noise whose tables a checkpoint holds, by field name."""
+    bigrams = _Bigrams(**arrays["bigrams"]) if "bigrams" in arrays else None
+    return Noise(arrays["log_q"], arrays["threshold"], arrays["alias"], bigrams)

@@ -1,0 +1,6 @@
+"""A family, an estimator and a noise distribution, as one loss of hidden vectors."""
+
+from pdlm.objective.configured import build_noise, describe_objective, family_label, is_kl
+from pdlm.objective.objective import Objective, scores
+
+__all__ = ["Objective", "build_noise", "describe_objective", "family_label", "is_kl", "scores"]

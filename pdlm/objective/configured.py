@@ -1,0 +1,37 @@
+"""What follows from a config's `loss` section: its noise, whether it is kl, and its label."""
+
+import numpy as np
+
+from pdlm.config import LossConfig
+from pdlm.losses import Estimator, Family
+from pdlm.noise import Noise, NoiseKind, unigram
+
+
+def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noise:
+    """Returns the configured noise, from the training text and its words' counts."""
+    kind = NoiseKind.named(loss.noise)
+    if kind.uses_previous and not Estimator.named(loss.estimator).samples:
+        return unigram(counts, distortion=loss.distortion)  # Nothing would read the larger tables.
+    return kind(counts, tokens, loss.distortion)
+
+
+def is_kl(loss: LossConfig) -> bool:
+    """Returns whether the objective is kl, under that name or as a family's limit at power 1."""
+    family = Family.named(loss.divergence)
+    # A binary loss of a family's own, such as gamma's, has a limit of its own.
+    has_own_limit = family.binary_loss is not None and Estimator.named(loss.estimator).is_binary
+    is_at_one = loss.power == 1 or not family.has_power
+    return family.is_kl_at_one and is_at_one and not has_own_limit
+
+
+def family_label(divergence: str, power: float, separator: str = " ") -> str:
+    """Returns a family with its power, if it has one: "kl" or "gamma 1.5"."""
+    return f"{divergence}{separator}{power:g}" if Family.named(divergence).has_power else divergence
+
+
+def describe_objective(loss: LossConfig) -> str:
+    """Returns the objective in a few words, such as "gamma 1.5, nce, 512 unigram samples"."""
+    parts = [family_label(loss.divergence, loss.power), loss.estimator]
+    if Estimator.named(loss.estimator).samples:
+        parts.append(f"{loss.samples} {loss.noise} samples")
+    return ", ".join(parts)

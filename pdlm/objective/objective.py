@@ -1,0 +1,210 @@
+"""A divergence, an estimator and a noise distribution, as a loss of hidden vectors."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdlm import losses
+from pdlm.config import LossConfig
+from pdlm.losses import Estimator, Family
+from pdlm.models import Keys, matmul
+from pdlm.noise import Noise, NoiseKind
+from pdlm.objective import spans
+
+# Gathering a value costs about as much as this many columns of a matrix product.
+_GATHER_COST = 4
+# A logit whose decision costs nothing, at any power.
+_CERTAIN = 1e9
+_POOL = 4  # hidden vectors with spans that pool their samples; it must divide their number
+
+
+class Candidates(NamedTuple):
+    """The table rows that a batch is scored against. Only `targets` is set for `exact`.
+
+    Where a hidden vector predicts a span of targets, `target_log_q`, `noise_log_q` and `kept`
+    have an axis for the span, and the others do not.
+    """
+
+    targets: Array  # [batch, ...]
+    samples: Any = None  # [k], or [batch, ..., k]
+    target_log_q: Any = None
+    noise_log_q: Any = None
+    kept: Any = None
+
+    def rows_of(self, table: Array) -> "Rows":
+        return Rows(table[self.targets], table[self.samples])
+
+
+class Rows(NamedTuple):
+    """What the candidates read of a table. A loss takes it in the table's place."""
+
+    targets: Array
+    samples: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What is static in an objective. The power and the noise tables are traced."""
+
+    family: Family
+    estimator: Estimator
+    samples: int
+    per_token: bool
+    mask_hits: bool
+    dtype: str
+    pool: int = 1
+
+    @classmethod
+    def from_config(cls, loss: LossConfig, dtype: str) -> "Objective":
+        estimator, noise = Estimator.named(loss.estimator), NoiseKind.named(loss.noise)
+        return cls(
+            Family.named(loss.divergence),
+            estimator,
+            loss.samples,
+            per_token=loss.per_token or noise.uses_previous,
+            mask_hits=loss.mask_hits or estimator.masks_hits,
+            dtype=dtype,
+            # Positions cannot pool their samples if each has another distribution.
+            pool=_POOL if loss.per_token and not noise.uses_previous else 1,
+        )
+
+    def draw(self, noise: Noise, keys: Keys, targets: Array, previous: Array) -> Candidates:
+        """The samples for a batch of targets. `previous` has a word for each hidden vector."""
+        if not self.estimator.samples:
+            return Candidates(targets)
+        if self.per_token:
+            shape = (*previous.shape[1:], self.samples)
+            samples = jax.vmap(noise.sample, (0, None, 0))(
+                keys.sequences, shape, previous[..., None]
+            )
+        else:
+            samples = noise.sample(keys.shared, (self.samples,))
+        each, against = targets, samples
+        if targets.shape != previous.shape:
+            each = jnp.stack(spans.runs(targets, previous.shape[1]), -1)
+            previous = previous[..., None]
+            if self.per_token:
+                against = spans.dealt(spans.pooled(samples, self.pool), each.shape[-1])
+        return Candidates(
+            targets,
+            samples,
+            target_log_q=noise.log_prob(each, previous),
+            noise_log_q=noise.log_prob(against, previous[..., None]),
+            kept=against != each[..., None] if self.mask_hits else None,
+        )
+
+    def loss(
+        self,
+        hidden: Array,
+        table: Any,
+        bias: Any,
+        candidates: Candidates,
+        weights: Array,
+        power: Array,
+        log_normalizer: Array | float = 0.0,
+    ) -> tuple[Array, Array]:
+        """The weighted sum of the tokens' losses, and the sum of their weights."""
+        hidden, count = hidden.astype(self.dtype), weights.sum()
+        has_span = weights.ndim == hidden.ndim
+        if not self.estimator.samples:
+            targets = candidates.targets
+            if has_span:
+                targets = jnp.stack(spans.runs(targets, hidden.shape[1]), -1)
+                hidden = jnp.repeat(hidden[:, :, None], weights.shape[-1], 2)
+            mean = losses.fused_loss(
+                hidden,
+                table,
+                targets,
+                bias=bias,
+                weights=weights,
+                divergence=self.family,
+                power=power,
+            )
+            return mean * count, count
+
+        rows, biases = (x if isinstance(x, Rows) else candidates.rows_of(x) for x in (table, bias))
+        if has_span:
+            return self._over_spans(hidden, rows, biases, candidates, weights, power), count
+        log_z = jnp.asarray(log_normalizer)
+        target = jnp.sum(hidden.astype(rows.targets.dtype) * rows.targets, -1) + biases.targets
+        noise = _sample_scores(hidden, table, rows.samples, candidates.samples) + biases.samples
+        target, noise = target - log_z, noise - log_z[..., None]
+        return self._sampled(target, noise, candidates, weights, power), count
+
+    def _sampled(
+        self, target: Array, noise: Array, candidates: Candidates, weights: Array, power: Array
+    ) -> Array:
+        each = self.estimator(
+            target,
+            noise,
+            target_log_q=candidates.target_log_q,
+            noise_log_q=candidates.noise_log_q,
+            divergence=self.family,
+            power=power,
+            noise_where=candidates.kept,
+            where=weights != 0,
+        )
+        return jnp.sum(each * weights)
+
+    @property
+    def _is_separable(self) -> bool:
+        """Whether the loss is a sum over candidates, to which a certain one adds nothing."""
+        is_plain_sum = self.family.binary_loss is None and not self.family.guarded
+        return self.estimator.is_separable and is_plain_sum and not self.mask_hits
+
+    def _over_spans(
+        self,
+        hidden: Array,
+        rows: Rows,
+        biases: Rows,
+        candidates: Candidates,
+        weights: Array,
+        power: Array,
+    ) -> Array:
+        targets, samples = (x.astype(hidden.dtype) for x in rows)
+        every = jnp.einsum("btd,bld->btl", hidden, targets, preferred_element_type=jnp.float32)
+        target = spans.band(every + biases.targets[:, None])
+        if self.per_token:
+            sets = spans.pooled_scores(hidden, samples, self.pool)
+            sets += spans.pooled(biases.samples, self.pool)
+        else:
+            sets = (scores(hidden, samples) + biases.samples)[:, :, None]
+        if not self._is_separable:
+            noise = spans.dealt(sets, target.shape[-1])
+            return self._sampled(target, noise, candidates, weights, power)
+        # Each set's part of the sum is worked out just once.
+        never, surely = jnp.full((*target.shape, 1), -_CERTAIN), jnp.full(sets.shape[:3], _CERTAIN)
+        shares = spans.weights_of_sets(weights, self.pool)
+        of_targets = self._sampled(target, never, candidates, weights, power)
+        return of_targets + self._sampled(surely, sets, candidates, shares, power)
+
+    def calibrate(self, logits: Array, noise: Noise, previous: Array, power: Array) -> Array:
+        """The logits of the calibrated distribution, after the words `previous`."""
+        log_q = noise.log_probs(previous)
+        return losses.calibrate_logits(
+            logits, divergence=self.family, power=power, estimator=self.estimator, log_q=log_q
+        )
+
+    def exact_loss(self, logits: Array, targets: Array, power: Array) -> Array:
+        """Returns each token's loss over the full vocabulary, whatever the estimator."""
+        return losses.exact_loss(logits, targets, divergence=self.family, power=power)
+
+
+def scores(hidden: Array, rows: Array) -> Array:
+    """`hidden @ rows.T` in the precision of `hidden`."""
+    flat = matmul(hidden.dtype, hidden.reshape(-1, hidden.shape[-1]), rows, (1, 1))
+    return flat.reshape(*hidden.shape[:-1], len(rows))
+
+
+def _sample_scores(hidden: Array, table: Array | Rows, rows: Array, samples: Array) -> Array:
+    """The scores of `samples`, whose `rows` are computed only if they are used."""
+    if samples.ndim == 1:
+        return scores(hidden, rows)
+    if not isinstance(table, Rows) and len(table) * _GATHER_COST < math.prod(rows.shape[-2:]):
+        return jnp.take_along_axis(scores(hidden, table), samples, -1)
+    narrow = rows.astype(hidden.dtype)
+    return jnp.einsum("...d,...kd->...k", hidden, narrow, preferred_element_type=rows.dtype)

@@ -1,0 +1,42 @@
+"""The versions of the stored formats, and the steps that bring an older record up to date.
+
+A folder is never rewritten just to be read: its record is migrated in memory each time that it
+is opened. To change a format, append a migration to its `Format` below. That raises its version.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pdlm.errors import UserError
+
+Stored = dict[str, Any]  # the content of a `config.json` or a `study.json`
+
+
+class Format(NamedTuple):
+    """A stored format. Its first migration leads from version 1 to version 2, and so on."""
+
+    migrations: tuple[Callable[[Stored], Stored], ...]
+
+    @property
+    def version(self) -> int:
+        """The version that this release writes."""
+        return 1 + len(self.migrations)
+
+    def upgraded(self, stored: Stored, folder: Path) -> Stored:
+        """Returns a record of any earlier version in the form of this one."""
+        version = stored["format_version"]
+        if version > self.version:
+            raise UserError(
+                f"{folder} has format version {version}, and this pdlm reads up to "
+                f"{self.version}. Upgrade pdlm."
+            )
+        if version < 1:
+            raise ValueError(f"no format has version {version}")
+        for migrate in self.migrations[version - 1 :]:
+            stored = migrate(stored)
+        return stored | {"format_version": self.version}
+
+
+RUN_FORMAT = Format(migrations=())
+STUDY_FORMAT = Format(migrations=())

@@ -1,0 +1,5 @@
+"""The search for the best family and power, and its confirmation on fresh seeds."""
+
+from pdlm.study.search.run import search
+
+__all__ = ["search"]

@@ -1,0 +1,74 @@
+"""How the command has its programs compiled and kept.
+
+These settings hold for a whole process, so `pdlm.train` leaves them to its caller.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from pdlm.system import files
+
+_CACHE_BYTES = 2**31
+_NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
+
+
+def skip_kernel_search() -> None:
+    """Leaves a GPU's products to cuBLAS. Call it before the back end starts.
+
+    XLA would time many Triton kernels for each product, which makes compiling slow.
+    """
+    own = os.environ.get("XLA_FLAGS", "")
+    if importlib.util.find_spec("jax_plugins") and "xla_gpu_enable_triton_gemm" not in own:
+        os.environ["XLA_FLAGS"] = f"{_NO_TRITON} {own}".strip()
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    # A cluster's nodes share a home, and code compiled for one processor can crash another.
+    machine = hashlib.sha256(" ".join([platform.machine(), *processor_features()]).encode())
+    folder = files.cache_folder() / "compiled" / machine.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    if not os.access(folder, os.W_OK):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+    _drop_unreadable_entries(folder)
+
+
+def _drop_unreadable_entries(folder: Path) -> None:
+    """JAX only warns of a damaged entry and never replaces it, so act on that warning."""
+    unreadable, show = "Error reading persistent compilation cache", warnings.showwarning
+
+    def drop_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
+        if not (found := re.match(rf"{unreadable} entry for '(\w+)", str(message))):
+            return show(message, *details, **options)
+        with contextlib.suppress(OSError):
+            for entry in folder.glob(f"{found[1]}-*-cache"):  # The warning gives no key.
+                entry.unlink(missing_ok=True)
+
+    warnings.filterwarnings("always", unreadable)
+    warnings.showwarning = drop_or_show
+
+
+def processor_features() -> list[str]:
+    """The CPU's instruction sets, where the system lists them."""
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text(encoding="utf-8") if cpuinfo.exists() else ""
+    found = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
+    return found[1].split() if found else []

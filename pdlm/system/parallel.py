@@ -1,0 +1,202 @@
+"""Every `pmap`, collective and `jax.distributed` call.
+
+State is replicated and has no device axis; only batches are split. So the same
+arrays serve, and the same checkpoint loads, on any number of devices.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from pdlm.errors import HostLost, UserError
+from pdlm.system.compilation import processor_features
+
+_AXIS = "devices"
+_T = TypeVar("_T")
+
+
+def true_float32() -> contextlib.AbstractContextManager[None]:
+    """Keeps accelerators from rounding the float32 products of a block to fewer bits."""
+    return jax.default_matmul_precision("float32")
+
+
+class Sharded:
+    """`function(replicated, batch)` on every device, each with its part of the batch.
+
+    The result must be the same on all devices: end with `total` or `gather`.
+    """
+
+    def __init__(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> None:
+        def traced(replicated: Any, batch: Any) -> Any:
+            with true_float32():
+                return function(replicated, batch)
+
+        self._pmap = jax.pmap(
+            traced, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate else ()
+        )
+        self.programs: dict[tuple[Any, ...], Any] = {}
+        self.compile_seconds = 0.0
+
+    def __call__(self, replicated: Any, batch: Any) -> Any:
+        """Runs on a host batch whose leading axis is global and divides by the devices."""
+        self.compile(replicated, [batch])
+        return self._pmap(replicated, jax.tree.map(_local_shards, batch))  # It finds its program.
+
+    def compile(self, replicated: Any, batches: Iterable[Any]) -> None:
+        """Compiles for each new shape among `batches`, side by side."""
+        new = {key: batch for batch in batches if (key := shapes(batch)) not in self.programs}
+        if not new:
+            return
+        jax.block_until_ready(replicated)  # A step in flight is not compilation time.
+        start = time.perf_counter()
+        with ThreadPoolExecutor() as pool:
+            jobs = {
+                key: pool.submit(
+                    self._pmap.lower(replicated, jax.tree.map(_local_shards, batch)).compile
+                )
+                for key, batch in new.items()
+            }
+        self.programs |= {key: job.result() for key, job in jobs.items()}
+        self.compile_seconds += time.perf_counter() - start
+
+
+def shapes(batch: Any) -> tuple[Any, ...]:
+    """What tells batches that need different programs apart."""
+    return tuple(x.shape for x in jax.tree.leaves(batch))
+
+
+def one_ahead(results: Iterable[_T]) -> Iterator[_T]:
+    """Yields each result once the next is under way, so that devices never wait for the host."""
+    waiting: list[_T] = []
+    for result in results:
+        yield from waiting
+        waiting = [result]
+    yield from waiting
+
+
+def _local_shards(x: np.ndarray) -> np.ndarray:
+    local = jax.local_device_count()
+    return x.reshape(jax.process_count(), local, -1, *x.shape[1:])[jax.process_index()]
+
+
+def replicate(tree: Any) -> Any:
+    """A copy on every device, so that each call need not send one."""
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
+    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+
+def total(tree: Any) -> Any:
+    """The sum over devices."""
+    # On one device XLA would still copy every gradient.
+    return jax.lax.psum(tree, _AXIS) if jax.lax.axis_size(_AXIS) > 1 else tree
+
+
+def gather(tree: Any) -> Any:
+    """All devices' arrays, joined along their leading axis."""
+    return jax.lax.all_gather(tree, _AXIS, tiled=True) if jax.lax.axis_size(_AXIS) > 1 else tree
+
+
+def device_index() -> Array:
+    """Returns this device's number, within a `Sharded` function."""
+    return jax.lax.axis_index(_AXIS)
+
+
+def own_part(tree: Any) -> Any:
+    """This device's part of each leading axis: the inverse of `gather`."""
+    index, count = jax.lax.axis_index(_AXIS), jax.lax.axis_size(_AXIS)
+    return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:])[index], tree)
+
+
+def describe() -> str:
+    """The back end and the devices."""
+    count, hosts = device_count(), jax.process_count()
+    devices = f"{count} device{'s' * (count > 1)} ({jax.devices()[0].device_kind})"
+    return f"Back end {jax.default_backend()}, {devices}" + f" in {hosts} processes" * (hosts > 1)
+
+
+def device_count() -> int:
+    """The devices of all hosts."""
+    try:
+        return jax.device_count()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"JAX cannot start its back end: {error} Install pdlm[cuda] or pdlm[tpu], or set "
+            "JAX_PLATFORMS=cpu."
+        ) from error
+
+
+def native_dtype() -> str:
+    """bfloat16 where the hardware multiplies it natively, else float32."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        native = not {"amx_bf16", "avx512_bf16"}.isdisjoint(processor_features())
+    else:
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        native = device.platform == "tpu" or (major.isdigit() and int(major) >= 8)
+    return "bfloat16" if native else "float32"
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Joins the other hosts. What is `None` is read from Slurm or the TPU's environment."""
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside "
+            "Slurm or a TPU pod, give --coordinator=HOST:PORT, --processes and --process_id."
+        ) from error
+    if jax.default_backend() == "cpu":
+        # With JAX's persistent cache on, relaunched CPU processes hang in their first step.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Words the two failures of a device that are no bug: no memory, and a lost host."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if isinstance(error, MemoryError) or re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
+            raise UserError(
+                "Out of memory. Lower batch_size, window, loss.samples or the model's size."
+            ) from error
+        if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE", str(error)):
+            raise HostLost(
+                "Lost contact with another process. The checkpoints are whole: start all "
+                "processes again to continue."
+            ) from error
+        raise
+
+
+def is_primary() -> bool:
+    """Whether this is the one process that writes."""
+    return jax.process_index() == 0
+
+
+def on_any_host(flags: Sequence[bool]) -> list[bool]:
+    """Which flags some process has raised. All processes must call this together."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return np.any(multihost_utils.process_allgather(np.array(flags)), 0).tolist()
+
+
+def on_primary(action: Callable[[], object]) -> None:
+    """Runs `action` in the writing process; the others wait for it, and stop if it fails."""
+    try:
+        if is_primary():
+            action()
+    except UserError:
+        on_any_host([True])
+        raise
+    if on_any_host([False])[0]:
+        raise UserError("Process 0 stopped with an error. Its output gives the cause.")

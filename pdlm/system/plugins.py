@@ -1,0 +1,97 @@
+"""Importing a user's plug-in: a file or a module that calls `pdlm.register`.
+
+Only `--plugin` leads here. Nothing that a run folder holds is ever imported.
+"""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from pdlm import registry
+from pdlm.errors import UserError
+from pdlm.system.console import say
+
+_PDLM_FOLDER = str(Path(registry.__file__).parent)
+
+
+def load_plugins(plugins: Iterable[str]) -> None:
+    """Imports each file or module, unless it is imported already."""
+    for plugin in plugins:
+        path = Path(plugin).expanduser()
+        is_module = path.suffix != ".py" and all(part.isidentifier() for part in plugin.split("."))
+        if not is_module and not (path.suffix == ".py" and path.is_file()):
+            problem = "is no .py file" if path.exists() else "does not exist"
+            raise UserError(f"--plugin={plugin} {problem}. Give a .py file, or a module's name.")
+        before = len(registry.origins())
+        try:
+            is_new = _import_module(plugin) if is_module else _import_file(path.resolve())
+        except UserError as error:
+            raise UserError(f"In the plug-in {plugin}: {error}") from error
+        except (Exception, SystemExit) as error:  # It is the user's program: anything can go wrong.
+            raise UserError(_describe_failure(plugin, error)) from error
+        if is_new and len(registry.origins()) == before:
+            say(f"Note: the plug-in {plugin} registers nothing new. It must call pdlm.register.")
+
+
+def plugin_flags() -> list[str]:
+    """Returns the flags that give another process the parts which this one has imported."""
+    plugins = dict.fromkeys(origin.plugin for origin in registry.origins() if origin.plugin)
+    return [f"--plugin={plugin}" for plugin in plugins]
+
+
+def _import_module(name: str) -> bool:
+    """Imports a module that is installed or in the working directory. Returns whether it is new."""
+    _search_in(Path.cwd())
+    is_new = name not in sys.modules
+    importlib.import_module(name)
+    return is_new
+
+
+def _import_file(path: Path) -> bool:
+    """Imports a file, which can import the files beside it. Returns whether it is new."""
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
+    if any(
+        file and Path(file).name == path.name and Path(file).resolve() == path for file in files
+    ):
+        return False
+    _search_in(path.parent)
+    name = _module_name(path)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return True
+
+
+def _module_name(path: Path) -> str:
+    """Returns the file's own name, so that `import` finds it loaded, unless that name is taken."""
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        found = importlib.util.find_spec(path.stem)
+        if found and found.origin and Path(found.origin).resolve() == path:
+            return path.stem
+    return f"pdlm_plugin_{len(sys.modules)}"
+
+
+def _search_in(folder: Path) -> None:
+    # Last, so that a user's `random.py` hides no library.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _describe_failure(plugin: str, error: BaseException) -> str:
+    """Returns the cause, followed by the lines of the user's own code that led to it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((_PDLM_FOLDER, "<frozen", *importlib.__path__))
+    ]
+    cause = f"The plug-in {plugin} failed to import: {type(error).__name__}: {error}."
+    fix = "Install what is missing, or check the name." if isinstance(error, ImportError) else ""
+    return f"{cause} {fix or 'Mend the file.'}\n{''.join(traceback.format_list(frames))}".rstrip()

@@ -1,0 +1,158 @@
+"""The record that holds all that is known about a kind of model.
+
+Kinds that share their commands share a subclass of `Kind`, such as `LanguageKind`.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pdlm import registry
+from pdlm.config import CharactersConfig, Config, find
+from pdlm.data import Corpus, WordTable, load_corpus
+from pdlm.errors import UserError
+from pdlm.runs import RunFolder
+from pdlm.training.task import InitialValues, Result, Results, Task
+
+# These take the subclass of `Corpus` that their own kind reads.
+MakeTask = Callable[[Config, Any], Task]
+MakeInitialValues = Callable[[Config, Any], InitialValues | None]
+
+_OPTIONAL_SECTIONS = [
+    field.name for field in dataclasses.fields(Config) if field.metadata.get("is_optional")
+]
+
+
+class Commands(NamedTuple):
+    """The commands that go with some kinds, for sending a user to the right one."""
+
+    noun: str  # what they give, such as "a language model"
+    train: str
+    read: str
+    presets: str  # some examples
+
+
+class Figure(NamedTuple):
+    """The validation figure that picks among epochs and among runs."""
+
+    name: str  # its key in a result
+    to_loss: Callable[[float], float]  # gives a number of which less is better
+    can_calibrate: bool  # whether results hold it as `calibrated_NAME` too
+
+    def key(self, monitor: str) -> str:
+        """Returns its key in a result, under the config's `monitor`."""
+        is_calibrated = self.can_calibrate and monitor == "calibrated"
+        return f"calibrated_{self.name}" if is_calibrated else self.name
+
+
+def text_corpus(config: Config) -> Corpus:
+    """Returns the three splits of `data.source`, with spellings if the model reads them."""
+    return load_corpus(config.data, spelled=spelling_of(config) is not None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kind(registry.Part):
+    """A kind of model: what `model.kind` names. `pdlm.causal_kind` makes one.
+
+    Only its `name` is public.
+    """
+
+    field: ClassVar[str] = "model.kind"
+    commands: ClassVar[Commands]
+    figure: ClassVar[Figure | None]  # `None` if no text is held out
+
+    train: Callable[[Config, str | os.PathLike[str]], Results]
+    task: MakeTask | None  # `None` if it takes no steps
+    corpus: Callable[[Config], Corpus] = text_corpus
+    initial_values: MakeInitialValues = lambda config, corpus: None
+    # A run's static word vectors, up to a limit on their number.
+    word_table: Callable[[RunFolder, int | None], WordTable | None] = lambda folder, limit: None
+
+    sections: tuple[str, ...] = ()  # the config's optional sections that it reads
+    ignores: tuple[str, ...] = ()  # fields that it does not read, and whole sections, as "loss."
+    inputs: tuple[str, ...] = ("data.source",)  # the fields that its corpus's checksum covers
+    learns_normalizer: bool = False
+    check: Callable[[Config], None] = lambda config: None
+    check_source: Callable[[str], None] = lambda source: None  # runs only before training
+    notes: Callable[[Config, Corpus], Iterable[str]] = lambda config, corpus: ()
+
+    @classmethod
+    def of(cls, config: Config, workdir: object = None) -> Self:
+        """Returns a config's kind, which must be of this class. `workdir` is where it is stored."""
+        kind = Kind.named(config.model.kind)
+        if isinstance(kind, cls):
+            return kind
+        found, wanted = kind.commands, cls.commands
+        if workdir:
+            raise UserError(
+                f"{workdir} holds {found.noun} (model.kind={kind.name}), not {wanted.noun}. Give a "
+                f"folder of `pdlm {wanted.train}`, or read this one with `pdlm {found.read}`."
+            )
+        raise UserError(
+            f"model.kind={kind.name} gives {found.noun}, not {wanted.noun}. Use `pdlm "
+            f"{found.train}`, or a preset such as {wanted.presets}."
+        )
+
+    def reads(self, field: str) -> bool:
+        """Returns whether the field with that dotted name can have any effect on this kind."""
+        section = field.partition(".")[0]
+        if section in _OPTIONAL_SECTIONS and section not in self.sections:
+            return False
+        return field not in self.ignores and f"{section}." not in self.ignores
+
+    def check_config(self, config: Config) -> None:
+        """Refuses fields that this kind cannot work with."""
+        if config.model.learned_normalizer and not self.learns_normalizer:
+            raise UserError(
+                f"model.learned_normalizer=true needs model.kind=lbl, not {self.name}: only "
+                "short contexts recur. Use --config=lbl, or drop the field."
+            )
+        if config.optimizer.name == "asgd" and self.figure is None:
+            raise UserError(
+                f"optimizer.name=asgd needs validation, and model.kind={self.name} holds no "
+                "text out. Use optimizer.name=sgd or adamw."
+            )
+        self.check(config)
+
+    def describe_inputs(self, config: Config) -> str:
+        """Returns the fields that name its data, such as "data.source=ptb"."""
+        values = {name: find(config, name).value for name in self.inputs}
+        return " or ".join(f"{name}={value}" for name, value in values.items() if value)
+
+
+def spelling_of(config: Config) -> CharactersConfig | None:
+    """Returns the `characters` section, or `None` if the model reads no spellings."""
+    characters = config.characters
+    is_wanted = characters.encoder != "none" or characters.affixes > 0
+    return characters if is_wanted and "characters" in Kind.of(config).sections else None
+
+
+def corpus_for(config: Config) -> Corpus:
+    """Returns the corpus of a run of any kind."""
+    return Kind.of(config).corpus(config)
+
+
+def task_for(config: Config, corpus: Corpus) -> Task:
+    """Returns the task of a run of any kind that takes steps."""
+    kind = Kind.of(config)
+    if kind.task is None:
+        raise UserError(f"model.kind={kind.name} takes no steps, so its time is not estimated.")
+    return kind.task(config, corpus)
+
+
+def monitored_key(config: Config) -> str:
+    """Returns the key, in a result, of the figure that picks among epochs and among runs."""
+    return _figure_of(config).key(config.monitor)
+
+
+def monitored(config: Config, result: Result) -> float:
+    """Returns a result's monitored figure as a loss, so that lower is better."""
+    value = result[monitored_key(config)]
+    return float("inf") if value is None else _figure_of(config).to_loss(value)  # JSON has no inf.
+
+
+def _figure_of(config: Config) -> Figure:
+    figure = Kind.of(config).figure
+    assert figure, "only a run that holds text out has results to compare"
+    return figure

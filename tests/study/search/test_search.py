@@ -1,0 +1,174 @@
+"""The search, on made-up landscapes whose best point is known, and on a real model."""
+
+import json
+import math
+import types
+
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pdlm
+from pdlm.language import task as language_model
+from pdlm.study import temperature
+from pdlm.study.search.confirmation import confirm
+from pdlm.study.search.exploration import explore
+from pdlm.study.search.target import FAMILIES, Options, Target
+from pdlm.study.statistics import estimate
+from tests import support
+from tests.study import pretend
+
+PERPLEXITY, RAREST = Target("perplexity", None, math.inf), Target("perplexity", 1, 0.02)
+
+
+class Landscape:
+    """Trials whose loss above kl's is `loss(family, log power, seed)`, and less so early on."""
+
+    seed, steps, pauses = 0, 30, (10, 20)
+
+    def __init__(self, loss, shift=lambda family, x: 0):
+        self._loss, self._shift = loss, shift
+
+    def point(self, family, power, seed):
+        return types.SimpleNamespace(name=family, x=math.log(power), seed=seed)
+
+    def result(self, point, pause=None):
+        share = (pause or self.steps) / self.steps
+        loss = 0 if point.name == "kl" else self._loss(point.name, point.x, point.seed)
+        if math.isnan(loss):
+            return None
+        perplexity = math.exp(6 - share + point.seed + loss * (1 + share) / 2)
+        return pretend.result(perplexity, perplexity, self._shift(point.name, point.x))
+
+    def curve(self, point, result):
+        logs = np.log(temperature.TEMPERATURES)
+        tempered = [pretend.result(result["perplexity"] * math.exp(x**2), 1, x) for x in logs]
+        return [row | {"temperature": math.exp(x)} for row, x in zip(tempered, logs, strict=True)]
+
+
+def run(landscape, target=PERPLEXITY, **options):
+    trials = list(explore(landscape, target, Options(**options), []))
+    allowed = [
+        t for t in trials if t["status"] == "finished" and t["overall_minus_kl"] <= target.cap
+    ]
+    return trials, min(allowed, key=lambda trial: trial["minus_kl"])
+
+
+@given(
+    st.sampled_from(FAMILIES),
+    st.floats(0.15, 0.65),
+    st.sampled_from([-1, 1]),
+    st.floats(0.02, 0.08),
+    st.floats(-0.04, 0.04),
+)
+def test_it_comes_within_half_a_percent_in_ten_runs(best, distance, side, depth, slope):
+    def loss(family, x, seed):
+        if family == best:
+            return depth * ((x / (side * distance) - 1) ** 2 - 1)
+        return slope * x + 0.2 * x**2
+
+    trials, winner = run(Landscape(loss))
+    assert winner["minus_kl"] <= -depth + 0.005
+    assert sum(trial["steps"] for trial in trials) <= 10 * Landscape.steps
+
+
+def test_poor_trials_stop_early_and_diverged_ones_do_not_end_the_search():
+    landscape = Landscape(lambda family, x, seed: math.nan if family == "alpha" else abs(x))
+    trials, winner = run(landscape)
+    assert {(t["status"], t["steps"]) for t in trials[1:]} == {("diverged", 10), ("pruned", 10)}
+    outcome = confirm(landscape, PERPLEXITY, winner, 5)
+    assert outcome["verdict"] == "nothing_found" and "nothing to gain" in outcome["summary"]
+
+
+def test_it_keeps_to_the_families_and_powers_given():
+    trials, winner = run(Landscape(lambda f, x, s: -0.1 * x), families=["beta"], powers=[1.6, 2.5])
+    assert all(t["family"] == "beta" and 1.6 <= t["power"] <= 2.5 for t in trials[1:])
+    assert winner["power"] > 2.4
+
+
+@pytest.mark.parametrize(
+    ("gains", "verdict", "words"),
+    [
+        ([0.03, 0.031, 0.029, 0.03], "better", "-2.96% (95% interval -3.20% to -2.71%)"),
+        ([0.03, 0.02, -0.01, 0.005], "within_noise", "within the noise. Keep kl."),
+        ([0.03, -0.02, -0.021, -0.019], "worse", "worse than kl. Keep kl."),
+        ([0.03, 0.03, math.nan, 0.03], "diverged", "diverged on seed 2"),
+    ],
+)
+def test_the_verdict_comes_from_fresh_seeds_alone(gains, verdict, words):
+    landscape = Landscape(lambda family, x, seed: -gains[seed])
+    outcome = confirm(landscape, PERPLEXITY, {"family": "beta", "power": 1.2}, 3)
+    assert outcome["verdict"] == verdict and words in outcome["summary"]
+
+
+@pytest.mark.parametrize(("strength", "verdict"), [(0.8, "worse"), (1.5, "better")])
+def test_a_bucket_stays_under_the_cap_and_meets_a_temperature(strength, verdict):
+    # A temperature T moves the bucket by log T, at a cost of its square.
+    landscape = Landscape(
+        lambda family, x, seed: x**2 + 1e-4 * seed,
+        lambda family, x: strength * x * (family == "gamma"),
+    )
+    _, winner = run(landscape, RAREST)
+    assert winner["family"] == "gamma" and 1.11 < winner["power"] < math.exp(0.02**0.5)
+    outcome = confirm(landscape, RAREST, winner, 3)
+    assert outcome["confirmation"][0]["temperature"] == pytest.approx(math.exp(0.02**0.5), abs=1e-3)
+    assert (outcome["verdict"], outcome["temperature_verdict"]) == ("better", verdict)
+
+
+@given(st.lists(st.integers(-99, 99), min_size=2, max_size=9, unique=True))
+def test_intervals_are_scipys(values):
+    found, (low, high) = estimate(values), scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(
+        (low, high), abs=1e-6
+    )
+
+
+def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path, cli, monkeypatch):
+    splits, measure = [], language_model.measure
+
+    def spy(readout, weights, ids, name):
+        splits.append(name)
+        if len(splits) == 5:
+            raise KeyboardInterrupt
+        return measure(readout, weights, ids, name)
+
+    monkeypatch.setattr(language_model, "measure", spy)
+    fields = {"max_steps": 24}
+    flags = ["search", *support.train_flags(corpus, tmp_path, fields)[1:]]
+    options = ["--families=gamma", "--powers=1.05,1.5", "--bucket=-1", "--cap=1"]
+    assert cli(*flags, *options, "--budget=2", "--seeds=2")[0] == 130
+    status, out, _ = cli(*flags[:2])
+    assert status == 0 and "fresh seeds" in out and "best temperature" in out
+    assert set(splits) == {"valid"}
+    assert "bucket=0 (was -1)" in cli(*flags[:2], "--bucket=0", "--budget=3")[2]
+
+    before, found = len(splits), pdlm.search(None, tmp_path)
+    assert len(splits) == before and found["steps"] == 2 * 24
+    assert [pair["seed"] for pair in found["confirmation"]] == [1, 2]
+    run = tmp_path / "runs" / found["winner"]["name"]
+    assert [row["step"] for row in support.metrics(run)] == [8, 16, 24]
+    results = json.loads((run / "results.json").read_text())
+    assert list(results) == ["valid"]
+    assert results["valid"]["buckets"][-1]["cross_entropy"] == found["winner"]["value"]
+
+    monkeypatch.setattr("pdlm.study.report.figures.plots", lambda setting: [])
+    page = pdlm.report(tmp_path).read_text(encoding="utf-8")
+    assert "fresh seeds" in page and "Confirmation" in page and ">test<" not in page
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--budget=1", "2 runs or more"),
+        ("--seeds=1", "seeds=1"),
+        ("--families=gama", "Did you mean gamma?"),
+        ("--powers=2,1", "the lowest and the highest"),
+        ("--bucket=7", "Use one of 0, 1, 2, 3, 4"),
+        ("--cap=0.1", "Give --bucket too"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_folder(corpus, tmp_path, cli, flag, message):
+    status, _, err = cli("search", *support.train_flags(corpus, tmp_path / "search")[1:], flag)
+    assert status == 1 and message in err and not (tmp_path / "search").exists()

@@ -1,0 +1,225 @@
+"""Sweeps: resuming, sharing, failing and growing."""
+
+import collections
+import json
+import os
+import re
+import shutil
+import time
+
+import pytest
+
+import pdlm
+from pdlm.study import named
+from pdlm.study.folder import StudyFolder
+from pdlm.study.sweep import pool
+from tests import support
+from tests.conftest import GAMMA
+from tests.support import small_config
+
+POWERS = {"loss.divergence": ["beta"], "loss.power": [1, 1.1]}
+
+
+def sweep_flags(corpus, workdir, fields=None):
+    return ["sweep", *support.train_flags(corpus, workdir, fields)[1:]]
+
+
+@pytest.mark.device
+def test_a_killed_sweep_and_two_workers_run_every_point_once(corpus, trained, tmp_path):
+    grid = ["--grid=loss.power=1.2,1.3,1.5", "--grid=seed=0,1"]
+    flags = [*sweep_flags(corpus, tmp_path, GAMMA | {"epochs": 3}), *grid]
+    first = support.start(flags)
+    third = tmp_path / "runs" / "sampled_softmax-gamma-1.3,seed=0"
+    while not list(third.glob("checkpoints/step-*")) and first.poll() is None:
+        time.sleep(0.005)
+    first.kill()
+    log = first.communicate()[1]
+    finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/*/results.json")}
+    assert len(finished) == 2, log
+
+    out, _ = support.finish(support.start([*flags, "--workers=2", "--json"]))
+    runs = json.loads(out)
+    assert [run["status"] for run in runs] == ["finished"] * 6
+    assert all(path.stat().st_mtime_ns == then for path, then in finished.items())
+    logs = [path.read_text() for path in tmp_path.glob("logs/*")]
+    started = collections.Counter(re.findall(r"Run \d of 6: (\S+)", "".join([log, *logs])))
+    assert started == {run["name"]: 1 + (run["name"] == third.name) for run in runs}
+    assert "".join(logs).count("Resuming from step") == 1 and len(logs) == 2
+
+    # The step that a worker compiled for another power and seed gives what `train` gives.
+    support.assert_same(runs[4]["results"], support.results(trained))
+    assert runs[5]["results"] != runs[4]["results"]
+
+
+def test_runs_that_diverge_or_fail_are_recorded_and_the_rest_go_on(corpus, tmp_path, cli):
+    (tmp_path / "mine.py").write_text(
+        "def get_points(config):\n"
+        "    return [{'batch_size': 4000}, {'loss.power': 1e38}, {'loss.power': 1.5}]"
+    )
+    flags = sweep_flags(corpus, tmp_path / "sweep", GAMMA | {"epochs": 3, "max_steps": 8})
+    status, out, err = cli(*flags, f"--study={tmp_path / 'mine.py'}")
+    assert status == 1 and "1 failed, 1 diverged, 1 finished." in out
+    assert "batch_size=4000" in err.splitlines()[-1] and "--retry" in err.splitlines()[-1]
+
+    assert "Run " not in cli("sweep", flags[1])[2]
+    assert re.findall(r"Run (\d)", cli("sweep", flags[1], "--retry")[2]) == ["1"]
+
+
+def test_a_dry_run_estimates_and_stores_nothing(corpus, tmp_path, cli):
+    flags = [*sweep_flags(corpus, tmp_path / "sweep"), "--dry_run", "--rates=0.1"]
+    status, out, _ = cli(*flags, "--grid=epochs=1,100000", "--grid=seed=0,1")
+    assert status == 0 and not (tmp_path / "sweep").exists()
+    assert re.search(r"learning_rate=0.1,epochs=1,seed=0 +pending +\d+ s\n", out)
+    assert re.search(r"epochs=100000,seed=1 at the best rate +pending +[\d.]+ (min|h|days)\n", out)
+    assert re.search(r"4 of 4 runs to go: about [\d.]+ (min|h|days) for one worker", out)
+
+
+def test_a_sweep_grows_and_repeats_nothing(corpus, tmp_path, pretended):
+    pdlm.sweep(small_config(corpus), tmp_path, grid=POWERS)
+    runs = pdlm.sweep(None, tmp_path, grid={"seed": [0, 1]} | POWERS)
+    assert [(c.loss.divergence, c.seed) for c in pretended] == [
+        (family, seed) for seed in (0, 1) for family in ("kl", "beta")
+    ]
+    assert [run["results"]["valid"]["perplexity"] for run in runs] == pytest.approx(
+        [100, 110, 101, 111]
+    )
+
+
+def test_other_seeds_take_each_objectives_best_rate(corpus, tmp_path, pretended):
+    def ran():
+        found = [(c.loss.divergence, c.seed, c.optimizer.learning_rate) for c in pretended]
+        pretended.clear()
+        return found
+
+    grid = POWERS | {"seed": [3, 4]}
+    pdlm.sweep(small_config(corpus), tmp_path, grid=grid, rates=[9, 0.01])
+    assert ran() == [
+        *[("kl", 3, 9), ("kl", 3, 0.01), ("beta", 3, 9), ("beta", 3, 0.01)],
+        *[("kl", 4, 0.01), ("beta", 4, 0.01)],
+    ]
+    pdlm.sweep(None, tmp_path, grid=grid, rates=[9, 0.01, 0.02])
+    assert ran() == [("kl", 3, 0.02), ("beta", 3, 0.02), ("beta", 4, 0.02)]
+    assert len(pdlm.sweep(None, tmp_path)) == 9 and ran() == []
+
+
+def test_seeds_wait_for_failed_trials_to_be_retried(corpus, tmp_path, pretended, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("pdlm.kinds.train", lambda config, workdir: 1 / 0)
+        runs = pdlm.sweep(small_config(corpus), tmp_path, grid={"seed": [0, 1]}, rates=[9, 0.01])
+    assert [run["status"] for run in runs] == ["failed"] * 2
+    runs = pdlm.sweep(None, tmp_path, retry=True)
+    assert [run["status"] for run in runs] == ["diverged", "finished", "finished"]
+
+
+def test_fields_without_a_preset_apply_to_the_stored_config(corpus, tmp_path, pretended, cli):
+    pdlm.sweep(small_config(corpus), tmp_path, grid=POWERS)
+    assert cli("sweep", f"--workdir={tmp_path}", "--config.epochs=2")[0] == 0
+    assert (
+        "settings: epochs=3 (was 2)."
+        in cli("sweep", f"--workdir={tmp_path}", "--config.epochs=3")[2]
+    )
+
+
+def test_a_moved_corpus_is_accepted_and_a_changed_one_is_not(corpus, tmp_path, pretended):
+    pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid=POWERS)
+    moved = shutil.copytree(corpus, tmp_path / "moved")
+    assert len(pdlm.sweep(small_config(moved), tmp_path / "sweep")) == len(pretended) == 2
+    with pytest.raises(pdlm.UserError, match=r"epochs=5 \(was 2\)"):
+        pdlm.sweep(small_config(moved, {"epochs": 5}), tmp_path / "sweep")
+    (moved / "train.txt").write_text(support.toy_text(200, seed=9), encoding="utf-8")
+    with pytest.raises(pdlm.UserError, match=r"data\.source=.* is not what the sweep"):
+        pdlm.sweep(None, tmp_path / "sweep")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "--grid=FIELD=V1,V2 or --study"),
+        (["--grid=seed"], "write FIELD=V1,V2"),
+        (["--grid=loss.pwer=1,2"], "Did you mean loss.power?"),
+        (["--grid=loss.power=1,-1"], "loss.power=-1 is not valid"),
+        (["--grid=data.source=nowhere"], "data.source='nowhere' does not exist"),
+        (["--study=tabel2"], "Did you mean table2?"),
+        (["--study=missing.py"], "missing.py does not exist"),
+        (["--study=figure1", "--workers=0"], "workers=0"),
+        (["--study=figure1", "--rates=a"], "--rates=a"),
+        (["--grid=optimizer.learning_rate=1", "--rates=1"], "Keep one"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_folder(corpus, tmp_path, cli, flags, message):
+    status, out, err = cli(*sweep_flags(corpus, tmp_path / "sweep"), *flags)
+    assert (status, out) == (1, "") and message in err and len(err.splitlines()) == 1
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_runs_sweeps_and_searches_keep_out_of_each_others_folders(
+    corpus, trained, tmp_path, cli, pretended
+):
+    pdlm.sweep(small_config(corpus), tmp_path, grid=POWERS)
+    assert "holds a single run" in cli(*sweep_flags(corpus, trained), "--study=figure1")[2]
+    assert "not one run" in cli(*support.train_flags(corpus, tmp_path))[2]
+    assert "holds a sweep" in cli("search", f"--workdir={tmp_path}")[2]
+
+
+def test_each_worker_gets_a_card():
+    cards = [pool.environment(["4", "7"], index, 2) for index in range(2)]
+    assert cards == [{"CUDA_VISIBLE_DEVICES": "4"}, {"CUDA_VISIBLE_DEVICES": "7"}]
+    shared = {"CUDA_VISIBLE_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert pool.environment(["4", "7"], 2, 3) == shared
+
+
+FORMAT_1 = {
+    "format_version": 1,
+    "base": {"data": {"source": "ptb"}, "eval": {"buckets": [100, 10]}, "epochs": 3},
+    "studies": ["table5"],
+    "search": None,
+    "points": [{"name": "exact-kl,seed=1", "fields": {"seed": 1}, "corpus": "abc"}],
+    "followers": [{"fields": {"seed": 2}, "trials": ["exact-kl,seed=1"]}],
+    "released": [],
+}
+
+
+def test_the_first_format_opens(tmp_path):
+    (tmp_path / "study.json").write_text(json.dumps(FORMAT_1))
+    plan = StudyFolder(tmp_path).plan()
+    config = plan.config(plan.points[0])
+    assert (plan.size, config.seed, config.epochs, config.eval.buckets) == (2, 1, 3, (100, 10))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(FORMAT_1 | {"format_version": 2}), "Upgrade pdlm"),
+        (json.dumps(FORMAT_1)[:50], "is damaged"),
+        (json.dumps(FORMAT_1 | {"base": []}), "is damaged"),
+        (json.dumps(FORMAT_1).replace("exact-kl", "../kl"), "is damaged"),
+    ],
+)
+def test_a_plan_that_cannot_be_read_is_left_alone(tmp_path, cli, content, message):
+    (tmp_path / "study.json").write_text(content)
+    for command in ("sweep", "search", "report"):
+        status, _, err = cli(command, f"--workdir={tmp_path}")
+        assert status == 1 and message in err
+    assert (tmp_path / "study.json").read_text() == content
+
+
+@pytest.mark.skipif(not os.environ.get("PDLM_STUDIES"), reason="takes minutes; set PDLM_STUDIES=1")
+@pytest.mark.parametrize("study", named.STUDIES)
+def test_a_named_study_runs_at_tiny_size_and_its_report_is_complete(corpus, tmp_path, cli, study):
+    flags = ["--config=tiny", f"--config.data.source={corpus}", f"--study={study}", "--json"]
+    status, out, _ = cli("sweep", f"--workdir={tmp_path}", *flags)
+    runs = json.loads(out)
+    assert status == 0 and {run["status"] for run in runs} == {"finished"}
+    folder = pdlm.report(tmp_path).parent
+    assert len((folder / "runs.csv").read_text().splitlines()) == 1 + len(runs)
+    assert "Problems" not in (folder / "index.html").read_text(encoding="utf-8")
+    if study in ("mnih_teh", "noise"):
+        assert list(folder.glob("tables/*by-noise-test.tex"))
+        assert list(folder.glob("figures/*by-noise.pdf"))
+        return
+    estimators = {run["name"].split("-")[0] for run in runs}
+    each = [f"{kind}-{e}" for kind in ("buckets", "learning", "counterpart") for e in estimators]
+    figures = {f"{name}.{s}" for name in ("power", "frequent-rare", *each) for s in ("png", "pdf")}
+    assert {path.name for path in folder.glob("figures/*")} == figures
+    tables = {"objectives", "perplexity", "counterpart", "buckets", "temperature", "words"}
+    assert {path.stem for path in folder.glob("tables/*.tex")} == tables

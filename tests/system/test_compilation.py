@@ -1,0 +1,53 @@
+"""The command keeps what it compiles, and a bad cache costs only time."""
+
+import os
+
+import jax
+import pytest
+
+from pdlm.system import compilation
+from tests.support import finish, start
+
+
+@pytest.mark.device
+def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, tmp_path):
+    def evaluate(**variables):
+        variables |= {"JAX_COMPILATION_CACHE_DIR": "", "PDLM_CACHE_DIR": str(tmp_path)}
+        return finish(start(["evaluate", f"--workdir={trained}"], env=variables))
+
+    first, _ = evaluate()
+    damaged, *whole = sorted(tmp_path.glob("compiled/*/*-cache"), key=lambda p: p.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:20])
+    second, log = evaluate(JAX_LOG_COMPILES="1")
+    assert second == first and "Error reading" not in log
+    assert log.count("Persistent compilation cache hit") >= len(whole) > 0
+    assert damaged.stat().st_size > 20
+
+
+@pytest.mark.parametrize("chosen", [None, "elsewhere"])
+def test_a_chosen_folder_is_kept_and_an_unusable_one_is_skipped(tmp_path, monkeypatch, chosen):
+    if not chosen:
+        (tmp_path / "compiled").write_text("a file is in the way")
+    monkeypatch.setenv("PDLM_CACHE_DIR", str(tmp_path))
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", chosen)
+    try:
+        compilation.keep_compiled_programs()
+        assert jax.config.jax_compilation_cache_dir == chosen
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("--other", "--xla_gpu_enable_triton_gemm=false --other"),
+        ("--xla_gpu_enable_triton_gemm=true", "--xla_gpu_enable_triton_gemm=true"),
+    ],
+)
+def test_with_a_gpu_plugin_triton_is_off_unless_asked_for(tmp_path, monkeypatch, given, expected):
+    (tmp_path / "jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XLA_FLAGS", given)
+    compilation.skip_kernel_search()
+    assert os.environ["XLA_FLAGS"] == expected
