@@ -11,7 +11,7 @@ quickstart: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not hub" $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not hub and not slow" $(TESTS)
 
 # Also the tests that download published models (1 GB), and the long forms of the others.
 test-all: $(VENV)/.installed-dev

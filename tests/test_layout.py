@@ -13,9 +13,9 @@ from tests.support import ROOT
 
 # A layer may import only those before it.
 LAYERS = [
-    *("errors", "registry", "losses", "noise", "optim", "system", "config", "presets", "data"),
-    *("models", "objective", "runs", "training", "language", "testing", "vectors", "encoders"),
-    *("kinds", "study", "cli", "__main__"),
+    *("errors", "limits", "registry", "losses", "noise", "optim", "system", "config", "presets"),
+    *("data", "models", "objective", "runs", "training", "language", "testing", "vectors"),
+    *("encoders", "kinds", "study", "cli", "__main__"),
 ]
 PEERS = ("torch", "tensorflow", "gensim", "transformers", "pickle")
 MODULES = sorted(set((ROOT / "pdlm").rglob("*.py")) - {ROOT / "pdlm" / "__init__.py"})

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pdlm import limits
 from pdlm.config import DataConfig, check_encoding
 from pdlm.data import conllu
 from pdlm.data.decoding import decode, decode_file, without_marks
@@ -19,8 +20,8 @@ EOS, UNK = "<eos>", "<unk>"
 # Ends an input line. It is read as EOS, but no word can be mistaken for it.
 LINE_END = "\n"
 
-MAX_TOKEN_CHARACTERS = 10_000
-MAX_JSON_LINE_CHARACTERS = 16_000_000
+
+
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -152,12 +153,12 @@ def _tokenize(blocks: Iterable[str], name: str, data: DataConfig) -> WordChunks:
 
 
 def _check_tokens(lines: list[str], name: str, first_line: int) -> None:
-    if max(map(len, lines)) <= MAX_TOKEN_CHARACTERS:
+    if max(map(len, lines)) <= limits.TOKEN_CHARACTERS:
         return
     for number, line in enumerate(lines, first_line):
-        if max(map(len, line.split()), default=0) > MAX_TOKEN_CHARACTERS:
+        if max(map(len, line.split()), default=0) > limits.TOKEN_CHARACTERS:
             raise UserError(
-                f"{name}, line {number}: a token is longer than {MAX_TOKEN_CHARACTERS:,} "
+                f"{name}, line {number}: a token is longer than {limits.TOKEN_CHARACTERS:,} "
                 "characters. Separate words with spaces, or remove the line."
             )
 
@@ -202,9 +203,9 @@ def json_texts(blocks: Iterable[str], name: str, data: DataConfig) -> Iterator[s
 
 
 def _check_json_length(line: str, name: str, number: int) -> None:
-    if len(line) > MAX_JSON_LINE_CHARACTERS:
+    if len(line) > limits.LINE_CHARACTERS:
         raise UserError(
-            f"{name}, line {number}: a JSON line is longer than {MAX_JSON_LINE_CHARACTERS:,} "
+            f"{name}, line {number}: a JSON line is longer than {limits.LINE_CHARACTERS:,} "
             "characters. Write one object a line, and split longer documents."
         )
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from pdlm.config import Config, LossConfig, checked, find, settings
 from pdlm.data import sources
+from pdlm import limits
 from pdlm.errors import UserError
 from pdlm.losses import KL, Family
 from pdlm.objective import family_label, is_kl
@@ -22,7 +23,6 @@ _Run = TypeVar("_Run")
 
 RATE = "optimizer.learning_rate"
 OBJECTIVE = ("loss.estimator", "loss.divergence", "loss.power")
-_MOST_POINTS = 100_000
 _LONGEST_NAME = 120
 
 
@@ -59,8 +59,8 @@ def product(grid: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     for name, values in grid.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise UserError(f"The grid's {name}={values!r} is not valid: give a list of values.")
-    if (size := math.prod(map(len, grid.values()))) > _MOST_POINTS:
-        raise UserError(f"The grid has {size:,} points. Keep it under {_MOST_POINTS:,}.")
+    if (size := math.prod(map(len, grid.values()))) > limits.GRID_POINTS:
+        raise UserError(f"The grid has {size:,} points. Keep it under {limits.GRID_POINTS:,}.")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
