@@ -8,7 +8,7 @@ from absl import flags
 from absl.flags import FlagValues
 
 from pdlm.errors import UserError, did_you_mean
-from pdlm.system import load_plugins
+from pdlm.system import files, load_plugins
 
 if TYPE_CHECKING:
     from pdlm.config import Config
@@ -20,6 +20,7 @@ _DEFINE: dict[type, Any] = {
     bool: flags.DEFINE_boolean,
     list: flags.DEFINE_multi_string,  # may be given many times
 }
+_LOCAL_PATHS = ("workdir", "output", "against")  # flags that cannot be addresses
 
 
 class Flag(NamedTuple):
@@ -116,6 +117,8 @@ class Command:
                 raise UserError(
                     f"pdlm {self.name} needs --{flag.name}={flag.placeholder}: {flag.doc}."
                 )
+            if flag.name in _LOCAL_PATHS and values[flag.name].value:
+                files.local_path(values[flag.name].value, f"--{flag.name}")
         return values
 
     def _help(self, full: bool) -> str:

@@ -41,7 +41,7 @@ class RunFolder:
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         if not os.fspath(workdir):
             raise UserError("--workdir is empty. Name a folder for the run.")
-        self.path = Path(workdir).expanduser()
+        self.path = files.local_path(workdir)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._curves = Curves(self.path / "tensorboard")
 
