@@ -30,7 +30,7 @@ class Word(NamedTuple):
 def sentences(blocks: Iterable[str], name: str) -> Iterator[list[Word]]:
     """The syntactic words of each sentence in decoded text."""
     words: list[Word] = []
-    for number, line in itertools.chain(numbered_lines(blocks), [(0, "")]):
+    for number, line in itertools.chain(numbered_lines(blocks, name), [(0, "")]):
         if not line.strip():
             if words:
                 yield _checked(words, name)

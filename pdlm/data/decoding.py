@@ -1,96 +1,149 @@
-"""From the bytes of a file, however it was saved, to blocks of text."""
+"""Turns the bytes of a file, compressed or not, into blocks and lines of text."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, NamedTuple
 
+import chardet
+import chardet.registry
+from xopen import xopen
+
+from pdlm import limits
 from pdlm.errors import UserError, os_errors
+from pdlm.system import say
 
-BLOCK_BYTES, _SAMPLE_BYTES = 2**20, 2**14
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
-_COMPRESSIONS: list[tuple[re.Pattern[bytes], Any]] = [
-    (re.compile(rb"\x1f\x8b"), gzip.open),
-    (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), bz2.open),
-    (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
-]
-# UTF-32's marks come first, because one of them starts with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
-_NOT_TEXT = re.compile(
-    rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\x28\xb5\x2f\xfd|PAR1\x15|\x93NUMPY|\x80[\x02-\x05]"
-)
+BLOCK_BYTES = 2**20
+
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+_UNICODE += ["utf-32", "utf-32-le", "utf-32-be"]
+
+
+class Detected(NamedTuple):
+    """What the first bytes of a file say about it."""
+
+    encoding: str  # the one to read it in
+    media_type: str | None  # such as application/pdf, if the bytes start as a binary format does
 
 
 def opened(path: Path) -> IO[bytes]:
-    """A user's file, to read."""
+    """Opens a user's file for reading."""
     with os_errors(f"read {path}", "Check the path and its permissions."):
         return path.open("rb")
 
 
 def decode_file(path: Path, encoding: str, encoding_option: str) -> Iterator[str]:
-    """`decode` of a user's file."""
+    """Yields the text of a file in blocks. See `decode`."""
     with opened(path) as stream:
         yield from decode(stream, str(path), encoding, encoding_option)
 
 
-def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The lines of decoded blocks, from 1 and without their ends."""
-    number, held = 1, [""]
-    for block in blocks:
-        first, *others = block.split("\n")
-        held.append(first)
-        if others:
-            yield from enumerate(["".join(held), *others[:-1]], number)
-            number, held = number + len(others), others[-1:]
-    if last := "".join(held):
-        yield number, last
-
-
 def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) -> Iterator[str]:
-    """The text of a plain or compressed stream, with `\\n` for every kind of line end.
+    """Yields the text of a stream in blocks, with `\\n` line ends and no byte-order marks.
 
     Args:
-        stream: Read once from its start; it need not be seekable.
-        name: What messages call it.
-        encoding: Used unless the bytes are plainly Unicode.
+        stream: Plain or compressed bytes. It is read once, and need not be seekable.
+        name: What messages call the stream.
+        encoding: The stated encoding. If the bytes are plainly in another, a note says so.
         encoding_option: The field or flag that sets `encoding`, for messages.
     """
-    last = ""
-    for text in decode_blocks(unpacked(stream, name), name, encoding, encoding_option):
-        yield without_marks(text, last)
-        last = text[-1:] or last
+    return drop_marks(decode_blocks(unpacked(stream, name), name, encoding, encoding_option))
 
 
 def decode_blocks(
     blocks: Iterator[bytes], name: str, encoding: str, encoding_option: str
 ) -> Iterator[str]:
-    """`decode` for bytes that are already unpacked. It leaves byte-order marks in."""
-    block = next(blocks, b"")
-    encoding = sniff(block, encoding)
-    if _NOT_TEXT.match(block) or (b"\0" in block and not is_wide(encoding)):
-        raise _binary(name)
+    """Yields the text of bytes that are already unpacked. It leaves byte-order marks in."""
+    head = next(blocks, b"")
+    detected = detect(head, encoding)
+    if detected.encoding != encoding:
+        say(encoding_note(name, detected.encoding, encoding, encoding_option))
+    yield from decode_as(detected, head, blocks, name, encoding_option)
+
+
+def encoding_note(name: str, used: str, stated: str, encoding_option: str) -> str:
+    """Returns the note for a file that is read in another encoding than the stated one."""
+    return f"Note: {name} is read as {used}, not as {stated}, which {encoding_option} gives."
+
+
+def detect(head: bytes, stated: str) -> Detected:
+    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's."""
+    candidates = [*_UNICODE, stated] if chardet.registry.lookup_encoding(stated) else _UNICODE
+    guess = chardet.detect(
+        head,
+        include_encodings=candidates,
+        max_bytes=BLOCK_BYTES,
+        compat_names=False,
+        no_match_encoding=None,
+        empty_input_encoding=None,
+    )
+    found = guess["encoding"]
+    if found is None:
+        is_known = guess["mime_type"] not in (None, "text/plain", "application/octet-stream")
+        return Detected(stated, guess["mime_type"] if is_known else None)
+    # chardet names a legacy encoding by its superset, which may read some bytes differently.
+    if found not in _UNICODE or _same(found, stated):
+        return Detected(stated, None)
+    if found == "utf-8" and _is_as_likely_as_utf8(head, stated):
+        return Detected(stated, None)
+    return Detected(found.removesuffix("-sig"), None)
+
+
+def _same(first: str, second: str) -> bool:
+    return len({codecs.lookup(name).name.removesuffix("-sig") for name in (first, second)}) == 1
+
+
+def _is_as_likely_as_utf8(head: bytes, stated: str) -> bool:
+    """Returns whether the user's word settles it, because the bytes fit both encodings."""
+    try:
+        as_stated = codecs.getincrementaldecoder(stated)().decode(head)
+    except UnicodeError:
+        return False
+    as_utf8 = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    if is_wide(stated):
+        # In UTF-16, a space or a line end would have brought a zero byte with it.
+        return " " not in as_utf8 and not as_utf8.endswith("\n") and len(head) % 2 == 0
+    if as_utf8.isascii():
+        return True
+    # Pairs of bytes in GBK can be valid UTF-8, of stray letters that GBK itself does not have.
+    has_stray_letters = as_utf8.encode(stated, "replace").decode(stated) != as_utf8
+    return len(as_stated) == len(as_utf8) and has_stray_letters
+
+
+def is_wide(encoding: str) -> bool:
+    """Returns whether an encoding is a form of UTF-16 or UTF-32."""
+    return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+
+
+def sniff(head: bytes, stated: str) -> str:
+    """Returns the encoding of a text that starts with `head`."""
+    return detect(head, stated).encoding
+
+
+def decode_as(
+    detected: Detected, head: bytes, rest: Iterator[bytes], name: str, encoding_option: str
+) -> Iterator[str]:
+    """Yields the text of `head` and the blocks after it, with `\\n` line ends."""
+    encoding, media_type = detected
+    if media_type == "application/pdf" or (b"\0" in head and not is_wide(encoding)):
+        raise _binary(name, media_type, encoding_option)
 
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    line, block = 1, head
     while True:
         final = not block
         try:
             text = newlines.decode(decoder.decode(block, final), final)
         except UnicodeDecodeError as error:
+            if media_type:
+                raise _binary(name, media_type, encoding_option) from None
             before = error.object[: error.start].decode(encoding, "replace")
             line += newlines.decode(before, True).count("\n")
             raise UserError(
@@ -103,18 +156,42 @@ def decode_blocks(
                 f"{name} is not {encoding} ({error}). Set {encoding_option} to its encoding."
             ) from None
         if "\0" in text:
-            raise _binary(name)
+            raise _binary(name, media_type, encoding_option)
         line += text.count("\n")
         yield text.replace("\x1a", "")  # DOS ends a file with Ctrl-Z.
         if final:
             return
-        block = next(blocks, b"")
+        block = next(rest, b"")
+
+
+def _binary(name: str, media_type: str | None, encoding_option: str) -> UserError:
+    if media_type:
+        return UserError(
+            f"{name} is a binary file ({media_type}). Unpack it, or save it as text or CSV. "
+            "Text may be compressed with gzip, bzip2, xz or zstd."
+        )
+    return UserError(
+        f"{name} is a binary file, or holds NUL characters. Give text, which may be compressed "
+        f"with gzip, bzip2, xz or zstd. If it is UTF-16, set {encoding_option} to utf-16-le."
+    )
+
+
+def drop_marks(blocks: Iterable[str]) -> Iterator[str]:
+    """Yields blocks of text without their byte-order marks. See `without_marks`."""
+    last = ""
+    for text in blocks:
+        yield without_marks(text, last)
+        last = text[-1:] or last
 
 
 def without_marks(text: str, before: str = "") -> str:
-    """Drops byte-order marks, which joined files have in the middle too.
+    """Returns a text without byte-order marks, which joined files have in the middle too.
 
-    One that follows a space is no mark but a word, as it is in WikiText's vocabulary.
+    One that follows a space is kept, because it is a word in WikiText's vocabulary.
+
+    Args:
+        text: A block of text.
+        before: The character before the block, if there is one.
     """
     if "\ufeff" not in text:
         return text
@@ -122,72 +199,75 @@ def without_marks(text: str, before: str = "") -> str:
     return re.sub("(?<! )\ufeff", "", space + text)[len(space) :]
 
 
-def _binary(name: str) -> UserError:
-    return UserError(
-        f"{name} is a binary file, or holds NUL characters. Give plain text or JSON Lines, which "
-        "may be compressed with gzip, bzip2 or xz; unpack other archives first."
-    )
+def numbered_lines(blocks: Iterable[str], name: str = "The file") -> Iterator[tuple[int, str]]:
+    """Yields each line without its end, and its number from 1.
+
+    A line longer than `limits.LINE_CHARACTERS` is refused before the rest of it is read.
+
+    Args:
+        blocks: Text with `\\n` line ends, cut anywhere.
+        name: What messages call the text.
+    """
+    number, unfinished = 1, ""
+    for block in blocks:
+        lines = (unfinished + block).split("\n")
+        _check_lengths(lines, name, number)
+        unfinished = lines.pop()
+        yield from enumerate(lines, number)
+        number += len(lines)
+    if unfinished:
+        yield number, unfinished
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with the bytes that were read to identify it put back."""
+def _check_lengths(lines: list[str], name: str, first_number: int) -> None:
+    longest = max(lines, key=len)
+    if len(longest) > limits.LINE_CHARACTERS:
+        raise UserError(
+            f"{name}, line {first_number + lines.index(longest)}: the line is longer than "
+            f"{limits.LINE_CHARACTERS:,} characters. Check that this is the right file, and put "
+            "each record on a line of its own."
+        )
 
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+
+class _Nameless(io.RawIOBase):
+    """Hides a file's name from xopen, so that the content tells the compression.
+
+    Browsers unpack a download and leave `.gz` in its name.
+    """
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        data = self._stream.read(len(view))
+        view[: len(data)] = data
         return len(data)
 
 
 def unpacked(stream: IO[bytes], name: str) -> Iterator[bytes]:
-    """The bytes of a plain or compressed stream, in blocks."""
-    try:
-        head = stream.read(16)
-        stream = io.BufferedReader(_Rewound(head, stream))
-        for magic, opener in _COMPRESSIONS:
-            if magic.match(head):
-                stream = opener(stream)
-        while block := stream.read(BLOCK_BYTES):
+    """Yields the bytes of a plain, gzip, bzip2, xz or zstd stream in blocks."""
+    with _damage_reported(name):
+        plain = xopen(io.BufferedReader(_Nameless(stream)), "rb", threads=0)
+    with plain:
+        while True:
+            with _damage_reported(name):
+                block = plain.read(BLOCK_BYTES)
+            if not block:
+                return
             yield block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+
+
+@contextlib.contextmanager
+def _damage_reported(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of xopen's back ends has an error class of its own.
         raise UserError(
             f"{name} is damaged or cut short ({error}). Copy or download it again."
         ) from error
-
-
-def is_wide(encoding: str) -> bool:
-    return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
-
-
-def sniff(head: bytes, fallback: str) -> str:
-    """The encoding of a text that starts with `head`."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if b"\0" in head:
-        return _unmarked_utf16(head[:_SAMPLE_BYTES]) or fallback
-    if is_wide(fallback) or not head.isascii():
-        # Text in another encoding is all but never valid UTF-8 by chance.
-        with contextlib.suppress(UnicodeDecodeError):
-            if not codecs.getincrementaldecoder("utf-8")().decode(head).isascii() or head.isascii():
-                return "utf-8"
-    return fallback
-
-
-def _unmarked_utf16(sample: bytes) -> str | None:
-    """UTF-16 puts a zero byte beside every space and line end; a stray NUL meets few of them."""
-    needed = max(0.75 * (sample.count(b" ") + sample.count(b"\n")), 2)
-    ascii_characters = {}
-    for encoding in ("utf-16-le", "utf-16-be"):
-        with contextlib.suppress(UnicodeDecodeError):
-            text = codecs.getincrementaldecoder(encoding)().decode(sample)
-            if not re.search("[\0-\x08]", text):
-                ascii_characters[encoding] = sum(map(str.isascii, text))
-    if max(ascii_characters.values(), default=0) < needed:
-        return None
-    return max(ascii_characters, key=ascii_characters.__getitem__)

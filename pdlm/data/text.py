@@ -21,7 +21,6 @@ EOS, UNK = "<eos>", "<unk>"
 LINE_END = "\n"
 
 
-
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
