@@ -22,11 +22,15 @@ class HostLost(UserError):
 
 
 def did_you_mean(name: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A sentence that offers the nearest choice; failing that `otherwise`, or all choices."""
+    """Returns a sentence that offers the choice nearest to `name`.
+
+    If none is near, it returns `otherwise`, or else a sentence that lists all choices.
+    """
     choices = list(choices)
     # A dotted name may be right but for its section.
-    nearest = [choice for choice in choices if choice.split(".")[-1] == name.split(".")[-1]]
-    nearest = difflib.get_close_matches(name.lower(), nearest or choices, n=1) or nearest
+    last_part = name.split(".")[-1]
+    same_ending = [choice for choice in choices if choice.split(".")[-1] == last_part]
+    nearest = difflib.get_close_matches(name.lower(), same_ending or choices, n=1) or same_ending
     if nearest:
         return f"Did you mean {nearest[0]}?"
     return otherwise or f"Use one of: {', '.join(choices)}."

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from absl import flags
 from absl.flags import FlagValues
@@ -13,7 +13,9 @@ from pdlm.system import files, load_plugins
 if TYPE_CHECKING:
     from pdlm.config import Config
 
-_DEFINE: dict[type, Any] = {
+FlagValue: TypeAlias = Any  # of the type that the flag's `kind` names
+
+_DEFINE: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
@@ -24,11 +26,13 @@ _LOCAL_PATHS = ("workdir", "output", "against")  # flags that cannot be addresse
 
 
 class Flag(NamedTuple):
+    """A flag of a command."""
+
     name: str
     kind: type
-    default: Any
+    default: FlagValue
     doc: str
-    placeholder: str = ""
+    placeholder: str = ""  # stands for the value in the help
     required: bool = False
 
 
@@ -58,20 +62,20 @@ class Command:
 
     @property
     def flags(self) -> list[Flag]:
-        """Its own flags, and those that every command takes."""
+        """Returns its own flags, and those that every command takes."""
         return [*self.own_flags, PLUGIN]
 
     @property
     def preset(self) -> str | None:
-        """The default of `--config`, if the command takes one."""
+        """Returns the default of `--config`, if the command takes one."""
         return next((flag.default for flag in self.flags if flag.name == CONFIG.name), None)
 
     def run(self, arguments: Sequence[str]) -> None:
+        """Parses the arguments and does the command's work, or prints its help."""
         if {"--help", "-h", "--helpfull"} & set(arguments):
             # So that the help lists the names that they register.
-            load_plugins(
-                a.removeprefix("--plugin=") for a in arguments if a.startswith("--plugin=")
-            )
+            plugins = [argument for argument in arguments if argument.startswith("--plugin=")]
+            load_plugins(plugin.removeprefix("--plugin=") for plugin in plugins)
             print(self._help(full="--helpfull" in arguments))
         else:
             values = self._parse(arguments)
@@ -100,7 +104,9 @@ class Command:
             if self.preset and error.flagname.startswith("config."):
                 from pdlm.config import Config, find
 
-                find(Config(), error.flagname.removeprefix("config."))
+                find(
+                    Config(), error.flagname.removeprefix("config.")
+                )  # It names the nearest field.
             hint = did_you_mean(f"--{error.flagname}", [f"--{name}" for name in values], usage)
             if meant := [name for name in values if name.endswith(f".{error.flagname}")]:
                 hint = f"Did you mean --{meant[0]}?"
@@ -117,8 +123,8 @@ class Command:
                 raise UserError(
                     f"pdlm {self.name} needs --{flag.name}={flag.placeholder}: {flag.doc}."
                 )
-            if flag.name in _LOCAL_PATHS and values[flag.name].value:
-                files.local_path(values[flag.name].value, f"--{flag.name}")
+            if flag.name in _LOCAL_PATHS and (path := values[flag.name].value):
+                files.local_path(path, f"--{flag.name}")
         return values
 
     def _help(self, full: bool) -> str:
@@ -127,36 +133,35 @@ class Command:
         )
         lines = [f"Usage: pdlm {self.name}{required} [FLAGS]", "", self.summary, ""]
         for flag in self.flags:
-            name = f"--{flag.name}" + f"={flag.placeholder}" * bool(flag.placeholder)
-            shown = flag.kind is not bool and flag.default not in (None, "")
-            lines.append(f"  {name:<24}{flag.doc}" + f" (default {flag.default})" * shown)
+            name = f"--{flag.name}={flag.placeholder}" if flag.placeholder else f"--{flag.name}"
+            has_default = flag.kind is not bool and flag.default not in (None, "")
+            default = f" (default {flag.default})" if has_default else ""
+            lines.append(f"  {name:<24}{flag.doc}{default}")
             if flag.name == CONFIG.name:
                 lines.append(
                     f"  {'--config.FIELD=VALUE':<24}change a field, as in --config.loss.power=1.1"
                 )
         if self.preset:
-            lines += [
-                "",
-                *(_field_help(self.preset) if full else ["--helpfull lists every field."]),
-            ]
+            fields = _field_help(self.preset) if full else ["--helpfull lists every field."]
+            lines += ["", *fields]
         return "\n".join(lines)
 
 
 def config_from(values: FlagValues) -> "Config":
-    """The config that `--config` and its `--config.FIELD` flags describe."""
+    """Returns the config that `--config` and its `--config.FIELD` flags describe."""
     from pdlm.config import load_config
 
     return load_config(values.config, overrides_from(values))
 
 
-def overrides_from(values: FlagValues) -> dict[str, Any]:
-    """The `--config.FIELD` flags that were given."""
+def overrides_from(values: FlagValues) -> dict[str, FlagValue]:
+    """Returns the values of the `--config.FIELD` flags that were given, by dotted name."""
     given = [name for name in values if name.startswith("config.") and values[name].present]
     return {name.removeprefix("config."): values[name].value for name in given}
 
 
-def numbers_from(values: FlagValues, name: str, kind: type = float) -> list[Any]:
-    """A flag's numbers, which have commas between them."""
+def numbers_from(values: FlagValues, name: str, kind: type = float) -> list[FlagValue]:
+    """Returns the numbers of a flag that has commas between them."""
     text = values[name].value
     try:
         return [] if text is None else [kind(item) for item in text.removesuffix(",").split(",")]

@@ -23,6 +23,7 @@ from pdlm.system import files, release_freed_memory, say
 
 Arrays = dict[str, Any]  # nested dictionaries of arrays
 PyTree: TypeAlias = Any
+MetricsRow = dict[str, files.Json]  # a line of `metrics.jsonl`
 
 
 @dataclasses.dataclass
@@ -38,7 +39,7 @@ class Progress:
     seconds: float = 0.0
     best_score: float | None = None
     best_step: int | None = None
-    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rows: list[MetricsRow] = dataclasses.field(default_factory=list)
 
 
 class Checkpoint(NamedTuple):
@@ -49,10 +50,9 @@ class Checkpoint(NamedTuple):
 
     @property
     def kept_params(self) -> Arrays:
-        """The parameters that were evaluated: the average, where the optimiser keeps one."""
-        return (
-            self.arrays.get("optimizer", {}).get("asgd", {}).get("average", self.arrays["params"])
-        )
+        """Returns the parameters that are evaluated: the average, if the optimiser keeps one."""
+        averaging = self.arrays.get("optimizer", {}).get("asgd", {})
+        return averaging.get("average", self.arrays["params"])
 
     def fill(self, template: PyTree) -> PyTree:
         """Returns a pytree like `template` that holds the saved arrays."""
@@ -83,20 +83,23 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    """Keeps the latest checkpoint, the one before it, and the best as each of them knew it."""
+    """A run's checkpoints.
+
+    It keeps the latest and the one before it. It also keeps the best at the time of each.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, latest first."""
+        """Returns the steps that have a checkpoint, latest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}"
 
-    def save(self, state: Any, progress: Progress, previous: Progress | None) -> None:
+    def save(self, state: PyTree, progress: Progress, previous: Progress | None) -> None:
         """Adds a checkpoint atomically, and only then deletes those that it replaces."""
         # Orbax refuses empty arrays, which a template can supply anyway.
         arrays = {
@@ -127,7 +130,7 @@ class Checkpoints:
             files.remove(self.path(step).rename(self.folder / f".step-{step}.old.partial"))
 
     def latest(self) -> Checkpoint | None:
-        """The latest checkpoint that is whole, or `None` if the run has saved none."""
+        """Returns the latest checkpoint that is whole, or `None` if the run has saved none."""
         steps = self.steps()
         for step in steps:
             if checkpoint := self._read(step):
@@ -145,7 +148,7 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint:
-        """The checkpoint with the best validation score; before any validation, the latest."""
+        """Returns the checkpoint with the best validation score, or else the latest."""
         latest = self.latest()
         if latest is None:
             raise UserError(
@@ -188,23 +191,23 @@ class Checkpoints:
         return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
 
 
-def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
+def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """Returns the keys under which a leaf of the state is stored."""
     return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
 
 
 def _checksum(arrays: dict[tuple[str, ...], np.ndarray]) -> int:
-    """Orbax does not notice every flipped bit in an array."""
+    """Returns the CRC-32 of all names and bytes. Orbax does not notice every flipped bit."""
     checksum = 0
     for path in sorted(arrays):
-        checksum = zlib.crc32(
-            np.ascontiguousarray(arrays[path]).data, zlib.crc32("/".join(path).encode(), checksum)
-        )
+        checksum = zlib.crc32("/".join(path).encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[path]).data, checksum)
     return checksum
 
 
 @contextlib.contextmanager
 def _without_wildcards(folder: Path) -> Iterator[Path]:
-    """A path to the folder. Orbax reads its own as a pattern, and would miss half of its files."""
+    """Yields a path to the folder without `[`, which Orbax would read as part of a pattern."""
     if "[" not in str(folder):
         yield folder
         return
@@ -227,7 +230,7 @@ def _ignore_abandoned_io() -> None:
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[ocp.Checkpointer]:
-    """A checkpointer that raises its errors without also logging their tracebacks."""
+    """Yields a checkpointer that raises its errors without also logging their tracebacks."""
     # Every process holds the whole state, so each acts as if it were alone.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})

@@ -8,16 +8,17 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from pdlm import __version__
 from pdlm.config import Config, by_dotted_name, from_dict, require_registered
 from pdlm.data import Vocabulary
 from pdlm.errors import UserError, os_errors
-from pdlm.runs.checkpoints import Checkpoints
+from pdlm.runs.checkpoints import Checkpoints, MetricsRow
 from pdlm.runs.curves import Curves
 from pdlm.runs.migrations import RUN_FORMAT
 from pdlm.system import files
+
+JsonObject = dict[str, files.Json]
 
 STUDY_FILE, VECTORS_FILE = "study.json", "vectors.txt"
 HELD_OUT = ("valid", "test")
@@ -32,7 +33,7 @@ class Record:
 
     config: Config
     corpus_checksum: str
-    corpus: dict[str, Any]  # its sizes too
+    corpus: JsonObject  # the checksum, the sizes and a tagger's tags
 
 
 class RunFolder:
@@ -46,7 +47,7 @@ class RunFolder:
         self._curves = Curves(self.path / "tensorboard")
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Words a failure to write."""
+        """Returns a context that turns a failure to write into a `UserError`."""
         fix = "Free some space or choose another --workdir. Its checkpoints, if any, are whole."
         return os_errors(f"write to {self.path}", fix)
 
@@ -79,7 +80,7 @@ class RunFolder:
                 )
 
     def find_record(self) -> Record | None:
-        """The stored config, or `None` if no run has started here."""
+        """Returns the stored config, or `None` if no run has started here."""
         if not (self.path / "config.json").exists():
             if (self.path / STUDY_FILE).exists():
                 raise UserError(
@@ -103,7 +104,7 @@ class RunFolder:
                 ) from error
 
     def record(self) -> Record:
-        """The stored config of a run that must exist."""
+        """Returns the stored config of a run that must exist."""
         if record := self.find_record():
             return record
         raise UserError(
@@ -111,6 +112,7 @@ class RunFolder:
         )
 
     def vocabulary(self) -> Vocabulary:
+        """Returns the stored vocabulary."""
         with reading(self.path / "vocabulary.json") as content:
             return Vocabulary.from_json(content)
 
@@ -121,7 +123,7 @@ class RunFolder:
                 f"{self.path / 'vocabulary.json'} is not this run's. Restore it from a copy."
             )
 
-    def find_results(self, splits: Sequence[str] = HELD_OUT) -> dict[str, Any] | None:
+    def find_results(self, splits: Sequence[str] = HELD_OUT) -> JsonObject | None:
         """The results of a finished run. They can be computed again, so damage means `None`."""
         with contextlib.suppress(OSError, ValueError):
             results = json.loads((self.path / "results.json").read_bytes())
@@ -129,14 +131,14 @@ class RunFolder:
                 return results
         return None
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """The rows of `metrics.jsonl`; none before the run has started."""
+    def metrics(self) -> list[MetricsRow]:
+        """Returns the rows of `metrics.jsonl`. There are none before the run has started."""
         if not (self.path / "metrics.jsonl").exists():
             return []
         with reading(self.path / "metrics.jsonl") as content:
             return [json.loads(line) for line in content.splitlines() if line.strip()]
 
-    def start(self, config: Config, corpus: dict[str, Any], vocabulary: Vocabulary) -> None:
+    def start(self, config: Config, corpus: JsonObject, vocabulary: Vocabulary) -> None:
         """Records a new or continued run. Results of its shorter self no longer hold."""
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
@@ -151,7 +153,7 @@ class RunFolder:
             files.write_json(self.path / "config.json", record)
             files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
 
-    def write_metrics(self, rows: Sequence[dict[str, Any]]) -> None:
+    def write_metrics(self, rows: Sequence[MetricsRow]) -> None:
         """Rewrites `metrics.jsonl` from the state's rows, and extends the curves."""
         with self.writing():
             files.write_bytes(
@@ -160,14 +162,14 @@ class RunFolder:
             )
             self._curves.update(rows)
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def write_results(self, results: JsonObject) -> None:
         with self.writing():
             files.write_json(self.path / "results.json", results)
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[bytes]:
-    """A stored file's content. What the block cannot parse is reported as damage."""
+    """Yields a stored file's content. What the block cannot parse is reported as damage."""
     fix = "Restore it from a copy, or choose another --workdir."
     with os_errors(f"read {path}", fix):
         content = path.read_bytes()

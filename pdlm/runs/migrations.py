@@ -20,7 +20,7 @@ class Format(NamedTuple):
 
     @property
     def version(self) -> int:
-        """The version that this release writes."""
+        """Returns the version that this release writes."""
         return 1 + len(self.migrations)
 
     def upgraded(self, stored: Stored, folder: Path) -> Stored:

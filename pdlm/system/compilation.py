@@ -22,13 +22,13 @@ _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 
 
 def skip_kernel_search() -> None:
-    """Leaves a GPU's products to cuBLAS. Call it before the back end starts.
+    """Leaves a GPU's matmuls to cuBLAS. Call it before the back end starts.
 
-    XLA would time many Triton kernels for each product, which makes compiling slow.
+    XLA would time many Triton kernels for each matmul, which makes compiling slow.
     """
-    own = os.environ.get("XLA_FLAGS", "")
-    if importlib.util.find_spec("jax_plugins") and "xla_gpu_enable_triton_gemm" not in own:
-        os.environ["XLA_FLAGS"] = f"{_NO_TRITON} {own}".strip()
+    given = os.environ.get("XLA_FLAGS", "")
+    if importlib.util.find_spec("jax_plugins") and "xla_gpu_enable_triton_gemm" not in given:
+        os.environ["XLA_FLAGS"] = f"{_NO_TRITON} {given}".strip()
 
 
 def keep_compiled_programs() -> None:
@@ -67,7 +67,7 @@ def _drop_unreadable_entries(folder: Path) -> None:
 
 
 def processor_features() -> list[str]:
-    """The CPU's instruction sets, where the system lists them."""
+    """Returns the CPU's instruction sets, where the system lists them."""
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text(encoding="utf-8") if cpuinfo.exists() else ""
     found = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)

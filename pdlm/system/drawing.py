@@ -10,7 +10,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
-_RC: Any = {
+_STYLE: dict[Any, object] = {  # Matplotlib's type for the keys differs between its versions.
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -25,12 +25,18 @@ _RC: Any = {
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "text.parse_math": False,
 }
+_NO_DATE: dict[str, dict[str, None]] = {
+    "png": {},
+    "pdf": {"CreationDate": None},
+    "svg": {"Date": None},
+}
 
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
+    """Applies pdlm's style to the figures that the block draws."""
     with (
-        matplotlib.style.context(["default", _RC]),
+        matplotlib.style.context(["default", _STYLE]),
         warnings.catch_warnings(),
         np.errstate(all="ignore"),
     ):
@@ -39,8 +45,8 @@ def styled() -> Iterator[None]:
 
 
 def render(figure: Figure, suffix: str) -> bytes:
-    """The figure as a png, pdf or svg file, with no date in it."""
-    metadata: Any = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}[suffix]
-    figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=130, metadata=metadata)
-    figure.set_layout_engine("none")  # It is laid out by now, which is half of the time.
+    """Returns the figure as a png, pdf or svg file, with no date in it."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=suffix, dpi=130, metadata=_NO_DATE[suffix])
+    figure.set_layout_engine("none")  # A second format then skips the slow layout.
     return buffer.getvalue()

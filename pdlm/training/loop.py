@@ -1,13 +1,11 @@
 """The training loop: steps, validation and checkpoints, for any task."""
 
 import copy
-import functools
 import itertools
 import math
 import signal
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +15,7 @@ from pdlm import registry
 from pdlm.config import Config
 from pdlm.errors import Diverged
 from pdlm.losses import Family
-from pdlm.runs import Checkpoint, Progress, RunFolder
+from pdlm.runs import Checkpoint, MetricsRow, Progress, RunFolder
 from pdlm.system import (
     Stopped,
     deferred_signals,
@@ -30,7 +28,7 @@ from pdlm.system import (
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.kind import monitored
 from pdlm.training.step import Trainer
-from pdlm.training.task import InitialValues
+from pdlm.training.task import InitialValues, Result
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
@@ -39,11 +37,10 @@ _LOOK_AHEAD = 200  # dispatches, among which nearly every shape of batch turns u
 
 
 def is_finished(config: Config, progress: Progress) -> bool:
-    """Whether the run has reached `epochs` or `max_steps`, and validated there."""
-    validated = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
-    return progress.epoch >= config.epochs or (
-        validated and progress.step >= (config.max_steps or math.inf)
-    )
+    """Returns whether the run has reached `epochs` or `max_steps`, and validated there."""
+    is_validated = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
+    is_at_max_steps = progress.step >= (config.max_steps or math.inf)
+    return progress.epoch >= config.epochs or (is_validated and is_at_max_steps)
 
 
 class Loop:
@@ -67,13 +64,15 @@ class Loop:
         self._unread: list[tuple[range, jax.Array]] = []  # losses that the host has not seen
         self._signals: list[int] = []
         self._clock = 0.0
-        self.validated: dict[int, dict[str, Any]] = {}  # this launch's results, by step
+        self.validated: dict[int, Result] = {}  # this launch's results, by step
 
     @property
     def parameters(self) -> int:
+        """Returns the number of parameters."""
         return sum(x.size for x in jax.tree.leaves(self._state.params))
 
     def run(self) -> None:
+        """Trains, validates and saves, epoch by epoch, until the run is finished."""
         config, progress = self._config, self.progress
         self.compile_ahead()
         options = {
@@ -90,11 +89,15 @@ class Loop:
                 bar.set_description_str(
                     f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False
                 )
-                for phase in (functools.partial(self.train_epoch, bar), self._validate, self._save):
-                    release_freed_memory()
-                    phase()
+                release_freed_memory()
+                self.train_epoch(bar)
+                release_freed_memory()
+                self._validate()
+                release_freed_memory()
+                self._save()
 
     def _last_step(self) -> int:
+        """Returns the step at which the run will end."""
         config, step = self._config, self.progress.step - self.progress.cursor
         for epoch in range(self.progress.epoch, config.epochs):
             step += self._task.steps(config.seed, epoch)
@@ -103,11 +106,11 @@ class Loop:
         return step
 
     def _dispatches(self) -> Iterator[Dispatch]:
-        """What is left of this epoch."""
+        """Returns the dispatches that are left of this epoch."""
         config, progress = self._config, self.progress
         batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
-        allowed = config.max_steps and config.max_steps - progress.step
-        return self._trainer.dispatches(self._state, itertools.islice(batches, allowed))
+        steps_left = config.max_steps and config.max_steps - progress.step
+        return self._trainer.dispatches(self._state, itertools.islice(batches, steps_left))
 
     def compile_ahead(self) -> None:
         """Compiles for all shapes of batch at once. On a CPU, each alone fills the cores."""
@@ -121,7 +124,7 @@ class Loop:
         self._lap()
         for index, dispatch in enumerate(self._dispatches()):
             if jax.process_count() == 1 or index % _DISPATCHES_BETWEEN_POLLS == 0:
-                self._attend()
+                self._save_if_due()
             self._state, losses = self._trainer.advance(self._state, dispatch)
             self._unread.append((range(progress.step, progress.step + dispatch.steps), losses))
             progress.step += dispatch.steps
@@ -131,12 +134,13 @@ class Loop:
         self._read_losses()
 
     def _lap(self) -> float:
-        """The seconds since the last call, less those of compilation."""
+        """Returns the seconds since the last call, less those of compilation."""
         now = time.perf_counter() - self._trainer.advance.compile_seconds
         before, self._clock = self._clock, now
         return now - before
 
     def _read_losses(self, leave: int = 0) -> None:
+        """Waits for all dispatches but the last `leave`, and adds up their losses."""
         progress = self.progress
         while len(self._unread) > leave:
             steps, losses = self._unread.pop(0)
@@ -152,8 +156,8 @@ class Loop:
             self._bar.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s", refresh=False)
             self._bar.update(len(steps))
 
-    def _attend(self) -> None:
-        """Saves when it is time to, or on a signal; on a signal, then stops."""
+    def _save_if_due(self) -> None:
+        """Saves a checkpoint when it is time to. After a signal, it saves one and stops."""
         progress = self.progress
         due = time.monotonic() - self._saved_at >= 60 * self._config.checkpoint_minutes
         due, stop = parallel.on_any_host([due, bool(self._signals)])
@@ -169,6 +173,7 @@ class Loop:
             )
 
     def _validate(self) -> None:
+        """Adds a row of metrics, and ends the epoch if all its steps are taken."""
         progress, trainer = self.progress, self._trainer
         evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
         score = monitored(self._config, evaluation.result) if evaluation else math.nan
@@ -210,6 +215,7 @@ class Loop:
         self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
 
     def _diverged(self, what: str) -> Diverged:
+        """Returns the error for a NaN or an infinity, with the fixes that suit the config."""
         kept = "No checkpoint had been saved."
         if self._saved:
             kept = (
@@ -227,14 +233,18 @@ class Loop:
         return Diverged(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
 
 
-def _describe(row: dict[str, Any]) -> str:
-    valid = [
+def _describe(row: MetricsRow) -> str:
+    """Returns the line that is printed after a validation."""
+    line = (
+        f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
+        f"{row['tokens_per_second']:,.0f} tokens/s"
+    )
+    figures = [
         f"{name.removeprefix('valid_').replace('_', ' ')} {number(value, 2)}"
         for name, value in row.items()
         if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
     ]
+    if not figures:
+        return line
     averaged = " (averaged)" if row["averaging"] else ""
-    return (
-        f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
-        f"{row['tokens_per_second']:,.0f} tokens/s"
-    ) + f"; valid {', '.join(valid)}{averaged}" * bool(valid)
+    return f"{line}; valid {', '.join(figures)}{averaged}"

@@ -33,6 +33,7 @@ def train_and_evaluate(
 def _evaluate_best(
     task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, Result]
 ) -> Results:
+    """Writes and returns the results of the best checkpoint, reusing its validation if known."""
     best = folder.checkpoints.best()
     step, epoch = best.progress.step, best.progress.rows[-1]["epoch"]
     weights = parallel.replicate(Weights.of(best))
