@@ -1,6 +1,7 @@
 """The commands that work on many runs."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import study_tables
 from pdlm.cli.command import CONFIG, JSON, Command, Flag, numbers_from, overrides_from
+from pdlm.cli.tables import Result
 from pdlm.errors import UserError
 from pdlm.system import say, to_json
 
@@ -34,20 +36,32 @@ def _sweep(flags: FlagValues) -> None:
     )
     if flags.json:
         print(to_json(runs))
+    elif flags.dry_run:
+        print(study_tables.plan(runs))
     else:
-        print(study_tables.plan(runs) if flags.dry_run else study_tables.sweep(runs))
+        print(study_tables.sweep(runs))
     if not flags.dry_run:
-        same = [f"--workdir={shlex.quote(flags.workdir)}"]
-        same += [f"--plugin={shlex.quote(plugin)}" for plugin in flags.plugin or ()]
-        if study_tables.measure(runs) is None:
-            say(f"For their scores, run: pdlm vectors evaluate {' '.join(same)} ...")
-        elif study_tables.measure(runs) == "perplexity":
-            say(f"For tables and figures, run: pdlm report {' '.join(same)}")
-        if failed := [run for run in runs if run["status"] == "failed"]:
-            raise UserError(
-                f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
-                f"{failed[0]['error']} After mending the cause, --retry runs them again."
-            )
+        _suggest_next_command(flags, runs)
+        _require_no_failure(runs)
+
+
+def _suggest_next_command(flags: FlagValues, runs: Sequence[Result]) -> None:
+    same_flags = f"--workdir={shlex.quote(flags.workdir)}"
+    for plugin in flags.plugin or ():
+        same_flags += f" --plugin={shlex.quote(plugin)}"
+    measure = study_tables.measure(runs)
+    if measure is None:
+        say(f"For their scores, run: pdlm vectors evaluate {same_flags} ...")
+    elif measure == "perplexity":
+        say(f"For tables and figures, run: pdlm report {same_flags}")
+
+
+def _require_no_failure(runs: Sequence[Result]) -> None:
+    if failed := [run for run in runs if run["status"] == "failed"]:
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
+            f"{failed[0]['error']} After mending the cause, --retry runs them again."
+        )
 
 
 def _search(flags: FlagValues) -> None:
@@ -71,14 +85,16 @@ def _report(flags: FlagValues) -> None:
 
 
 def _given_config(flags: FlagValues, study: str | None = None) -> "Config | None":
-    """The config that the flags describe, or `None` if they leave it to the folder."""
+    """Returns the config that the flags describe, or `None` if they leave it to the folder."""
     from pdlm.study import StudyFolder, changed, config_for
 
     overrides = overrides_from(flags)
     name = flags.config if flags["config"].present else None
-    if name is None and overrides and (stored := StudyFolder(flags.workdir).find_plan()):
+    if name is None and not overrides:
+        return None
+    if name is None and (stored := StudyFolder(flags.workdir).find_plan()):
         return changed(stored.base, overrides)
-    return config_for(study, name, overrides) if overrides or name is not None else None
+    return config_for(study, name, overrides)
 
 
 ALL = [

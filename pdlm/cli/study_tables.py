@@ -3,38 +3,54 @@
 import collections
 import textwrap
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pdlm.cli import encoder_tables
 from pdlm.cli.tables import Result, table
 from pdlm.system import number
 
-_SHOWN: dict[str | None, tuple[str, dict[str, str], Callable[[float], str]]] = {
-    "perplexity": (
+_UNITS = {"days": 86400, "h": 3600, "min": 60}  # in seconds
+_LINE_WIDTH = 100
+
+
+class _Layout(NamedTuple):
+    """How a sweep's table shows one kind of result."""
+
+    title: str
+    columns: dict[str, str]  # a result's keys, by heading
+    to_text: Callable[[float], str]
+
+
+# By the key that marks a result as being of that kind. The first that fits is taken.
+_LAYOUTS = {
+    "perplexity": _Layout(
         "Validation perplexity",
         {"raw": "perplexity", "calibrated": "calibrated_perplexity"},
         lambda value: number(value, 2),
     ),
-    "cross_entropy": (
+    "cross_entropy": _Layout(
         "Validation cross-entropy in nats",
         {"raw": "cross_entropy", "calibrated": "calibrated_cross_entropy"},
         lambda value: number(value, 3),
     ),
-    "accuracy": ("Validation accuracy", {"all words": "accuracy"}, "{:.2%}".format),
-    None: ("Word vectors", {}, str),
+    "accuracy": _Layout("Validation accuracy", {"all words": "accuracy"}, "{:.2%}".format),
 }
+_VECTORS_LAYOUT = _Layout("Word vectors", {}, str)
 
 
 def sweep(runs: Sequence[Result]) -> str:
-    """Each run's status and validation figures; for taggers, also their means over seeds."""
-    found = measure(runs)
-    title, columns, form = _SHOWN[found]
+    """Returns each run's status and validation figures. Taggers also get their means over seeds."""
+    key = measure(runs)
+    layout = _LAYOUTS[key] if key else _VECTORS_LAYOUT
     rows = []
     for run in runs:
         valid = (run["results"] or {}).get("valid", {})
-        shown = [form(valid[name]) if name in valid else "-" for name in columns.values()]
-        rows.append([run["name"], run["status"], *shown])
-    lines = [table(title, ["run", "status", *columns], rows)]
-    if found == "accuracy":
+        row = [run["name"], run["status"]]
+        for name in layout.columns.values():
+            row.append(layout.to_text(valid[name]) if name in valid else "-")
+        rows.append(row)
+    lines = [table(layout.title, ["run", "status", *layout.columns], rows)]
+    if key == "accuracy":
         lines += ["", encoder_tables.over_seeds(runs)]
     counts = collections.Counter(run["status"] for run in runs)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
@@ -44,33 +60,40 @@ def sweep(runs: Sequence[Result]) -> str:
 
 
 def measure(runs: Sequence[Result]) -> str | None:
-    """What the runs are judged by; `None` if they are all word vectors."""
-    valid = [run["results"].get("valid", {}) for run in runs if run["results"]]
-    found = (name for name in _SHOWN if any(name in result for result in valid))
-    return next(found, None if valid else "perplexity")
+    """Returns the key of the figure that the runs are judged by, or `None` for word vectors."""
+    results = [run["results"].get("valid", {}) for run in runs if run["results"]]
+    if not results:
+        return "perplexity"
+    return next((key for key in _LAYOUTS if any(key in result for result in results)), None)
 
 
 def plan(runs: Sequence[Result]) -> str:
-    """Each run's status, and the time that it still needs."""
+    """Returns each run's status, and the time that it still needs."""
     rows = [[run["name"], run["status"], _duration(run["seconds"])] for run in runs]
-    left = [run["seconds"] for run in runs if run["status"] in ("started", "pending")]
     lines = [table("Plan", ["run", "status", "estimate"], rows), ""]
     lines += [f"{run['name']}: {run['error']}" for run in runs if run["error"]]
+    left = [run["seconds"] for run in runs if run["status"] in ("started", "pending")]
     total = f": about {_duration(sum(left))} for one worker on this machine" if left else ""
-    return "\n".join([*lines, f"{len(left)} of {len(runs)} runs to go{total}."])
+    lines.append(f"{len(left)} of {len(runs)} runs to go{total}.")
+    return "\n".join(lines)
 
 
 def search(state: Result) -> str:
-    """The trials, the confirmation and the verdict."""
+    """Returns a search's trials, its confirmation and its verdict."""
     from pdlm.study.report import search_tables  # It brings JAX.
 
-    parts = [table(t.title, [name for _, name in t.columns], t.rows) for t in search_tables(state)]
+    parts = []
+    for found in search_tables(dict(state)):
+        parts.append(table(found.title, [name for _, name in found.columns], found.rows))
     spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."
-    return "\n\n".join([*parts, textwrap.fill(f"{spent} {state['summary']}", 100)])
+    parts.append(textwrap.fill(f"{spent} {state['summary']}", _LINE_WIDTH))
+    return "\n\n".join(parts)
 
 
 def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+    if not seconds:
+        return "-"
+    for unit, size in _UNITS.items():
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
-    return f"{max(seconds, 1):.0f} s" if seconds else "-"
+    return f"{max(seconds, 1):.0f} s"

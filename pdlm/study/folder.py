@@ -1,12 +1,11 @@
 """The files of a sweep or a search. `docs/runs.md` describes the format."""
 
 import contextlib
-import dataclasses
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import filelock
 
@@ -14,13 +13,17 @@ from pdlm.config import by_dotted_name, require_registered
 from pdlm.errors import Diverged, UserError, os_errors
 from pdlm.runs import STUDY_FILE, STUDY_FORMAT, RunFolder, reading
 from pdlm.study.claims import Claims
-from pdlm.study.plan import Plan
+from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.points import Point
 from pdlm.system import files
 
+Status = Literal["finished", "diverged", "failed", "started", "pending"]
+
 
 class Failure(NamedTuple):
-    status: str  # "diverged" or "failed"
+    """Why a run ended without results."""
+
+    status: Literal["diverged", "failed"]
     message: str
 
 
@@ -32,18 +35,20 @@ class StudyFolder:
         self.claims = Claims(self.path / "claims")
 
     def run(self, point: Point) -> RunFolder:
+        """Returns a point's run folder."""
         return RunFolder(self.path / "runs" / point.name)
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Words a failure to write."""
+        """Turns a failure to write, within the block, into a `UserError`."""
         return os_errors(f"write to {self.path}", "Free some space or choose another --workdir.")
 
     def find_plan(self) -> Plan | None:
-        """The stored plan, or `None` if nothing has started here."""
+        """Returns the stored plan, or `None` if nothing has started here."""
         if not (self.path / STUDY_FILE).exists():
-            if self.path.is_file() or (self.path / "config.json").exists():
-                what = "is a file" if self.path.is_file() else "holds a single run"
-                raise UserError(f"--workdir={self.path} {what}. Name another folder.")
+            if self.path.is_file():
+                raise UserError(f"--workdir={self.path} is a file. Name another folder.")
+            if (self.path / "config.json").exists():
+                raise UserError(f"--workdir={self.path} holds a single run. Name another folder.")
             return None
         with reading(self.path / STUDY_FILE) as content:
             stored = STUDY_FORMAT.upgraded(json.loads(content), self.path)
@@ -51,29 +56,35 @@ class StudyFolder:
             return Plan.from_dict(stored)
 
     def plan(self) -> Plan:
-        """The stored plan of a sweep or a search that must exist."""
+        """Returns the stored plan of a sweep or a search that must exist."""
         if plan := self.find_plan():
             return plan
         raise UserError(f"{self.path / STUDY_FILE} is gone. Restore it, or start again.")
 
     @contextlib.contextmanager
-    def changing(self, fresh: Plan) -> Iterator[Plan]:
-        """The stored plan, or else `fresh`, saved after the block. Workers take turns."""
+    def editing_plan(self, default: Plan) -> Iterator[Plan]:
+        """Yields the stored plan, or else `default`, and saves it after the block.
+
+        The plan is locked meanwhile, so workers take turns.
+        """
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / ".plan.lock"):
-                plan = self.find_plan() or fresh
+                plan = self.find_plan() or default
                 yield plan
-                stored = {"format_version": STUDY_FORMAT.version, **dataclasses.asdict(plan)}
+                stored = {"format_version": STUDY_FORMAT.version, **plan.to_dict()}
                 files.write_json(self.path / STUDY_FILE, stored)
 
     def failure(self, point: Point) -> Failure | None:
-        if not (path := self._failure_file(point)).exists():
+        """Returns a point's recorded failure, if it has one."""
+        path = self._failure_file(point)
+        if not path.exists():
             return None
         with reading(path) as content:
             return Failure(**json.loads(content))
 
     def record_failure(self, point: Point, error: Exception) -> Failure:
+        """Stores the error that ended a point's run, and returns the record."""
         message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         failure = Failure("diverged" if isinstance(error, Diverged) else "failed", message)
         with self.writing():
@@ -81,30 +92,31 @@ class StudyFolder:
         return failure
 
     def forget_failure(self, point: Point) -> None:
+        """Removes a point's recorded failure, so that it runs again."""
         with self.writing():
             files.remove(self._failure_file(point))
 
-    def status(self, point: Point) -> str:
-        """One of finished, diverged, failed, started and pending."""
+    def status(self, point: Point) -> Status:
+        """Returns how far a point's run has come."""
         run = self.run(point)
-        if run.find_results([]):  # Searches and word vectors lack some splits.
+        if run.find_results([]):  # No split is required: searches and word vectors lack some.
             return "finished"
         if failure := self.failure(point):
             return failure.status
         return "started" if (run.path / "config.json").exists() else "pending"
 
     def is_settled(self, point: Point) -> bool:
-        """Whether the point needs no more running."""
+        """Returns whether a point needs no more running."""
         return self.status(point) not in ("started", "pending")
 
-    def find_search(self) -> dict[str, Any] | None:
-        """A search's trials so far and, once it has ended, its outcome."""
+    def find_search(self) -> JsonObject | None:
+        """Returns a search's trials so far and, once it has ended, its outcome."""
         if not (self.path / "search.json").exists():
             return None
         with reading(self.path / "search.json") as content:
             return dict(json.loads(content))
 
-    def write_search(self, state: dict[str, Any]) -> None:
+    def write_search(self, state: JsonObject) -> None:
         with self.writing():
             files.write_json(self.path / "search.json", state)
 
@@ -112,7 +124,7 @@ class StudyFolder:
         return self.path / "failures" / f"{point.name}.json"
 
 
-def _stored_fields(stored: dict[str, Any]) -> Iterator[tuple[str, object]]:
+def _stored_fields(stored: JsonObject) -> Iterator[tuple[str, object]]:
     """Yields each dotted name and value that a `study.json` gives any of its runs."""
     yield from by_dotted_name(stored["base"]).items()
     for run in [*stored["points"], *stored["followers"]]:

@@ -11,6 +11,7 @@ import pdlm
 from pdlm import losses
 from pdlm.config import LossConfig
 from pdlm.study import named, points
+from pdlm.study.grid import combinations, parse_grid
 from pdlm.study.plan import Plan
 from tests.support import small_config
 
@@ -28,7 +29,7 @@ def test_power_one_runs_once_unless_it_differs_from_kl(corpus):
         "loss.divergence": ["kl", "beta", "gamma"],
         "loss.power": ["1", 1.0, "1.10"],
     }
-    assert objectives(corpus, points.product(grid)) == [
+    assert objectives(corpus, combinations(grid)) == [
         *[("exact", "kl", 1), ("exact", "beta", 1.1), ("exact", "gamma", 1.1)],
         *[("blackout", "kl", 1), ("blackout", "beta", 1.1)],
         *[("blackout", "gamma", 1), ("blackout", "gamma", 1.1)],
@@ -49,13 +50,13 @@ def test_what_counts_as_kl_has_kls_loss(estimator):
 
 def test_exact_runs_once_whatever_the_noise(corpus):
     grid = {"loss.estimator": ["exact", "nce"], "loss.samples": [4, 16]}
-    assert [o[0] for o in objectives(corpus, points.product(grid))] == ["exact", "nce", "nce"]
+    assert [o[0] for o in objectives(corpus, combinations(grid))] == ["exact", "nce", "nce"]
 
 
 @given(st.lists(st.text("ab1. -/", min_size=1).map(str.strip).filter(bool), min_size=1))
 def test_a_grid_flag_gives_back_its_values(values):
     flags = [f"data.source={', '.join(values)}", "config.data.source=[x,y]"]
-    assert points.parse_grid(flags) == {"data.source": [*values, "x,y"]}
+    assert parse_grid(flags) == {"data.source": [*values, "x,y"]}
 
 
 @given(st.lists(st.text(min_size=1, max_size=300), min_size=2, max_size=4, unique=True))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.typing import ColorType
 
 from pdlm.study import scores
 from pdlm.study.report import style
@@ -15,26 +15,33 @@ from pdlm.study.report.runs import Run
 from pdlm.study.report.style import Plot
 from pdlm.study.statistics import estimate
 
-_Series = dict[int, dict[int, float]]  # by seed, then by epoch
+Series = dict[int, dict[int, float]]  # a figure by seed, and then by epoch
+
+_MOST_MARKERS = 12  # A line through more epochs than this has none.
 
 
 def learning(setting: Setting, estimator: str) -> Plot:
-    """The paper's Figure 1, and below it what is too small to see there."""
-    measures: dict[str, Measure] = {"overall, nats": scores.overall}
+    """Draws the paper's Figure 1, and below it the difference from kl on the rarest bucket."""
+    kl = setting.kl(estimator)
+    labels = ["overall, nats"]
     if setting.buckets:
-        measures["rarest bucket, nats"] = partial(scores.bucket, index=setting.buckets[-1])
-    kl, shown = setting.kl(estimator), families(setting.of(estimator))
-    relative = bool(kl and setting.buckets and setting.challengers(estimator))
-    labels = [*measures, *["rarest bucket minus kl"] * relative]
-    figure, grid = style.panels(labels, shown, "epoch")
-    for column, group, look in _lines(setting, estimator):
-        for axes, measure in zip(grid[:, column], measures.values(), strict=False):
-            draw(axes, series(group, measure), look)
-        if relative and kl:
-            rare = measures["rarest bucket, nats"]
-            draw(grid[-1, column], _minus(series(group, rare), series(kl, rare)), look)
-    if relative:
-        style.difference_scale(grid[-1])
+        labels.append("rarest bucket, nats")
+    has_differences = bool(kl and setting.buckets and setting.challengers(estimator))
+    if has_differences:
+        labels.append("rarest bucket minus kl")
+    figure, grid = style.panels(labels, families(setting.groups_of(estimator)), "epoch")
+
+    for column, group, colour, label in _lines(setting, estimator):
+        draw(grid[0, column], series(group, scores.overall), colour, label)
+        if not setting.buckets:
+            continue
+        rarest = partial(scores.bucket, index=setting.buckets[-1])
+        draw(grid[1, column], series(group, rarest), colour, label)
+        if kl and has_differences:
+            differences = _minus(series(group, rarest), series(kl, rarest))
+            draw(grid[2, column], differences, colour, label)
+    if has_differences:
+        style.difference_scale(grid[2])
     style.legend(figure)
     caption = (
         "Raw validation cross-entropy, as in the paper's Figure 1. Bands are one standard "
@@ -44,17 +51,19 @@ def learning(setting: Setting, estimator: str) -> Plot:
 
 
 def counterpart(setting: Setting, estimator: str) -> Plot:
-    """The paper's Figure 5."""
-    shown = families(setting.of(estimator))
-    figure, grid = style.panels(["counterpart perplexity"], shown, "epoch", share_y="none")
-    for column, group, look in _lines(setting, estimator):
-        own = series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
-        draw(grid[0, column], own, look)
-        dotted = look | {"linestyle": ":", "marker": None, "label": None, "linewidth": 1}
-        draw(grid[0, column], series(group, scores.perplexity), dotted, band=False)
+    """Draws the paper's Figure 5: each objective's counterpart perplexity, and its raw one."""
+    columns = families(setting.groups_of(estimator))
+    figure, grid = style.panels(["counterpart perplexity"], columns, "epoch", share_y="none")
+    for column, group, colour, label in _lines(setting, estimator):
+        axes = grid[0, column]
+        counterparts = series(group, partial(scores.perplexity, kind=scores.COUNTERPART))
+        draw(axes, counterparts, colour, label)
+        epochs, raw, _ = _over_seeds(series(group, scores.perplexity))
+        if epochs:
+            axes.plot(epochs, raw, color=colour, linestyle=":", linewidth=1)
     for axes in grid[0]:
         style.log_scale(axes)
-    grid[0, 0].plot([], [], ":", color="grey", label="raw perplexity")
+    grid[0, 0].plot([], [], ":", color="grey", label="raw perplexity")  # only for the legend
     style.legend(figure)
     caption = (
         "Each objective's counterpart perplexity on validation, as in the paper's Figure 5. Two "
@@ -63,22 +72,8 @@ def counterpart(setting: Setting, estimator: str) -> Plot:
     return Plot(f"counterpart-{estimator}", f"Counterparts by epoch, {estimator}", caption, figure)
 
 
-def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, dict[str, Any]]]:
-    """For each family's panel its powers, then kl."""
-    groups = setting.of(estimator)
-    colours = style.power_colours(setting.powers(estimator))
-    for column, family in enumerate(families(groups)):
-        for group in setting.challengers(estimator):
-            if group.objective.family != family:
-                continue
-            power = group.objective.power
-            yield column, group, {"color": colours[power], "label": f"power {power:g}"}
-        for group in setting.baselines(estimator):
-            yield column, group, {"color": style.KL, "label": "kl"}
-
-
-def series(group: Group, measure: Measure) -> _Series:
-    """A measure of each seed's validations."""
+def series(group: Group, measure: Measure) -> Series:
+    """Returns a figure from each validation of each of a group's seeds."""
 
     def by_epoch(run: Run) -> dict[int, float]:
         # An epoch's last row wins over those where `max_steps` paused it.
@@ -89,26 +84,48 @@ def series(group: Group, measure: Measure) -> _Series:
     return {run.config.seed: by_epoch(run) for run in runs if run.rows}
 
 
-def _minus(ours: _Series, theirs: _Series) -> _Series:
-    return {
-        seed: {epoch: x - theirs[seed][epoch] for epoch, x in own.items() if epoch in theirs[seed]}
-        for seed, own in ours.items()
-        if seed in theirs
-    }
-
-
-def draw(axes: Axes, lines: _Series, look: dict[str, Any], band: bool = True) -> None:
-    """The mean over seeds, with a band of one standard deviation."""
-    # Only epochs that all seeds have, or the mean would jump where one of them ends.
-    epochs = sorted(set.intersection(*map(set, lines.values()))) if lines else []
+def draw(axes: Axes, by_seed: Series, colour: ColorType, label: str) -> None:
+    """Draws the mean over seeds, with a band of one standard deviation."""
+    epochs, mean, spread = _over_seeds(by_seed)
     if not epochs:
         return
-    found = [estimate(own[epoch] for own in lines.values()) for epoch in epochs]
-    mean, spread = np.array([(one.mean, one.spread) for one in found]).T
-    look = {"marker": "o" if len(epochs) <= 12 else None, **look}
-    axes.plot(epochs, mean, **look)
-    if band and len(lines) > 1:
-        axes.fill_between(
-            epochs, mean - spread, mean + spread, color=look["color"], alpha=0.15, lw=0
-        )
+    marker = "o" if len(epochs) <= _MOST_MARKERS else None
+    axes.plot(epochs, mean, color=colour, marker=marker, label=label)
+    if len(by_seed) > 1:
+        low, high = mean - spread, mean + spread
+        axes.fill_between(epochs, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, ColorType, str]]:
+    """Yields the column, group, colour and label of each line: a family's powers, then kl."""
+    colours = style.power_colours(setting.powers(estimator))
+    for column, family in enumerate(families(setting.groups_of(estimator))):
+        for group in setting.challengers(estimator):
+            if group.objective.family == family:
+                power = group.objective.power
+                yield column, group, colours[power], f"power {power:g}"
+        for group in setting.baselines(estimator):
+            yield column, group, style.KL_COLOUR, "kl"
+
+
+def _over_seeds(by_seed: Series) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """Returns the epochs that all seeds have, and the mean and standard deviation at each.
+
+    With the other epochs, the mean would jump where one of the seeds ends.
+    """
+    epochs = sorted(set.intersection(*map(set, by_seed.values()))) if by_seed else []
+    estimates = [estimate(by_epoch[epoch] for by_epoch in by_seed.values()) for epoch in epochs]
+    means = np.array([found.mean for found in estimates])
+    spreads = np.array([found.spread for found in estimates])
+    return epochs, means, spreads
+
+
+def _minus(ours: Series, theirs: Series) -> Series:
+    """Returns the differences at the seeds and epochs that both have."""
+    differences = {}
+    for seed, by_epoch in ours.items():
+        if seed in theirs:
+            shared = [epoch for epoch in by_epoch if epoch in theirs[seed]]
+            differences[seed] = {epoch: by_epoch[epoch] - theirs[seed][epoch] for epoch in shared}
+    return differences

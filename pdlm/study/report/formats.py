@@ -1,29 +1,38 @@
-"""Tables as LaTeX and CSV, in which a user's text stays text."""
+"""Tables as LaTeX and CSV. A user's text never turns into a command or a formula there."""
 
 import csv
 import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+Heading = tuple[str, str]  # of a column: one that its neighbours may share, and its own below that
 
 
 class Table(NamedTuple):
-    """Cells of plain text."""
+    """A table whose cells are plain text."""
 
     name: str  # of its file
     title: str
     caption: str
-    columns: Sequence[tuple[str, str]]  # a heading that neighbours may share, and its own
+    columns: Sequence[Heading]
     rows: Sequence[Sequence[str]]
-    labels: int = 1  # leading columns that hold names, not figures
+    labels: int = 1  # the number of leading columns that hold names, not figures
 
     @property
     def spans(self) -> list[tuple[str, int]]:
-        """The shared headings with their widths; none if no column has one."""
-        tops = [top for top, _ in self.columns]
-        return [(top, len(list(run))) for top, run in itertools.groupby(tops)] if any(tops) else []
+        """The shared headings with their widths. It is empty if no column has one."""
+        shared = [heading for heading, _ in self.columns]
+        if not any(shared):
+            return []
+        return [(heading, len(list(columns))) for heading, columns in itertools.groupby(shared)]
+
+
+def headings(*names: str) -> list[Heading]:
+    """Returns the headings of columns that share none with their neighbours."""
+    return [("", name) for name in names]
 
 
 _LATEX = {
@@ -41,50 +50,45 @@ _LATEX = {
     "−": "$-$",
     "–": "--",
 }
+# The letters beyond ASCII that pdfLaTeX sets without a package.
 _SAFE_LETTERS = "".join(chr(c) for c in range(0xC0, 0x100) if chr(c) not in "ÐðÞþ") + "Œœ"
+_SPECIAL = re.escape("".join(_LATEX))
+# A special character, a hyphen that would join the next one into a dash, or other scripts.
+_NEEDS_ESCAPE = re.compile(f"[{_SPECIAL}]|-(?=-)|[^ -~{_SPECIAL}{_SAFE_LETTERS}]+")
+_INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def visible(text: str) -> str:
-    """`text` with an escape for each character that would be unseen, or would move others."""
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    """Returns `text` with an escape for each character that is invisible, or moves others."""
     return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text
+        ascii(char)[1:-1] if unicodedata.category(char) in _INVISIBLE_CATEGORIES else char
+        for char in text
     )
 
 
 def latex_text(text: str) -> str:
-    r"""Text that any LaTeX engine sets as it is, or as code points where it lacks the script.
+    r"""Returns LaTeX that sets `text` as it is. An engine that lacks its script sets code points.
 
     >>> print(latex_text(r"50% of \input{x}"))
     50\% of \textbackslash{}input\{x\}
     """
+    return _NEEDS_ESCAPE.sub(lambda match: _escape(match[0]), visible(text))
 
-    def escape(found: re.Match[str]) -> str:
-        if found[0] in _LATEX:
-            return _LATEX[found[0]]
-        if found[0] == "-":
-            return "-{}"
-        codes = "".join(f"{{[}}U+{ord(char):04X}{{]}}" for char in found[0])
-        return rf"\ifdefined\Umathchar {found[0]}\else {codes}\fi{{}}"
 
-    special = re.escape("".join(_LATEX))
-    return re.sub(f"[{special}]|-(?=-)|[^ -~{special}{_SAFE_LETTERS}]+", escape, visible(text))
+def _escape(text: str) -> str:
+    if text in _LATEX:
+        return _LATEX[text]
+    if text == "-":
+        return "-{}"
+    code_points = "".join(f"{{[}}U+{ord(char):04X}{{]}}" for char in text)
+    # Only the engines that read Unicode define \Umathchar.
+    return rf"\ifdefined\Umathchar {text}\else {code_points}\fi{{}}"
 
 
 def latex(table: Table) -> str:
-    """A `table` float, for `\\input`. It needs the packages booktabs and graphicx."""
-
-    def line(cells: Iterable[str]) -> str:
-        return " & ".join(cells) + r" \\"
-
-    head, start, rules = [], 1, ""
-    for top, width in table.spans:
-        rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}" * bool(top)
-        start += width
-    if table.spans:
-        tops = (rf"\multicolumn{{{n}}}{{c}}{{{latex_text(top)}}}" for top, n in table.spans)
-        head = [line(tops), rules]
+    r"""Returns a `table` float for `\input`. It needs the packages booktabs and graphicx."""
     alignment = "l" * table.labels + "r" * (len(table.columns) - table.labels)
+    caption = latex_text(f"{table.title}. {table.caption}")
     lines = [
         "% Needs the packages booktabs and graphicx.",
         r"\begin{table}[htbp]",
@@ -92,32 +96,49 @@ def latex(table: Table) -> str:
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
-        *head,
-        line(latex_text(name) for _, name in table.columns),
+        *_shared_headings(table),
+        _latex_row(latex_text(name) for _, name in table.columns),
         r"\midrule",
-        *(line(map(latex_text, row)) for row in table.rows),
+        *(_latex_row(map(latex_text, row)) for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
         # The short form is what moves to the list of tables, so the long one needs no guard.
-        rf"\caption[{latex_text(table.name)}]{{{latex_text(f'{table.title}. {table.caption}')}}}",
+        rf"\caption[{latex_text(table.name)}]{{{caption}}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def csv_text(records: Sequence[dict[str, Any]]) -> str:
-    """One row for each record, under all their keys."""
+def _shared_headings(table: Table) -> list[str]:
+    """Returns the row of shared headings and the rules below them, if the table has any."""
+    cells, rules, first_column = [], [], 1
+    for heading, width in table.spans:
+        cells.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(heading)}}}")
+        if heading:
+            rules.append(rf"\cmidrule(lr){{{first_column}-{first_column + width - 1}}}")
+        first_column += width
+    return [_latex_row(cells), "".join(rules)] if cells else []
 
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        # A spreadsheet would run such a cell as a formula.
-        return "'" * visible(value).lstrip().startswith(tuple("=+-@")) + visible(value)
 
+def _latex_row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def csv_text(records: Sequence[Mapping[str, object]]) -> str:
+    """Returns a CSV file with a row for each record, and a column for each key of any record."""
     text = io.StringIO()
     keys = dict.fromkeys(key for record in records for key in record)
-    # Quoted, or a spreadsheet that splits at semicolons could find a formula after one.
+    # Text is quoted, or a spreadsheet that splits at semicolons could find a formula after one.
     writer = csv.DictWriter(text, list(keys), quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in record.items()} for record in records)
+    for record in records:
+        writer.writerow({key: _csv_cell(value) for key, value in record.items()})
     return text.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = visible(value)
+    looks_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if looks_like_formula else text

@@ -16,30 +16,39 @@ class Paper(NamedTuple):
 
     preset: str
     grid_table: int  # the number of the table that holds `kl` and `grid`
-    kl: dict[str, float]
-    grid: dict[str, _Rows]
+    kl: dict[str, float]  # validation perplexity, by estimator
+    grid: dict[str, _Rows]  # likewise
     counterparts: _Rows  # Table 4
     seeds: dict[tuple[str, str, float], tuple[float, float]]  # Table 5: valid and test
 
     def perplexity(self, objective: Objective) -> float | None:
+        """Returns an objective's validation perplexity, if the paper gives it."""
         if objective.is_kl:
             return self.kl.get(objective.estimator)
-        return _pick(self.grid.get(objective.estimator, {}), objective)
+        return _look_up(self.grid.get(objective.estimator, {}), objective)
 
     def counterpart(self, objective: Objective) -> float | None:
-        return self.kl["exact"] if objective.is_kl else _pick(self.counterparts, objective)
+        """Returns an objective's counterpart perplexity, if the paper gives it."""
+        return self.kl["exact"] if objective.is_kl else _look_up(self.counterparts, objective)
+
+    def over_seeds(self, objective: Objective, split: str) -> float | None:
+        """Returns an objective's mean perplexity over five seeds, if the paper gives it."""
+        if objective not in self.seeds:
+            return None
+        valid, test = self.seeds[objective]
+        return valid if split == "valid" else test
 
 
-def _pick(rows: _Rows, objective: Objective) -> float | None:
+def _look_up(rows: _Rows, objective: Objective) -> float | None:
     row = rows.get(objective.power)
     return dict(zip(_COLUMNS, row, strict=True)).get(objective.family) if row else None
 
 
 _PTB = Paper(
-    "ptb",
-    2,
-    {"exact": 60.1, "sampled_softmax": 61.7, "blackout": 61.2},
-    {
+    preset="ptb",
+    grid_table=2,
+    kl={"exact": 60.1, "sampled_softmax": 61.7, "blackout": 61.2},
+    grid={
         "exact": {
             0.9: (65.8, 63.3, 62.3),  # Table 4 has 63.2 for gamma
             0.99: (60.7, 61.0, 60.6),
@@ -63,13 +72,13 @@ _PTB = Paper(
             1.5: (97.9, 123.7, 81.2),
         },
     },
-    {
+    counterparts={
         0.9: (39.7, 107.9, 62.4),
         0.99: (57.9, 64.0, 60.6),
         1.01: (63.8, 58.3, 61.0),
         1.1: (99.8, 40.7, 62.5),
     },
-    {
+    seeds={
         ("exact", "kl", 1.0): (60.7, 58.6),
         ("sampled_softmax", "kl", 1.0): (62.2, 59.8),
         ("sampled_softmax", "alpha", 0.95): (61.2, 58.9),
@@ -78,10 +87,10 @@ _PTB = Paper(
     },
 )
 _WT2 = Paper(
-    "wt2",
-    3,
-    {"exact": 64.9, "sampled_softmax": 65.3, "blackout": 65.8},
-    {
+    preset="wt2",
+    grid_table=3,
+    kl={"exact": 64.9, "sampled_softmax": 65.3, "blackout": 65.8},
+    grid={
         "exact": {
             0.9: (75.8, 68.3, 70.1),
             0.99: (66.5, 65.6, 65.9),
@@ -105,13 +114,13 @@ _WT2 = Paper(
             1.5: (83.8, 196.4, 77.3),
         },
     },
-    {
+    counterparts={
         0.9: (42.4, 130.0, 69.0),
         0.99: (63.0, 69.3, 65.9),
         1.01: (69.3, 61.8, 66.0),
         1.1: (114.3, 45.2, 67.0),
     },
-    {
+    seeds={
         ("exact", "kl", 1.0): (65.5, 62.8),
         ("sampled_softmax", "kl", 1.0): (65.1, 62.6),
         ("sampled_softmax", "gamma", 1.075): (64.8, 62.1),
@@ -131,7 +140,7 @@ _FREE = {
 
 
 def matching(setting: Setting) -> Paper | None:
-    """The paper's results, if the setting has its corpus and its preset."""
+    """Returns the paper's results, if the setting has its corpus and its preset."""
     run = setting.example
     paper = _of_corpus(run)
     if paper and points.differences(load_config(paper.preset), run.config).keys() <= _FREE:

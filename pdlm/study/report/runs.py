@@ -2,8 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
 from pdlm import kinds
 from pdlm.config import Config
@@ -11,6 +10,7 @@ from pdlm.errors import UserError
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points, scores, temperature
 from pdlm.study.folder import StudyFolder
+from pdlm.study.plan import JsonObject
 from pdlm.study.scores import Result
 
 
@@ -21,10 +21,10 @@ class Run:
     name: str
     config: Config
     folder: RunFolder
-    status: str
+    status: str  # a point's status, or "pruned" or "damaged"
     error: str = ""
-    corpus: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its sizes
-    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    corpus: JsonObject = dataclasses.field(default_factory=dict)  # its checksum and sizes
+    rows: list[JsonObject] = dataclasses.field(default_factory=list)  # of `metrics.jsonl`
     valid: Result | None = None  # the best so far
     test: Result | None = None
     curve: temperature.Curve | None = None
@@ -35,50 +35,67 @@ class Contents:
     """All that a report is made from."""
 
     name: str
-    kind: str  # "run", "sweep" or "search"
+    kind: Literal["run", "sweep", "search"]
     runs: list[Run]
     studies: list[str] = dataclasses.field(default_factory=list)
-    waiting: int = 0  # runs that have no rate yet
-    search: dict[str, Any] | None = None  # its `search.json`
+    pending: int = 0  # the number of runs that have no learning rate yet
+    search: JsonObject | None = None  # its `search.json`
 
 
 def read(workdir: str | os.PathLike[str]) -> Contents:
-    """One damaged run is listed as such, and does not hide the others."""
+    """Returns the runs of a folder. A damaged run is listed as such, and hides no other."""
     folder = StudyFolder(workdir)
     name = folder.path.resolve().name
     if not (folder.path / STUDY_FILE).exists():
-        only = RunFolder(workdir)
-        if not (record := only.find_record()):
-            raise UserError(
-                f"--workdir={only.path} holds no run, sweep or search. Give the folder that "
-                "`pdlm train`, `pdlm sweep` or `pdlm search` wrote to."
-            )
-        status = "finished" if only.find_results(["valid"]) else "started"
-        return Contents(name, "run", [_filled(Run(name, record.config, only, status))])
+        return Contents(name, "run", [_single_run(name, RunFolder(workdir))])
 
     plan, search = folder.plan(), folder.find_search()
-    pruned = {t["name"] for t in (search or {}).get("trials", []) if t["status"] == "pruned"}
-    runs = []
-    for point in plan.points:
-        run = Run(point.name, plan.config(point), folder.run(point), "pruned")
-        try:
-            status, failure = folder.status(point), folder.failure(point)
-            run.status = "pruned" if status == "started" and point.name in pruned else status
-            run.error = failure.message if failure and status != "finished" else ""
-            runs.append(_filled(run))
-        except UserError as error:
-            runs.append(Run(run.name, run.config, run.folder, "damaged", str(error)))
-    kind = "sweep" if plan.search is None else "search"
-    return Contents(name, kind, runs, plan.studies, len(plan.followers), search)
+    trials = search.get("trials", []) if search else []
+    pruned = {trial["name"] for trial in trials if trial["status"] == "pruned"}
+    runs = [
+        _run_of_point(folder, point, plan.config(point), is_pruned=point.name in pruned)
+        for point in plan.points
+    ]
+    if plan.search is None:
+        return Contents(name, "sweep", runs, plan.studies, len(plan.pending), search)
+    return Contents(name, "search", runs, plan.studies, len(plan.pending), search)
 
 
-def _filled(run: Run) -> Run:
+def _single_run(name: str, folder: RunFolder) -> Run:
+    record = folder.find_record()
+    if not record:
+        raise UserError(
+            f"--workdir={folder.path} holds no run, sweep or search. Give the folder that "
+            "`pdlm train`, `pdlm sweep` or `pdlm search` wrote to."
+        )
+    status = "finished" if folder.find_results(["valid"]) else "started"
+    run = Run(name, record.config, folder, status)
+    _read_results(run)
+    return run
+
+
+def _run_of_point(folder: StudyFolder, point: points.Point, config: Config, is_pruned: bool) -> Run:
+    try:
+        run = Run(point.name, config, folder.run(point), folder.status(point))
+        failure = folder.failure(point)
+        if failure and run.status != "finished":
+            run.error = failure.message
+        if is_pruned and run.status == "started":
+            run.status = "pruned"
+        _read_results(run)
+    except UserError as error:
+        return Run(point.name, config, folder.run(point), "damaged", str(error))
+    return run
+
+
+def _read_results(run: Run) -> None:
+    """Fills in what the run's folder holds."""
     if run.status == "pending" or not (record := run.folder.find_record()):
-        return run
+        return
     run.corpus, run.rows = record.corpus, run.folder.metrics()
     points.simplify_family(run.config.loss)
     if not kinds.has_perplexity(run.config):
-        return run
+        return
     if run.rows:
         with reading(run.folder.path / "metrics.jsonl"):
             run.valid = scores.best_validation(run.config, run.rows)
@@ -87,16 +104,17 @@ def _filled(run: Run) -> Run:
     if results := run.folder.find_results(["valid"]):
         run.valid, run.test = results["valid"], results.get("test")
         with reading(run.folder.path / "results.json"):
-            for result in filter(None, (results["valid"], run.test)):
-                _check(result)
+            for result in (run.valid, run.test):
+                if result:
+                    _check(result)
     if run.valid:
         run.curve = temperature.find_curve(run.folder, run.valid["step"])
-    return run
 
 
 def _check(result: Result) -> None:
     """Reads every figure once, so that damage is found while its file can be named."""
     for kind in (scores.RAW, scores.CALIBRATED):
         scores.overall(result, kind)
-        [float(scores.bucket(result, index, kind)) for index in scores.filled(result)]
+        for index in scores.filled_buckets(result):
+            float(scores.bucket(result, index, kind))
     float(scores.perplexity(result, scores.COUNTERPART) + result["step"])

@@ -1,7 +1,8 @@
 """How a search chooses its next trial.
 
 A general sampler starts with about ten random trials, which is a whole budget here. This one
-knows that each family is smooth in its power, and that most meet kl at 1.
+knows that each family is smooth in its power, and that most are kl at power 1. It models a family's
+loss, in nats above kl's, as a Gaussian process over the log of the power.
 """
 
 import dataclasses
@@ -10,14 +11,28 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
-# Each family is a Gaussian process over the log power; its values are nats above kl's.
-_SLOPE, _CURVATURE, _WIGGLE, _LENGTH = 0.1, 0.15, 0.02, 0.4
-_USUAL_CURVATURE = 0.1  # Far from 1, most powers are worse.
-_NOISE, _EARLY_NOISE = 0.003, 0.015
-_WORST = 0.3  # A collapse says no more about its neighbours than this would.
-_NEGLIGIBLE = 1e-5
+# The prior is a parabola through kl, plus a smooth deviation from it.
+_MEAN_CURVATURE = 0.1  # Far from 1, most powers are worse.
+_SLOPE_STD = 0.1
+_CURVATURE_STD = 0.15
+_DEVIATION_STD = 0.02
+_DEVIATION_LENGTH = 0.4
+# A temperature alone moves one bucket, and the raw loss, further than the calibrated loss. So a
+# search for a bucket scales the prior.
+_BUCKET_SCALE = 10
+_RAW_SCALE = 3
+
+# The standard deviations of an observation.
+_COMPLETE_NOISE = 0.003
+_PRUNED_NOISE = 0.015
+_RELATIVE_NOISE = 0.15  # Large losses are the least like the model, so they are trusted least.
+_WORST_LOSS = 0.3  # A collapse says no more about its neighbours than this loss would.
+
+_GRID_SIZE = 141
+_NEGLIGIBLE_GAIN = 1e-5
 # From the nearest trial, in log power: closer tells nothing new, and further is likely to collapse.
-_NEAREST, _FURTHEST = 0.05, 0.3
+_NEAREST = 0.05
+_FURTHEST = 0.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +41,7 @@ class Observation:
 
     target: float
     overall: float
-    complete: bool
+    complete: bool  # whether that step is the run's last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,73 +63,109 @@ class PowerSampler:
     """Proposes the family and power with the greatest expected improvement under the cap."""
 
     def __init__(
-        self, families: Sequence[str], low: float, high: float, cap: float, apart: Sequence[str]
+        self,
+        families: Sequence[str],
+        low: float,
+        high: float,
+        cap: float,
+        apart_from_kl: Sequence[str],
     ) -> None:
-        """`apart` are the families that do not meet kl."""
-        self._families, self._cap, self._apart = families, cap, apart
-        grid = [low, high, *(float(f"{power:.3g}") for power in np.geomspace(low, high, 141))]
-        self._powers = np.unique(np.clip(grid, low, high))
+        """`apart_from_kl` are the families that are not kl at power 1."""
+        self._families = families
+        self._apart_from_kl = apart_from_kl
+        self._cap = cap
+        self._is_capped = bool(np.isfinite(cap))
+        # Three digits keep the names of runs short.
+        rounded = [float(f"{power:.3g}") for power in np.geomspace(low, high, _GRID_SIZE)]
+        self._powers = np.unique(np.clip([low, high, *rounded], low, high))
 
     def propose(self, ended: Sequence[Trial]) -> tuple[str, float] | None:
         """Returns the next trial's family and power, or `None` if nothing is worth a trial."""
-        seen = [trial.outcome for trial in ended]
-        best = min(
-            [0.0, *(one.target for one in seen if one.complete and one.overall <= self._cap)]
-        )
+        best = 0.0  # kl's
+        for trial in ended:
+            if trial.outcome.complete and trial.outcome.overall <= self._cap:
+                best = min(best, trial.outcome.target)
         offers = []
         for family in self._families:
-            own = {trial.power: trial.outcome for trial in ended if trial.family == family}
-            gains = self._gains(own, best, meets_kl=family not in self._apart)
+            tried = {trial.power: trial.outcome for trial in ended if trial.family == family}
+            meets_kl = family not in self._apart_from_kl
+            gains = self._expected_gains(tried, best, meets_kl)
+            gains = np.where(self._is_candidate(list(tried), meets_kl), gains, 0)
             offers.append((gains.max(), family, float(self._powers[gains.argmax()])))
         gain, family, power = max(offers, key=lambda offer: offer[0])
-        return (family, power) if gain > _NEGLIGIBLE else None
+        return (family, power) if gain > _NEGLIGIBLE_GAIN else None
 
-    def _gains(self, own: dict[float, Observation], best: float, meets_kl: bool) -> np.ndarray:
-        noise = np.array([_NOISE if one.complete else _EARLY_NOISE for one in own.values()])
+    def _expected_gains(
+        self, tried: dict[float, Observation], best: float, meets_kl: bool
+    ) -> np.ndarray:
+        """Returns each power's expected improvement on `best`, less where it may exceed the cap."""
+        outcomes = list(tried.values())
+        noise = np.array([_COMPLETE_NOISE if seen.complete else _PRUNED_NOISE for seen in outcomes])
 
-        def predict(values: list[float], scale: float) -> tuple[np.ndarray, np.ndarray]:
-            known = np.log(list(own))
-            return _posterior(known, np.array(values), noise, np.log(self._powers), scale, meets_kl)
+        def predict(losses: list[float], scale: float) -> tuple[np.ndarray, np.ndarray]:
+            known, asked = np.log(list(tried)), np.log(self._powers)
+            return _posterior(known, np.array(losses), noise, asked, scale, meets_kl)
 
-        # A temperature alone moves one bucket, and the raw loss, further than the calibrated loss.
-        capped = np.isfinite(self._cap)
-        mean, spread = predict([one.target for one in own.values()], 10 if capped else 1)
+        scale = _BUCKET_SCALE if self._is_capped else 1
+        mean, spread = predict([seen.target for seen in outcomes], scale)
         z = (best - mean) / spread
         gains = spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
-        if capped:
-            mean, spread = predict([one.overall for one in own.values()], 3)
-            gains *= ndtr((self._cap - mean) / spread) ** 2
-        origin = np.clip(1.0, self._powers[0], self._powers[-1])
-        distances = np.abs(np.log(self._powers[:, None] / [*own, origin]))
-        tried = distances if meets_kl and origin == 1 else distances[:, :-1]
-        nearest = min(_NEAREST, np.ptp(np.log(self._powers)) / 20) / (2 if capped else 1)
-        fresh = tried.min(1, initial=np.inf) >= nearest
-        return np.where(fresh & (distances.min(1) <= _FURTHEST), gains, 0)
+        if self._is_capped:
+            mean, spread = predict([seen.overall for seen in outcomes], _RAW_SCALE)
+            chance_under_cap = ndtr((self._cap - mean) / spread)
+            gains *= chance_under_cap**2
+        return gains
+
+    def _is_candidate(self, tried: list[float], meets_kl: bool) -> np.ndarray:
+        """Returns which powers are neither too close to a known one nor too far from all."""
+        start = np.clip(1.0, self._powers[0], self._powers[-1])  # The first trial is near it.
+        distances = np.abs(np.log(self._powers[:, None] / [*tried, start]))
+        is_start_known = meets_kl and start == 1
+        to_known = distances if is_start_known else distances[:, :-1]
+        nearest = min(_NEAREST, np.ptp(np.log(self._powers)) / 20)
+        if self._is_capped:
+            nearest /= 2
+        is_new = to_known.min(axis=1, initial=np.inf) >= nearest
+        return is_new & (distances.min(axis=1) <= _FURTHEST)
 
 
 def _posterior(
     known: np.ndarray,
-    values: np.ndarray,
+    losses: np.ndarray,
     noise: np.ndarray,
     asked: np.ndarray,
     scale: float,
     meets_kl: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation at `asked`."""
-    values = np.minimum(values, scale * _WORST)
+    """Returns the mean and the standard deviation of the loss at each of `asked`.
+
+    Args:
+        known: The log powers that were tried.
+        losses: The loss at each of them.
+        noise: The standard deviation of each of those losses.
+        asked: The log powers to predict at.
+        scale: Multiplies the prior.
+        meets_kl: Whether the loss is known to be 0 at power 1.
+    """
+    losses = np.minimum(losses, scale * _WORST_LOSS)
     if meets_kl:
-        known, values, noise = np.r_[known, 0], np.r_[values, 0], np.r_[noise, _NOISE]
+        known = np.append(known, 0)
+        losses = np.append(losses, 0)
+        noise = np.append(noise, _COMPLETE_NOISE)
 
     def kernel(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        smooth = np.exp(-0.5 * ((a - b) / _LENGTH) ** 2)
-        return scale**2 * (_SLOPE**2 * a * b + (_CURVATURE * a * b) ** 2 + _WIGGLE**2 * smooth)
+        slope = _SLOPE_STD**2 * a * b
+        curvature = (_CURVATURE_STD * a * b) ** 2
+        deviation = _DEVIATION_STD**2 * np.exp(-0.5 * ((a - b) / _DEVIATION_LENGTH) ** 2)
+        return scale**2 * (slope + curvature + deviation)
 
-    def prior(x: np.ndarray) -> np.ndarray:
-        return scale * _USUAL_CURVATURE * x**2
+    def prior_mean(log_power: np.ndarray) -> np.ndarray:
+        return scale * _MEAN_CURVATURE * log_power**2
 
-    # Large losses are the least like the model, so they are trusted least.
-    among = kernel(known[:, None], known) + np.diag(noise**2 + (0.15 * np.maximum(values, 0)) ** 2)
-    across = kernel(asked[:, None], known)
-    weights = np.linalg.solve(among, across.T).T
-    variance = kernel(asked, asked) - np.sum(weights * across, 1)
-    return prior(asked) + weights @ (values - prior(known)), np.sqrt(np.maximum(variance, 1e-12))
+    noise_variance = noise**2 + (_RELATIVE_NOISE * np.maximum(losses, 0)) ** 2
+    covariance = kernel(known[:, None], known) + np.diag(noise_variance)
+    cross_covariance = kernel(asked[:, None], known)
+    weights = np.linalg.solve(covariance, cross_covariance.T).T
+    mean = prior_mean(asked) + weights @ (losses - prior_mean(known))
+    variance = kernel(asked, asked) - np.sum(weights * cross_covariance, axis=1)
+    return mean, np.sqrt(np.maximum(variance, 1e-12))

@@ -1,10 +1,11 @@
 """The runs of a search. None of them scores the test split."""
 
-import copy
 import itertools
 
 import numpy as np
 
+from pdlm.config import EvalConfig
+from pdlm.data import Corpus
 from pdlm.errors import Diverged
 from pdlm.language import bucket_metrics, fit
 from pdlm.study import scores, temperature
@@ -15,59 +16,93 @@ from pdlm.study.scores import Result
 from pdlm.system import say
 from pdlm.training import corpus_for, task_for
 
-_PAUSES = (1 / 3, 2 / 3)
+_PAUSES = (1 / 3, 2 / 3)  # as shares of a run's steps
+_NEAR = 0.1  # A pause moves to an epoch's end that is within this share of the steps.
 
 
 class Trials:
-    """Trains a point as far as it is asked to, unless the folder already has that result."""
+    """Trains a point as far as it is asked to, unless the folder already has that result.
+
+    Attributes:
+        seed: The seed of the trials.
+        steps: The steps of a whole run.
+        pauses: The steps at which a trial is judged before its end.
+        bucket_tokens: The number of validation tokens in each bucket.
+    """
 
     def __init__(self, folder: StudyFolder, plan: Plan) -> None:
         self._folder, self._plan = folder, plan
-        config, corpus = plan.base, corpus_for(plan.base)
-        task, valid = task_for(config, corpus), corpus.splits["valid"]
-        ends = list(itertools.accumulate(task.steps(config.seed, e) for e in range(config.epochs)))
-        self.seed, self.steps = config.seed, min(ends[-1], config.max_steps or ends[-1])
-        self.pauses = _pauses(self.steps, ends)
-        sorted_ = bucket_metrics(
-            np.zeros(len(valid)), valid, corpus.vocabulary.counts, buckets=config.eval.buckets
-        )
-        self.bucket_tokens = [bucket["tokens"] for bucket in sorted_["buckets"]]
+        config = plan.base
+        corpus = corpus_for(config)
+        task = task_for(config, corpus)
+        epoch_steps = (task.steps(config.seed, epoch) for epoch in range(config.epochs))
+        epoch_ends = list(itertools.accumulate(epoch_steps))
+        self.seed = config.seed
+        self.steps = min(epoch_ends[-1], config.max_steps or epoch_ends[-1])
+        self.pauses = _pauses(self.steps, epoch_ends)
+        self.bucket_tokens = _bucket_tokens(corpus, config.eval)
 
     def point(self, family: str, power: float, seed: int) -> Point:
-        with self._folder.changing(self._plan) as plan:
-            return plan.add([{"loss.divergence": family, "loss.power": power, "seed": seed}])[0]
+        """Returns the point of a run, and adds it to the stored plan if it is new."""
+        with self._folder.editing_plan(self._plan) as plan:
+            (point,) = plan.add([{"loss.divergence": family, "loss.power": power, "seed": seed}])
+        return point
 
     def result(self, point: Point, pause: int | None = None) -> Result | None:
-        """The best validation up to that step, or to the end. `None` if the run diverged."""
-        config, run = self._plan.config(point), self._folder.run(point)
-        if pause is None:
-            reached = run.find_results(["valid"]) is not None
-        else:
-            reached = any(row["step"] >= pause for row in run.metrics())
-        if not reached:
-            if self._folder.failure(point):
-                return None
-            say(f"Training {point.name} to {f'step {pause}' if pause else 'its end'}.")
-            paused = copy.deepcopy(config)
-            paused.max_steps = pause or config.max_steps
-            try:
-                fit(paused, run.path, [] if pause else ["valid"])
-            except Diverged as error:
-                say(f"The run {point.name} diverged: {error}")
-                self._folder.record_failure(point, error)
-                return None
-        rows = run.metrics()
+        """Returns the best validation up to the step `pause`, or up to the run's end.
+
+        Returns `None` if the run diverged before that.
+        """
+        if not self._has_reached(point, pause) and not self._train(point, pause):
+            return None
+        rows = self._folder.run(point).metrics()
         so_far = [row for row in rows if pause is None or row["step"] <= pause]
-        return scores.best_validation(config, so_far or rows[:1])
+        return scores.best_validation(self._plan.config(point), so_far or rows[:1])
 
     def curve(self, point: Point, result: Result) -> temperature.Curve:
+        """Returns the results of a finished run at other temperatures."""
         return temperature.measure_curve(self._folder.run(point), result["step"])
 
+    def _has_reached(self, point: Point, pause: int | None) -> bool:
+        run = self._folder.run(point)
+        if pause is None:
+            return run.find_results(["valid"]) is not None
+        return any(row["step"] >= pause for row in run.metrics())
 
-def _pauses(steps: int, ends: list[int]) -> list[int]:
-    """Where trials are judged: at an epoch's end if one is near, as it is validated anyway."""
+    def _train(self, point: Point, pause: int | None) -> bool:
+        """Trains a run up to the step `pause`, or to its end. Returns false if it diverged."""
+        if self._folder.failure(point):
+            return False
+        config = self._plan.config(point)
+        if pause:
+            config.max_steps = pause
+        goal = f"step {pause}" if pause else "its end"
+        say(f"Training {point.name} to {goal}.")
+        try:
+            fit(config, self._folder.run(point).path, splits=[] if pause else ["valid"])
+        except Diverged as error:
+            say(f"The run {point.name} diverged: {error}")
+            self._folder.record_failure(point, error)
+            return False
+        return True
+
+
+def _pauses(steps: int, epoch_ends: list[int]) -> list[int]:
+    """Returns the steps at which trials are judged.
+
+    An epoch's end is preferred if one is near, since a run is validated there anyway.
+    """
     pauses = set()
     for share in _PAUSES:
-        nearest = ends[np.abs(np.array(ends) - share * steps).argmin()]
-        pauses.add(nearest if abs(nearest / steps - share) < 0.1 else round(share * steps))
+        nearest = epoch_ends[np.abs(np.array(epoch_ends) - share * steps).argmin()]
+        is_near = abs(nearest / steps - share) < _NEAR
+        pauses.add(nearest if is_near else round(share * steps))
     return sorted(pause for pause in pauses if 0 < pause < steps)
+
+
+def _bucket_tokens(corpus: Corpus, evaluation: EvalConfig) -> list[int]:
+    valid = corpus.splits["valid"]
+    any_losses = np.zeros(len(valid))  # Only the buckets' sizes are used.
+    counts = corpus.vocabulary.counts
+    metrics = bucket_metrics(any_losses, valid, counts, buckets=evaluation.buckets)
+    return [bucket["tokens"] for bucket in metrics["buckets"]]

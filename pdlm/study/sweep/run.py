@@ -2,8 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from pdlm import kinds
 from pdlm.config import POSITIVE, Config, require
@@ -11,10 +10,12 @@ from pdlm.errors import UserError
 from pdlm.losses import KL, Family
 from pdlm.study import named, points
 from pdlm.study.folder import StudyFolder
-from pdlm.study.plan import Plan
+from pdlm.study.grid import Grid, combinations
+from pdlm.study.plan import JsonObject, Plan
+from pdlm.study.sweep.outcomes import estimated_outcomes, outcomes
 from pdlm.study.sweep.pool import require_importable, work_together
-from pdlm.study.sweep.timing import Timer
-from pdlm.study.sweep.worker import release_followers, work
+from pdlm.study.sweep.rates import release_pending
+from pdlm.study.sweep.worker import work
 from pdlm.system import say
 from pdlm.training import Kind
 
@@ -23,13 +24,13 @@ def sweep(
     config: Config | str | None,
     workdir: str | os.PathLike[str],
     *,
-    grid: Mapping[str, Sequence[Any]] | None = None,
+    grid: Grid | None = None,
     study: str | os.PathLike[str] | None = None,
     rates: Sequence[float] = (),
     workers: int = 1,
     retry: bool = False,
     dry_run: bool = False,
-) -> list[dict[str, Any]]:
+) -> list[JsonObject]:
     """Trains every point of a grid or a study that `workdir` does not hold yet.
 
     Args:
@@ -50,71 +51,89 @@ def sweep(
     require("workers", workers, POSITIVE)
     folder = StudyFolder(workdir)
     stored = folder.find_plan()
+    _check_request(folder, stored, has_points=bool(grid) or study is not None, rates=rates)
+    base = stored.base if stored and config is None else named.base_config(config, study)
+    loaded = None if study is None else named.load_study(study)
+    wanted = _wanted_points(base, grid or {}, loaded)
+    if rates:
+        _check_tunable(base, wanted)
+
+    def extend(plan: Plan) -> None:
+        plan.adopt(base, f"the sweep in {folder.path}")
+        if rates:
+            plan.add_tuned(wanted, rates)
+        else:
+            plan.add(wanted)
+        if loaded and loaded.name not in plan.studies:
+            plan.studies.append(loaded.name)
+
+    # A draft comes first, so that a mistake leaves no folder behind.
+    draft = copy.deepcopy(stored) or Plan(base)
+    extend(draft)
+    if workers > 1:
+        require_importable(draft)
+    _describe(draft, wanted, rates)
+    if dry_run:
+        say("Timing a few steps of each kind of run.")
+        return estimated_outcomes(folder, draft)
+
+    with folder.editing_plan(Plan(base)) as plan:
+        extend(plan)  # Another worker may have changed the plan since it was read.
+    if retry:
+        for point in plan.points:
+            if folder.status(point) == "failed":
+                folder.forget_failure(point)
+    if workers > 1 and not all(map(folder.is_settled, release_pending(folder).points)):
+        work_together(folder, workers)
+    else:
+        work(folder)
+    return outcomes(folder, folder.plan())
+
+
+def _check_request(
+    folder: StudyFolder, stored: Plan | None, has_points: bool, rates: Sequence[float]
+) -> None:
+    """Refuses arguments that do not go with each other or with the folder."""
     if stored and stored.search is not None:
         raise UserError(f"--workdir={folder.path} holds a search. Choose another for a sweep.")
-    if not stored and not grid and study is None:
+    if not stored and not has_points:
         raise UserError(
             f"--workdir={folder.path} holds no sweep yet, so give --grid=FIELD=V1,V2 or "
             f"--study=NAME, one of {', '.join(named.STUDIES)}."
         )
-    if rates and not grid and study is None:
+    if rates and not has_points:
         raise UserError("--rates needs the points to try them on. Give --grid or --study too.")
-    base = stored.base if stored and config is None else named.base_config(config, study)
-    chosen = None if study is None else named.load_study(study)
-    wanted = _wanted(base, grid or {}, chosen, rates)
-
-    def extend(plan: Plan) -> Plan:
-        plan.adopt(base, f"the sweep in {folder.path}")
-        plan.add_tuned(wanted, rates) if rates else plan.add(wanted)
-        plan.studies += [chosen.name] if chosen and chosen.name not in plan.studies else []
-        return plan
-
-    # A copy first, so that a mistake leaves no folder behind.
-    plan = extend(copy.deepcopy(stored) or Plan(base))
-    if workers > 1:
-        require_importable(plan)
-    _describe(plan, wanted)
-    if wanted and not rates and (plan.followers or plan.released):
-        say(f"Note: new points take {points.RATE} as it is set. To tune it, give --rates again.")
-    if dry_run:
-        return _estimated(folder, plan)
-    with folder.changing(Plan(base)) as plan:
-        extend(plan)
-    for point in plan.points:
-        if retry and folder.status(point) == "failed":
-            folder.forget_failure(point)
-    if workers > 1 and not all(map(folder.is_settled, release_followers(folder).points)):
-        work_together(folder, workers)
-    else:
-        work(folder)
-    return _outcomes(folder, folder.plan())
 
 
-def _wanted(
-    base: Config,
-    grid: Mapping[str, Sequence[Any]],
-    study: named.Study | None,
-    rates: Sequence[float],
-) -> list[points.Fields]:
+def _wanted_points(base: Config, grid: Grid, study: named.Study | None) -> list[points.Fields]:
+    """Returns the fields of each point. The grid's values replace the study's."""
+    if study is None:
+        return combinations(grid) if grid else []
     wanted: list[points.Fields] = []
-    for fields in points.product(grid) if grid or study else []:
-        own = study.points(points.changed(base, fields)) if study else [{}]
-        wanted += [{**point, **fields} for point in own]
-    if rates and any(points.RATE in fields for fields in wanted):
-        raise UserError(f"Both --rates and the points set {points.RATE}. Keep one of the two.")
-    for point in wanted if rates else ():
-        config = points.canonical(base, point)
-        if Kind.of(config).figure is None:
-            kinds.require_perplexity(config, "--rates")
+    for grid_fields in combinations(grid):
+        for study_fields in study.points(points.changed(base, grid_fields)):
+            wanted.append({**study_fields, **grid_fields})
     return wanted
 
 
-def _describe(plan: Plan, wanted: Sequence[points.Fields]) -> None:
+def _check_tunable(base: Config, wanted: Sequence[points.Fields]) -> None:
+    """Refuses points that `--rates` cannot choose a learning rate for."""
+    if any(points.RATE in fields for fields in wanted):
+        raise UserError(f"Both --rates and the points set {points.RATE}. Keep one of the two.")
+    for fields in wanted:
+        config = points.canonical(base, fields)
+        if Kind.of(config).figure is None:
+            kinds.require_perplexity(config, "--rates")
+
+
+def _describe(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:
+    """Prints the plan's size, and a note wherever it may not be what the user meant."""
     configs = [plan.config(point) for point in plan.points]
     corpora = ", ".join(sorted({config.data.source for config in configs}))
     models = ", ".join(sorted({config.model.kind for config in configs}))
-    runs = f"{plan.size} run{'s' * (plan.size != 1)}"
+    runs = "1 run" if plan.size == 1 else f"{plan.size} runs"
     say(f"The sweep has {runs} of model.kind={models} on {corpora}.")
+
     varies_power = len({str(fields.get("loss.power")) for fields in wanted}) > 1
     if varies_power and not plan.has_powers:
         say("Note: kl has no power, so it runs once. Add --grid=loss.divergence=alpha,beta,gamma.")
@@ -123,40 +142,5 @@ def _describe(plan: Plan, wanted: Sequence[points.Fields]) -> None:
         say("Note: a family at power 1 is kl, which runs once. Add --grid=loss.power=0.9,1.1.")
     if "figure1" in plan.studies and corpora in ("ptb", "wikitext2"):
         say(f"Note: figure1 is about rare words, which {corpora} lacks. Try another data.source.")
-
-
-def _outcomes(folder: StudyFolder, plan: Plan) -> list[dict[str, Any]]:
-    rows = []
-    for point in plan.points:
-        status, failure = folder.status(point), folder.failure(point)
-        rows.append(
-            {
-                "name": point.name,
-                "fields": point.fields,
-                "status": status,
-                "results": folder.run(point).find_results([]),
-                "error": failure.message if failure and status != "finished" else None,
-            }
-        )
-    return rows
-
-
-def _estimated(folder: StudyFolder, plan: Plan) -> list[dict[str, Any]]:
-    say("Timing a few steps of each kind of run.")
-    timer, rows = Timer(), _outcomes(folder, plan)
-    taken = {row["name"].lower() for row in rows}
-    configs = [plan.config(point) for point in plan.points]
-    steps = [max((r["step"] for r in folder.run(p).metrics()), default=0) for p in plan.points]
-    for follower in plan.followers:
-        configs.append(points.changed(plan.base, follower.fields))
-        steps.append(0)
-        name = points.name_for(configs[-1], follower.fields, taken) + " at the best rate"
-        blank = {"status": "pending", "results": None, "error": None}
-        rows.append({"name": name, "fields": follower.fields} | blank)
-    for row, config, done in zip(rows, configs, steps, strict=True):
-        try:
-            to_run = row["status"] in ("started", "pending")
-            row["seconds"] = timer.seconds(config, done, plan.has_powers) if to_run else 0.0
-        except UserError as error:
-            row |= {"seconds": 0.0, "error": str(error)}
-    return rows
+    if wanted and not rates and (plan.pending or plan.released):
+        say(f"Note: new points take {points.RATE} as it is set. To tune it, give --rates again.")

@@ -1,7 +1,7 @@
-"""How long runs will take here, from a few timed steps of each size."""
+"""Estimating how long runs will take on this machine, from a few timed steps of each size."""
 
 import copy
-import itertools
+import math
 import time
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ import jax
 from pdlm.config import Config
 from pdlm.kinds import has_perplexity
 from pdlm.objective import is_kl
-from pdlm.runs import HELD_OUT
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.system import parallel
@@ -18,9 +17,10 @@ from pdlm.training import Trainer, compiled_fields, corpus_for, resolved, resumi
 
 _TIMED_SECONDS = 1.0
 _TIMED_TOKENS = 2048
-_READOUTS_A_TEMPERATURE = 0.4
-# Fields that hardly change what a step costs. Random windows would only add compilations.
-_FREE = {
+_VALIDATIONS_PER_TEMPERATURE = 0.4  # what each temperature of a curve costs
+# Runs that differ only in these fields cost about the same, so they are timed once, with these
+# values. Random windows would only add compilations.
+_TYPICAL = {
     "seed": 0,
     "loss.divergence": "gamma",
     "loss.power": 1.1,
@@ -32,67 +32,89 @@ _FREE = {
 
 
 class _Costs(NamedTuple):
-    steps: int  # in an epoch
-    step: float  # seconds, like the others
-    valid: float
-    test: float
-    compilation: float
+    steps_per_epoch: int
+    step_seconds: float
+    valid_seconds: float
+    test_seconds: float
+    compile_seconds: float
 
 
 class Timer:
-    """Times each kind of run once."""
+    """Estimates the time of one run after another, and times each kind of run only once."""
 
     def __init__(self) -> None:
         self._costs: dict[str, _Costs] = {}
         self._compiled: set[str] = set()
 
     def seconds(self, config: Config, steps_done: int = 0, tempered: bool = True) -> float:
-        """The time that is left of a run, after those asked about before it."""
-        typical = changed(resolved(config), _FREE)
-        if repr(typical) not in self._costs:
-            with parallel.explained_failures():
-                self._costs[repr(typical)] = _time(typical)
-        costs = self._costs[repr(typical)]
-        steps = config.epochs * costs.steps
-        steps = max(min(steps, config.max_steps or steps) - steps_done, 0)
-        readouts = float(-(-steps // costs.steps))
+        """Returns the time that a run still needs, if it follows those asked about before.
+
+        Args:
+            config: The run's config.
+            steps_done: The steps that it has already taken.
+            tempered: Whether a kl run is also read at other temperatures.
+        """
+        costs = self._costs_of(config)
+        steps = config.epochs * costs.steps_per_epoch
+        if config.max_steps:
+            steps = min(steps, config.max_steps)
+        steps = max(steps - steps_done, 0)
+        validations = float(math.ceil(steps / costs.steps_per_epoch))
         if tempered and has_perplexity(config) and is_kl(config.loss):
-            readouts += _READOUTS_A_TEMPERATURE * len(TEMPERATURES)
+            validations += _VALIDATIONS_PER_TEMPERATURE * len(TEMPERATURES)
+        seconds = steps * costs.step_seconds + validations * costs.valid_seconds
+        seconds += costs.test_seconds
+
         program = repr(compiled_fields(config))
-        compilation = 0.0 if program in self._compiled else costs.compilation
-        self._compiled.add(program)
-        return steps * costs.step + readouts * costs.valid + costs.test + compilation
+        if program not in self._compiled:
+            self._compiled.add(program)
+            seconds += costs.compile_seconds
+        return seconds
+
+    def _costs_of(self, config: Config) -> _Costs:
+        typical = changed(resolved(config), _TYPICAL)
+        key = repr(typical)
+        if key not in self._costs:
+            with parallel.explained_failures():
+                self._costs[key] = _measure(typical)
+        return self._costs[key]
 
 
-def _time(config: Config) -> _Costs:
+def _measure(config: Config) -> _Costs:
+    """Times some steps, and a validation on a short part of the text."""
     config = resuming.settle(copy.deepcopy(config), None)
     corpus = corpus_for(config)
     short = corpus.shortened(_TIMED_TOKENS)
     task = task_for(config, short)
     trainer = Trainer(config, task)
 
-    def validate() -> None:
-        task.evaluate(trainer.weights(state), "valid")
-
+    # The first dispatch and the first validation are mostly compilation.
     start = time.perf_counter()
     state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
     dispatch = next(trainer.dispatches(state, task.batches(0, 0, 0)))
     state = jax.block_until_ready(trainer.advance(state, dispatch)[0])
-    validate()
-    compiled = time.perf_counter()
+    task.evaluate(trainer.weights(state), "valid")
+    first_seconds = time.perf_counter() - start
 
-    for count in itertools.count(1):
+    start, dispatches = time.perf_counter(), 0
+    while time.perf_counter() - start <= _TIMED_SECONDS:
         state = jax.block_until_ready(trainer.advance(state, dispatch)[0])
-        if (stepping := time.perf_counter() - compiled) > _TIMED_SECONDS:
-            step = stepping / (count * dispatch.steps)
-            break
-    validate()
-    validating = time.perf_counter() - compiled - stepping
-    valid, test = (
-        validating * len(corpus.splits[split]) / len(short.splits["valid"])
-        if split in corpus.splits
-        else 0.0
-        for split in HELD_OUT
+        dispatches += 1
+    dispatch_seconds = (time.perf_counter() - start) / max(dispatches, 1)
+
+    start = time.perf_counter()
+    task.evaluate(trainer.weights(state), "valid")
+    short_seconds = time.perf_counter() - start
+
+    def seconds_to_evaluate(split: str) -> float:
+        if split not in corpus.splits:
+            return 0.0
+        return short_seconds * len(corpus.splits[split]) / len(short.splits["valid"])
+
+    return _Costs(
+        steps_per_epoch=task.steps(0, 0),
+        step_seconds=dispatch_seconds / dispatch.steps,
+        valid_seconds=seconds_to_evaluate("valid"),
+        test_seconds=seconds_to_evaluate("test"),
+        compile_seconds=max(first_seconds - dispatch_seconds - short_seconds, 0),
     )
-    compilation = compiled - start - step * dispatch.steps - validating
-    return _Costs(task.steps(0, 0), step, valid, test, max(compilation, 0))

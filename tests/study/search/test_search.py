@@ -14,8 +14,9 @@ import pdlm
 from pdlm.language import task as language_model
 from pdlm.study import temperature
 from pdlm.study.search.confirmation import confirm
-from pdlm.study.search.exploration import explore
-from pdlm.study.search.target import FAMILIES, Options, Target
+from pdlm.study.search.exploration import best_trial, explore
+from pdlm.study.search.options import FAMILIES, Options
+from pdlm.study.search.target import Target
 from pdlm.study.statistics import estimate
 from tests import support
 from tests.study import pretend
@@ -50,10 +51,7 @@ class Landscape:
 
 def run(landscape, target=PERPLEXITY, **options):
     trials = list(explore(landscape, target, Options(**options), []))
-    allowed = [
-        t for t in trials if t["status"] == "finished" and t["overall_minus_kl"] <= target.cap
-    ]
-    return trials, min(allowed, key=lambda trial: trial["minus_kl"])
+    return trials, best_trial(trials, target)
 
 
 @given(

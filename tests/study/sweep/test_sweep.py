@@ -12,7 +12,7 @@ import pytest
 import pdlm
 from pdlm.study import named
 from pdlm.study.folder import StudyFolder
-from pdlm.study.sweep import pool
+from pdlm.study.sweep import hardware
 from tests import support
 from tests.conftest import GAMMA
 from tests.support import small_config
@@ -162,10 +162,10 @@ def test_runs_sweeps_and_searches_keep_out_of_each_others_folders(
 
 
 def test_each_worker_gets_a_card():
-    cards = [pool.environment(["4", "7"], index, 2) for index in range(2)]
+    cards = [hardware.gpu_variables(["4", "7"], index, 2) for index in range(2)]
     assert cards == [{"CUDA_VISIBLE_DEVICES": "4"}, {"CUDA_VISIBLE_DEVICES": "7"}]
     shared = {"CUDA_VISIBLE_DEVICES": "4", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    assert pool.environment(["4", "7"], 2, 3) == shared
+    assert hardware.gpu_variables(["4", "7"], 2, 3) == shared
 
 
 FORMAT_1 = {

@@ -1,0 +1,55 @@
+"""What `sweep` returns: an entry for each run, with its results or the time that it needs."""
+
+from pdlm.errors import UserError
+from pdlm.study import points
+from pdlm.study.folder import StudyFolder
+from pdlm.study.plan import JsonObject, Plan
+from pdlm.study.sweep.timing import Timer
+
+
+def outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
+    """Returns each point's `name`, `fields`, `status`, `results` and `error`."""
+    entries = []
+    for point in plan.points:
+        status, failure = folder.status(point), folder.failure(point)
+        entries.append(
+            {
+                "name": point.name,
+                "fields": point.fields,
+                "status": status,
+                "results": folder.run(point).find_results([]),
+                "error": failure.message if failure and status != "finished" else None,
+            }
+        )
+    return entries
+
+
+def estimated_outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
+    """Returns the outcomes so far, pending runs included, with the `seconds` that each needs."""
+    timer = Timer()
+
+    def timed(entry: JsonObject, steps_done: int) -> JsonObject:
+        if entry["status"] not in ("started", "pending"):
+            return entry | {"seconds": 0.0}
+        config = points.changed(plan.base, entry["fields"])
+        try:
+            return entry | {"seconds": timer.seconds(config, steps_done, plan.has_powers)}
+        except UserError as error:
+            return entry | {"seconds": 0.0, "error": str(error)}
+
+    entries = []
+    for point, entry in zip(plan.points, outcomes(folder, plan), strict=True):
+        steps_done = max((row["step"] for row in folder.run(point).metrics()), default=0)
+        entries.append(timed(entry, steps_done))
+    taken = {point.name.lower() for point in plan.points}
+    for run in plan.pending:
+        name = points.name_for(points.changed(plan.base, run.fields), run.fields, taken)
+        entry = {
+            "name": f"{name} at the best rate",
+            "fields": run.fields,
+            "status": "pending",
+            "results": None,
+            "error": None,
+        }
+        entries.append(timed(entry, steps_done=0))
+    return entries
