@@ -13,7 +13,7 @@ evaluate, take the average:
 (False, (3,))
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class _State(NamedTuple):
 def nt_asgd(
     learning_rate: optax.ScalarOrSchedule, *, patience: int = 5, restarts: int = 0
 ) -> optax.GradientTransformation:
-    """SGD that starts to average its iterates once validation stops improving.
+    """Returns SGD that starts to average its iterates once validation stops improving.
 
     It must come last in a chain, since it averages the parameters that its updates give.
 
@@ -65,8 +65,9 @@ def nt_asgd(
         )
 
     def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None
-    ) -> tuple[Any, _State]:
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, _State]:
+        state = cast(_State, state)
         if params is None:
             raise ValueError("nt_asgd averages the parameters: pass `params` to update")
         rate = learning_rate(state.step) if callable(learning_rate) else learning_rate
@@ -109,16 +110,16 @@ def observe(
 
 
 def averaged_params(state: optax.OptState) -> optax.Params:
-    """The parameters to evaluate: the average, or before the trigger the latest ones."""
+    """Returns the parameters to evaluate: the average, or before the trigger the latest ones."""
     return _find(state).average
 
 
 def is_averaging(state: optax.OptState) -> Array:
-    """Whether averaging has been triggered."""
+    """Returns whether averaging has been triggered."""
     return _find(state).triggers > 0
 
 
-def _is_own(node: Any) -> bool:
+def _is_own(node: object) -> bool:
     return isinstance(node, _State)
 
 

@@ -15,7 +15,7 @@ from pdlm.errors import UserError, did_you_mean
 
 
 class Rule(NamedTuple):
-    """A condition on a number, and how a message words it."""
+    """A condition on a value, and its description for messages."""
 
     holds: Callable[[Any], bool]
     wording: str
@@ -43,7 +43,7 @@ _TYPE_NAMES = {
 }
 
 
-def require(name: str, value: Any, rule: Rule) -> None:
+def require(name: str, value: object, rule: Rule) -> None:
     """Refuses an argument that breaks its rule."""
     if not rule.holds(value):
         raise UserError(f"{name}={value} is not valid: it must be {rule.wording}.")

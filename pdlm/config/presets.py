@@ -22,9 +22,9 @@ PRESETS = (
 
 
 def load_config(
-    name: str | os.PathLike[str] = "quick", overrides: Mapping[str, Any] | None = None
+    name: str | os.PathLike[str] = "quick", overrides: Mapping[str, object] | None = None
 ) -> Config:
-    """A checked config, which can be changed further before training.
+    """Returns a checked config, which can be changed further before training.
 
     >>> load_config("ptb", {"loss.divergence": "gamma", "loss.power": 1.1}).loss.power
     1.1
@@ -48,13 +48,13 @@ def load_config(
 
 
 def for_tagger(name: str) -> str:
-    """The preset that a tagger's command means: there, `elmo` is a tagger on ELMo."""
+    """Returns the preset that a tagger's command means: there, `elmo` is a tagger on ELMo."""
     return f"tagger_{name}" if f"tagger_{name}" in PRESETS else name
 
 
 @contextlib.contextmanager
 def running(path: Path, kind: str) -> Iterator[Callable[[], dict[str, Any]]]:
-    """Gives a function that runs a user's file, and words whatever goes wrong in the block."""
+    """Yields a function that runs a user's file. Any error in the block becomes a `UserError`."""
     if not path.is_file():
         raise UserError(f"The {kind} file {path} does not exist. Check the path given to --{kind}.")
     try:

@@ -18,7 +18,7 @@ def bucket_metrics(
     calibrated_log_probs: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> dict[str, Any]:
-    """The cross-entropy of any model on frequent and on rare words.
+    """Returns the cross-entropy of any model on frequent and on rare words.
 
     >>> metrics = bucket_metrics([-1.0, -2.0, -4.0], targets=[0, 0, 2], counts=[6, 3, 1], buckets=2)
     >>> [(b["tokens"], b["cross_entropy"], b["counts"]) for b in metrics["buckets"]]
@@ -63,7 +63,7 @@ def bucket_metrics(
         for name, column in columns.items()
     }
 
-    def row(index: int, members: NDArray[Any]) -> dict[str, Any]:
+    def row(index: int, members: np.ndarray) -> dict[str, Any]:
         return {
             "tokens": int(tokens[index]),
             **{
@@ -81,13 +81,13 @@ def bucket_metrics(
     }
 
 
-def between(edges: Sequence[int], counts: NDArray[Any]) -> NDArray[np.int64]:
-    """The bucket of each training count, given the counts at the buckets' edges."""
+def between(edges: Sequence[int], counts: np.ndarray) -> NDArray[np.int64]:
+    """Returns the bucket of each training count, given the counts at the buckets' edges."""
     return len(edges) - np.searchsorted(sorted(edges), counts, side="right")
 
 
-def _assign(counts: NDArray[Any], buckets: int | Sequence[int]) -> tuple[NDArray[np.int64], int]:
-    """Each word's bucket, and the number of buckets."""
+def _assign(counts: np.ndarray, buckets: int | Sequence[int]) -> tuple[NDArray[np.int64], int]:
+    """Returns each word's bucket, and the number of buckets."""
     spec = np.asarray(buckets).tolist()
     if isinstance(spec, float) or not BUCKETS.holds(spec):
         raise ValueError(f"buckets must be {BUCKETS.wording}, not {buckets}")

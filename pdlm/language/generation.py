@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,7 +18,7 @@ from pdlm.training import Weights
 def truncated(
     logits: np.ndarray, temperature: float, top_k: int | None, top_p: float
 ) -> np.ndarray:
-    """The probabilities to draw from: temperature first, then top-k, then top-p."""
+    """Returns the probabilities to draw from: temperature first, then top-k, then top-p."""
     logits = logits.astype(float)
     if temperature == 0:
         top_k, temperature = 1, 1.0
@@ -48,7 +49,7 @@ class Generator:
         top_k: int | None,
         top_p: float,
     ) -> Iterator[int]:
-        """The ids that follow `<eos>` and `prompt`, without end."""
+        """Yields the ids that follow `<eos>` and `prompt`, without end."""
         state, rng = self._readout.network.initial_state(1), np.random.default_rng(seed)
         word = self._readout.vocabulary.eos
         for following in prompt.tolist():
@@ -70,4 +71,4 @@ def _advance(
 ) -> tuple[tuple[Array, Array], ModelState]:
     with parallel.true_float32():
         hidden, state = readout.hidden(weights, window, state)
-        return readout.scorer.logits(weights, hidden[0, 0], window.words[0, 0]), state
+        return readout.scorer.logits(weights, hidden[0, 0], jnp.asarray(window.words[0, 0])), state

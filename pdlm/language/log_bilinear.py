@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Corpus, Window
+from pdlm.data import Corpus, SpelledWindow, Window
 from pdlm.language.task import LanguageModelTask
-from pdlm.models import Keys, Params, Tokens
+from pdlm.models import Keys, ModelState, Params, Tokens
 from pdlm.training import Batch, Prediction
 
 _MOST_NORMALIZER_BITS = 24
@@ -32,7 +31,7 @@ class LogBilinearTask(LanguageModelTask):
             params["tables"]["log_normalizers"] = jnp.zeros(2**self._bits, jnp.float32)
         return params
 
-    def fresh_carry(self) -> Any:
+    def fresh_carry(self) -> ModelState:
         return ()
 
     def steps(self, seed: int, epoch: int) -> int:
@@ -46,16 +45,15 @@ class LogBilinearTask(LanguageModelTask):
             stride += 1
         for index in range(cursor, self.steps(seed, epoch)):
             start, turns = (first + index * size * stride) % total, np.arange(size)
-            places = ((start + turns * stride) % total)[:, None] + np.arange(
-                -self._config.window, 1
-            )
+            targets = (start + turns * stride) % total
+            places = targets[:, None] + np.arange(-self._config.window, 1)
             words = np.where(places < 0, self._vocabulary.eos, self._text[np.maximum(places, 0)])
             self._drop_words(words, seed, epoch, index)
             lengths = (index * size + turns < total).astype(np.int32)
             yield Batch(Window(words, lengths), np.ones(size, np.float32))
 
-    def rows(self, examples: Any) -> dict[str, Array]:
-        context = examples.words[:, :-1]
+    def rows(self, examples: Window | SpelledWindow) -> dict[str, Array]:
+        context = jnp.asarray(examples.words[:, :-1])
         if not self._config.model.learned_normalizer:
             return {"words": context}
         code = jnp.zeros(len(context), jnp.uint32)
@@ -64,12 +62,18 @@ class LogBilinearTask(LanguageModelTask):
         return {"words": context, "log_normalizers": (code >> (32 - self._bits))[:, None]}
 
     def apply(
-        self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: Window | SpelledWindow,
+        carry: ModelState,
+        keys: Keys,
     ) -> Prediction:
-        previous, targets = examples.words[:, -2:-1], examples.words[:, -1:]
+        words, lengths = jnp.asarray(examples.words), jnp.asarray(examples.lengths)
+        previous, targets = words[:, -2:-1], words[:, -1:]
         earlier, last = vectors["words"][:, :-1], vectors["words"][:, -1:]
-        tokens = Tokens(previous, last, examples.lengths, keys)
+        tokens = Tokens(previous, last, lengths, keys)
         hidden, _, penalty = self._network.apply(model, tokens, earlier)
-        weights = examples.lengths[:, None].astype(jnp.float32)
+        weights = lengths[:, None].astype(jnp.float32)
         log_z = vectors.get("log_normalizers", 0.0)
         return Prediction(hidden, targets, weights, previous, penalty, (), log_z)

@@ -1,7 +1,6 @@
 """The perplexities and buckets of a text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from pdlm.data import Ids, split_streams
 from pdlm.language.buckets import bucket_metrics
 from pdlm.language.readout import Readout
 from pdlm.system import parallel, progress_bar
-from pdlm.training import Weights
+from pdlm.training import Result, Weights
 
 
 def measure(
@@ -20,8 +19,8 @@ def measure(
     name: str,
     temperature: float = 1.0,
     buckets: int | tuple[int, ...] | None = None,
-) -> dict[str, Any]:
-    """One result of `results.json`. Every token counts once, on any number of devices."""
+) -> Result:
+    """Returns a text's figures, as in `results.json`. Every token counts once."""
     config, vocabulary = readout.config, readout.vocabulary
     streams = split_streams(ids, config.eval.streams, vocabulary.eos)
     quiet = not parallel.is_primary()
@@ -52,8 +51,8 @@ def measure(
 
 def measure_tempered(
     readout: Readout, weights: Weights, ids: Ids, temperatures: Sequence[float]
-) -> list[dict[str, Any]]:
-    """The raw perplexity and buckets at each temperature."""
+) -> list[Result]:
+    """Returns the raw perplexity and buckets at each temperature."""
     config, vocabulary = readout.config, readout.vocabulary
     streams = split_streams(ids, config.eval.streams, vocabulary.eos)
     columns = np.concatenate(readout.tempered(weights, streams, temperatures)).T

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -48,7 +48,7 @@ class Readout:
     def tempered(
         self, weights: Weights, streams: Sequence[Stream], temperatures: Sequence[float]
     ) -> list[np.ndarray]:
-        """Each stream's raw log-probabilities, `[tokens, temperatures]`, in one pass."""
+        """Returns each stream's raw log-probabilities, `[tokens, temperatures]`, in one pass."""
         return self._read(self._sharded_tempered, weights, streams, temperatures, lambda _: None)
 
     def _read(
@@ -59,8 +59,7 @@ class Readout:
         temperature: float | Sequence[float],
         on_tokens: Callable[[int], object],
     ) -> list[np.ndarray]:
-        devices = parallel.device_count()
-        rows = -(-self.config.eval.streams // devices) * devices
+        rows = parallel.padded_size(self.config.eval.streams)
         padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
         longest = max(len(stream.ids) for stream in streams)
         weights, state, divisor = parallel.replicate(
@@ -94,20 +93,21 @@ class Readout:
         self,
         read_block: Callable[..., Array],
         shared: tuple[Weights, ModelState, Array],
-        window: Any,
+        window: SpelledWindow,
     ) -> tuple[ModelState, Array]:
         weights, state, temperature = shared
-        previous, targets = window.words[:, :-1], window.words[:, 1:]
+        words = jnp.asarray(window.words)
+        previous, targets = words[:, :-1], words[:, 1:]
         hidden, state = self.hidden(weights, window, parallel.own_part(state))
         values = self.scorer.in_blocks(read_block, weights, temperature, hidden, previous, targets)
         return parallel.gather((state, values))
 
 
 def _windows(total: int, streams: int) -> list[tuple[int, int]]:
-    """The start and length of each window: long ones while they fit, then short ones."""
+    """Returns the start and length of each window: long ones while they fit, then short ones."""
     long = max(_LONG_WINDOW_TOKENS // streams // _WINDOW, 1) * _WINDOW
     # A second length is a second compilation, which a short text would not repay.
     tail = total - total % long if total >= 4 * long else 0
-    return [(start, long) for start in range(0, tail, long)] + [
-        (start, _WINDOW) for start in range(tail, total, _WINDOW)
-    ]
+    long_windows = [(start, long) for start in range(0, tail, long)]
+    short_windows = [(start, _WINDOW) for start in range(tail, total, _WINDOW)]
+    return long_windows + short_windows

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,32 +32,36 @@ class Scorer:
         self.output, self._dtype = output, config.dtype
         self._objective = Objective.from_config(config.loss, config.dtype)
 
-    def logits(self, weights: Weights, hidden: Array, previous: Any) -> tuple[Array, Array]:
-        """The raw and the calibrated scores of every word."""
+    def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
+        """Returns the raw and the calibrated scores of every word."""
         tables = weights.params["tables"]
         raw = scores(hidden.astype(self._dtype), tables[self.output]) + tables["bias"]
         return raw, self._objective.calibrate(raw, weights.noise, previous, weights.power)
 
     def read(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
-        """A column for each field of `TokenScores`."""
+        """Returns a column for each field of `TokenScores`."""
         raw, log_probs = self._log_probs(weights, temperature, block)
         exact = self._objective.exact_loss(raw, block[-1], weights.power)
         return jnp.stack([*log_probs, exact], -1)
 
     def read_log_probs(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
-        """The first two columns of `read`."""
+        """Returns the first two columns of `read`."""
         return jnp.stack(self._log_probs(weights, temperature, block)[1], -1)
 
     def read_tempered(self, weights: Weights, temperatures: Array, block: Sequence[Array]) -> Array:
-        """A column of raw log-probabilities for each temperature."""
+        """Returns a column of raw log-probabilities for each temperature."""
         hidden, previous, targets = block
         raw, _ = self.logits(weights, hidden, previous)
         return jax.lax.map(lambda t: -losses.kl_loss(raw / t, targets), temperatures).T
 
     def in_blocks(
-        self, read: Callable[..., Array], weights: Weights, temperature: Any, *window: Array
+        self,
+        read: Callable[..., Array],
+        weights: Weights,
+        temperature: Array | float,
+        *window: Array,
     ) -> Array:
-        """One of the above over a block's arrays of `[batch, time]`, in bounded memory."""
+        """Runs one of the `read` methods over arrays of `[batch, time]`, in bounded memory."""
         targets = window[-1]
         # The largest block within the bound that divides the window's tokens.
         most = max(_BLOCK_SCORES // len(weights.params["tables"]["bias"]), 8)
@@ -69,7 +73,7 @@ class Scorer:
     def _log_probs(
         self, weights: Weights, temperature: Array, block: Sequence[Array]
     ) -> tuple[Array, list[Array]]:
-        """The raw scores, and the targets' raw and calibrated log-probabilities."""
+        """Returns the raw scores, and the targets' raw and calibrated log-probabilities."""
         hidden, previous, targets = block
         raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
         return raw, [-losses.kl_loss(x, targets) for x in (raw, calibrated)]

@@ -1,7 +1,6 @@
 """The language-model task: any causal model, over contiguous streams."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,8 +79,8 @@ class LanguageModelTask:
             yield Batch(window, np.full(config.batch_size, rate, np.float32))
             start += length
 
-    def rows(self, examples: Any) -> dict[str, Array]:
-        return {"words": examples.words[:, :-1]}
+    def rows(self, examples: SpelledWindow) -> dict[str, Array]:
+        return {"words": jnp.asarray(examples.words[:, :-1])}
 
     def apply(
         self,

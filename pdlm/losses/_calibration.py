@@ -61,7 +61,7 @@ def calibrate_logits(
 def counterpart_perplexity(
     mean_loss: ArrayLike, *, divergence: str | Family, power: ArrayLike
 ) -> Array:
-    """The size of the uniform distribution whose exact loss is `mean_loss`.
+    """Returns the size of the uniform distribution whose exact loss is `mean_loss`.
 
     For kl this is the perplexity, and for gamma the calibrated perplexity. Values of
     different objectives are not comparable. Labeau and Cohen 2019 report it in Table 4

@@ -19,7 +19,7 @@ class Candidates(NamedTuple):
     live: Array  # [...] tokens that count
 
     def finish(self, loss: Array) -> Array:
-        """The loss, with 0 for tokens that do not count."""
+        """Returns the loss, with 0 for tokens that do not count."""
         return jnp.where(self.live, loss, 0)
 
 

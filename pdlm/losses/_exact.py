@@ -51,7 +51,7 @@ def exact_loss(
 
 
 def shift(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """The target's score and all scores, less the highest. A bad label's score is NaN."""
+    """Returns the target's score and all scores, less the highest. A bad label's score is NaN."""
     labels = labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     target = (jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top)[..., 0]
@@ -59,7 +59,7 @@ def shift(logits: Array, labels: Array) -> tuple[Array, Array]:
 
 
 def shifted_loss(family: Family, target: Array, scores: Array, power: ArrayLike) -> Array:
-    """The per-token loss of what `shift` gives, with no score at -inf."""
+    """Returns the per-token loss of what `shift` gives, with no score at -inf."""
     return softmax_shaped(family, power, target, lambda u: jnp.log(jnp.exp(u * scores).sum(-1)))
 
 

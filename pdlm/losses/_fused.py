@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import chex
 import jax
@@ -20,6 +19,8 @@ from pdlm.losses._math import RULED_OUT, widen
 _BLOCK_SCORES = 2**23
 _FEWEST_BLOCK_TOKENS, _MOST_BLOCK_TOKENS = 128, 512
 
+Arrays = tuple[Array, ...]
+
 
 def fused_loss(
     hidden: ArrayLike,
@@ -31,7 +32,7 @@ def fused_loss(
     divergence: str | Family = "kl",
     power: ArrayLike = 1.0,
 ) -> Array:
-    """The weighted mean of the exact loss of `hidden @ table.T + bias`.
+    """Returns the weighted mean of the exact loss of `hidden @ table.T + bias`.
 
     Scores exist for at most 512 tokens at a time, under `jax.grad` too: a block's
     gradient is formed while its scores are at hand, so nothing is recomputed. Products
@@ -117,14 +118,14 @@ def _total(
 
 
 def _total_jvp(
-    family: Family, primals: Sequence[Array], tangents: Sequence[Any]
+    family: Family, primals: Sequence[Array], tangents: Sequence[Array | SymbolicZero]
 ) -> tuple[Array, Array]:
     table, bias, power, hidden, shares, labels = primals
     rows = table.astype(hidden.dtype)
     # Axes are named, since after a `.T` XLA multiplies in float32 on CPUs.
-    product = functools.partial(jnp.tensordot, preferred_element_type=table.dtype)
+    matmul = functools.partial(jnp.tensordot, preferred_element_type=table.dtype)
 
-    def block(sums: tuple[Array, ...], inputs: tuple[Array, Array, Array]) -> Any:
+    def block(sums: Arrays, inputs: tuple[Array, Array, Array]) -> tuple[Arrays, Arrays]:
         vectors, shares, labels = inputs
         # Varying like the block, or `shard_map` would sum its gradient over devices twice.
         local_power = power + jnp.zeros_like(shares, shape=())
@@ -134,8 +135,8 @@ def _total_jvp(
         # A comparison fuses with the pass before it; a scatter would need a matrix of zeros.
         d_scores += (jnp.arange(len(rows)) == labels[:, None]) * d_target[:, None]
         d_bias, d_scores = d_scores.sum(0), d_scores.astype(hidden.dtype)
-        added = (product(vectors, d_scores, (0, 0)), d_bias, d_power)
-        return jax.tree.map(jnp.add, sums, added), (loss, product(d_scores, rows, (1, 0)), d_shares)
+        added = (matmul(vectors, d_scores, (0, 0)), d_bias, d_power)
+        return jax.tree.map(jnp.add, sums, added), (loss, matmul(d_scores, rows, (1, 0)), d_shares)
 
     zeros = tuple(jnp.zeros_like(shares, shape=x.shape) for x in (rows.T, bias, power))
     (d_columns, d_bias, d_power), (losses, d_hidden, d_shares) = jax.lax.scan(

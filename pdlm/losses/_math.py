@@ -22,13 +22,13 @@ _LOGREL_SERIES = [(-1) ** n / (n + 1) for n in range(16)]
 
 
 def widen(x: ArrayLike) -> Array:
-    """`x` as floats of at least 32 bits."""
+    """Returns `x` as floats of at least 32 bits."""
     x = jnp.asarray(x)
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def floored(x: Array, keep: ArrayLike = True) -> Array:
-    """`x` with `RULED_OUT` in place of -inf and of all that `keep` masks."""
+    """Returns `x` with `RULED_OUT` in place of -inf and of all that `keep` masks."""
     return jnp.where(jnp.logical_and(keep, ~(x < RULED_OUT)), x, RULED_OUT)
 
 

@@ -17,7 +17,7 @@ def _prepare(
 
 
 def _infinite_if(fatal: Array, log_a: Array, log_b: Array, value: Array) -> Array:
-    """`value`, or infinity where b misses some of a's mass and that is `fatal`."""
+    """Returns `value`, or infinity where b misses some of a's mass and that is `fatal`."""
     missed = jnp.any((log_b <= RULED_OUT) & (log_a > RULED_OUT), -1)
     return jnp.where(fatal & missed, jnp.inf, value)
 

@@ -1,6 +1,14 @@
 """A family, an estimator and a noise distribution, as one loss of hidden vectors."""
 
 from pdlm.objective.configured import build_noise, describe_objective, family_label, is_kl
-from pdlm.objective.objective import Objective, scores
+from pdlm.objective.objective import Objective, Rows, scores
 
-__all__ = ["Objective", "build_noise", "describe_objective", "family_label", "is_kl", "scores"]
+__all__ = [
+    "Objective",
+    "Rows",
+    "build_noise",
+    "describe_objective",
+    "family_label",
+    "is_kl",
+    "scores",
+]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +30,17 @@ class Candidates(NamedTuple):
     """
 
     targets: Array  # [batch, ...]
-    samples: Any = None  # [k], or [batch, ..., k]
-    target_log_q: Any = None
-    noise_log_q: Any = None
-    kept: Any = None
+    samples: Array | None = None  # [k], or [batch, ..., k]
+    target_log_q: Array | None = None
+    noise_log_q: Array | None = None
+    kept: Array | None = None  # false where a sample is its own target, if such hits are masked
 
     def rows_of(self, table: Array) -> "Rows":
         return Rows(table[self.targets], table[self.samples])
 
 
 class Rows(NamedTuple):
-    """What the candidates read of a table. A loss takes it in the table's place."""
+    """The rows of a table that the candidates read. A loss takes them in the table's place."""
 
     targets: Array
     samples: Array
@@ -73,7 +73,7 @@ class Objective:
         )
 
     def draw(self, noise: Noise, keys: Keys, targets: Array, previous: Array) -> Candidates:
-        """The samples for a batch of targets. `previous` has a word for each hidden vector."""
+        """Draws the samples for a batch. `previous` has a word for each hidden vector."""
         if not self.estimator.samples:
             return Candidates(targets)
         if self.per_token:
@@ -100,17 +100,18 @@ class Objective:
     def loss(
         self,
         hidden: Array,
-        table: Any,
-        bias: Any,
+        table: Array | Rows,
+        bias: Array | Rows,
         candidates: Candidates,
         weights: Array,
         power: Array,
         log_normalizer: Array | float = 0.0,
     ) -> tuple[Array, Array]:
-        """The weighted sum of the tokens' losses, and the sum of their weights."""
+        """Returns the weighted sum of the tokens' losses, and the sum of their weights."""
         hidden, count = hidden.astype(self.dtype), weights.sum()
         has_span = weights.ndim == hidden.ndim
         if not self.estimator.samples:
+            assert not isinstance(table, Rows) and not isinstance(bias, Rows)
             targets = candidates.targets
             if has_span:
                 targets = jnp.stack(spans.runs(targets, hidden.shape[1]), -1)
@@ -129,6 +130,7 @@ class Objective:
         rows, biases = (x if isinstance(x, Rows) else candidates.rows_of(x) for x in (table, bias))
         if has_span:
             return self._over_spans(hidden, rows, biases, candidates, weights, power), count
+        assert candidates.samples is not None
         log_z = jnp.asarray(log_normalizer)
         target = jnp.sum(hidden.astype(rows.targets.dtype) * rows.targets, -1) + biases.targets
         noise = _sample_scores(hidden, table, rows.samples, candidates.samples) + biases.samples
@@ -138,6 +140,7 @@ class Objective:
     def _sampled(
         self, target: Array, noise: Array, candidates: Candidates, weights: Array, power: Array
     ) -> Array:
+        assert candidates.target_log_q is not None and candidates.noise_log_q is not None
         each = self.estimator(
             target,
             noise,
@@ -177,13 +180,14 @@ class Objective:
             noise = spans.dealt(sets, target.shape[-1])
             return self._sampled(target, noise, candidates, weights, power)
         # Each set's part of the sum is worked out just once.
-        never, surely = jnp.full((*target.shape, 1), -_CERTAIN), jnp.full(sets.shape[:3], _CERTAIN)
+        never = jnp.full((*target.shape, 1), -_CERTAIN)
+        surely = jnp.full(sets.shape[:3], _CERTAIN)
         shares = spans.weights_of_sets(weights, self.pool)
         of_targets = self._sampled(target, never, candidates, weights, power)
         return of_targets + self._sampled(surely, sets, candidates, shares, power)
 
     def calibrate(self, logits: Array, noise: Noise, previous: Array, power: Array) -> Array:
-        """The logits of the calibrated distribution, after the words `previous`."""
+        """Returns the logits of the calibrated distribution, after the words `previous`."""
         log_q = noise.log_probs(previous)
         return losses.calibrate_logits(
             logits, divergence=self.family, power=power, estimator=self.estimator, log_q=log_q
@@ -195,13 +199,13 @@ class Objective:
 
 
 def scores(hidden: Array, rows: Array) -> Array:
-    """`hidden @ rows.T` in the precision of `hidden`."""
+    """Returns `hidden @ rows.T` in the precision of `hidden`."""
     flat = matmul(hidden.dtype, hidden.reshape(-1, hidden.shape[-1]), rows, (1, 1))
     return flat.reshape(*hidden.shape[:-1], len(rows))
 
 
 def _sample_scores(hidden: Array, table: Array | Rows, rows: Array, samples: Array) -> Array:
-    """The scores of `samples`, whose `rows` are computed only if they are used."""
+    """Returns the scores of `samples`, whose `rows` are computed only if they are used."""
     if samples.ndim == 1:
         return scores(hidden, rows)
     if not isinstance(table, Rows) and len(table) * _GATHER_COST < math.prod(rows.shape[-2:]):

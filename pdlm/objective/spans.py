@@ -10,35 +10,38 @@ from jax import Array
 
 
 def runs(x: Array, time: int) -> list[Array]:
-    """Every run of `time` consecutive entries on the second axis, the earliest first."""
+    """Returns every run of `time` consecutive entries on the second axis, the earliest first."""
     return [x[:, start : start + time] for start in range(x.shape[1] - time + 1)]
 
 
 def band(matrix: Array) -> Array:
-    """`[batch, time, span]` from `[batch, time, time + span - 1]`: row t from its column t on."""
+    """Returns the band of a matrix: `span` entries of row t, from its column t on.
+
+    It takes `[batch, time, time + span - 1]`, and gives `[batch, time, span]`.
+    """
     batch, time, length = matrix.shape
     skewed = jnp.pad(matrix.reshape(batch, -1), [(0, 0), (0, time)]).reshape(batch, time, -1)
     return skewed[..., : length - time + 1]
 
 
 def pooled(x: Array, pool: int) -> Array:
-    """`[batch, time, pool, k]` from `[batch, time, k]`: each position with its pool's sets."""
+    """Gives each position of `[batch, time, k]` all its pool's sets: `[batch, time, pool, k]`."""
     return jnp.repeat(x.reshape(len(x), -1, pool, x.shape[-1]), pool, 1)
 
 
 def pooled_scores(hidden: Array, rows: Array, pool: int) -> Array:
-    """The scores of `pooled` samples, from their rows `[batch, time, k, features]`."""
+    """Returns the scores of `pooled` samples, from their rows `[batch, time, k, features]`."""
     batch, time, k, features = rows.shape
     pools = hidden.reshape(-1, pool, features), rows.reshape(-1, pool * k, features)
-    products = jnp.einsum("npd,nkd->npk", *pools, preferred_element_type=jnp.float32)
-    return products.reshape(batch, time, pool, k)
+    scores = jnp.einsum("npd,nkd->npk", *pools, preferred_element_type=jnp.float32)
+    return scores.reshape(batch, time, pool, k)
 
 
 def dealt(sets: Array, span: int) -> Array:
-    """`[batch, time, span, k]`: a span's targets take the pool's sets in turn."""
+    """Deals a pool's sets out to a span's targets in turn, which gives `[batch, time, span, k]`."""
     return jnp.tile(sets, (1, 1, -(-span // sets.shape[2]), 1))[:, :, :span]
 
 
 def weights_of_sets(weights: Array, pool: int) -> Array:
-    """`[batch, time, pool]`: the weight of all the targets that each set was `dealt` to."""
+    """Returns the weight of all the targets that each set was dealt to, `[batch, time, pool]`."""
     return jnp.stack([weights[..., index::pool].sum(-1) for index in range(pool)], -1)

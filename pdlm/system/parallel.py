@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,9 @@ from pdlm.system.compilation import processor_features
 _AXIS = "devices"
 _T = TypeVar("_T")
 
+Tree: TypeAlias = Any  # a pytree of arrays
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
 
 def true_float32() -> contextlib.AbstractContextManager[None]:
     """Keeps accelerators from rounding the float32 products of a block to fewer bits."""
@@ -29,28 +32,28 @@ def true_float32() -> contextlib.AbstractContextManager[None]:
 
 
 class Sharded:
-    """`function(replicated, batch)` on every device, each with its part of the batch.
+    """Runs `function(replicated, batch)` on every device, each with its part of the batch.
 
     The result must be the same on all devices: end with `total` or `gather`.
     """
 
-    def __init__(self, function: Callable[[Any, Any], Any], *, donate: bool = False) -> None:
-        def traced(replicated: Any, batch: Any) -> Any:
+    def __init__(self, function: Callable[[Tree, Tree], Tree], *, donate: bool = False) -> None:
+        def traced(replicated: Tree, batch: Tree) -> Tree:
             with true_float32():
                 return function(replicated, batch)
 
         self._pmap = jax.pmap(
             traced, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate else ()
         )
-        self.programs: dict[tuple[Any, ...], Any] = {}
+        self.programs: dict[Shapes, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
 
-    def __call__(self, replicated: Any, batch: Any) -> Any:
+    def __call__(self, replicated: Tree, batch: Tree) -> Tree:
         """Runs on a host batch whose leading axis is global and divides by the devices."""
         self.compile(replicated, [batch])
         return self._pmap(replicated, jax.tree.map(_local_shards, batch))  # It finds its program.
 
-    def compile(self, replicated: Any, batches: Iterable[Any]) -> None:
+    def compile(self, replicated: Tree, batches: Iterable[Tree]) -> None:
         """Compiles for each new shape among `batches`, side by side."""
         new = {key: batch for batch in batches if (key := shapes(batch)) not in self.programs}
         if not new:
@@ -68,8 +71,8 @@ class Sharded:
         self.compile_seconds += time.perf_counter() - start
 
 
-def shapes(batch: Any) -> tuple[Any, ...]:
-    """What tells batches that need different programs apart."""
+def shapes(batch: Tree) -> Shapes:
+    """Returns the shapes of a batch's arrays. Batches of other shapes need another program."""
     return tuple(x.shape for x in jax.tree.leaves(batch))
 
 
@@ -82,25 +85,30 @@ def one_ahead(results: Iterable[_T]) -> Iterator[_T]:
     yield from waiting
 
 
+def padded_size(rows: int) -> int:
+    """Returns the smallest batch size of at least `rows` that the devices divide."""
+    return rows + -rows % device_count()
+
+
 def _local_shards(x: np.ndarray) -> np.ndarray:
     local = jax.local_device_count()
     return x.reshape(jax.process_count(), local, -1, *x.shape[1:])[jax.process_index()]
 
 
-def replicate(tree: Any) -> Any:
-    """A copy on every device, so that each call need not send one."""
+def replicate(tree: _T) -> _T:
+    """Returns a copy on every device, so that each call need not send one."""
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
 
 
-def total(tree: Any) -> Any:
-    """The sum over devices."""
+def total(tree: _T) -> _T:
+    """Returns the sum over devices."""
     # On one device XLA would still copy every gradient.
     return jax.lax.psum(tree, _AXIS) if jax.lax.axis_size(_AXIS) > 1 else tree
 
 
-def gather(tree: Any) -> Any:
-    """All devices' arrays, joined along their leading axis."""
+def gather(tree: _T) -> _T:
+    """Returns all devices' arrays, joined along their leading axis."""
     return jax.lax.all_gather(tree, _AXIS, tiled=True) if jax.lax.axis_size(_AXIS) > 1 else tree
 
 
@@ -109,21 +117,22 @@ def device_index() -> Array:
     return jax.lax.axis_index(_AXIS)
 
 
-def own_part(tree: Any) -> Any:
-    """This device's part of each leading axis: the inverse of `gather`."""
+def own_part(tree: _T) -> _T:
+    """Returns this device's part of each leading axis: the inverse of `gather`."""
     index, count = jax.lax.axis_index(_AXIS), jax.lax.axis_size(_AXIS)
     return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:])[index], tree)
 
 
 def describe() -> str:
-    """The back end and the devices."""
+    """Returns a line that names the back end and the devices."""
     count, hosts = device_count(), jax.process_count()
-    devices = f"{count} device{'s' * (count > 1)} ({jax.devices()[0].device_kind})"
-    return f"Back end {jax.default_backend()}, {devices}" + f" in {hosts} processes" * (hosts > 1)
+    noun = "devices" if count > 1 else "device"
+    line = f"Back end {jax.default_backend()}, {count} {noun} ({jax.devices()[0].device_kind})"
+    return f"{line} in {hosts} processes" if hosts > 1 else line
 
 
 def device_count() -> int:
-    """The devices of all hosts."""
+    """Returns the number of devices of all hosts."""
     try:
         return jax.device_count()
     except (RuntimeError, AssertionError) as error:
@@ -134,7 +143,7 @@ def device_count() -> int:
 
 
 def native_dtype() -> str:
-    """bfloat16 where the hardware multiplies it natively, else float32."""
+    """Returns bfloat16 where the hardware multiplies it natively, else float32."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         native = not {"amx_bf16", "avx512_bf16"}.isdisjoint(processor_features())
@@ -160,7 +169,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
 
 @contextlib.contextmanager
 def explained_failures() -> Iterator[None]:
-    """Words the two failures of a device that are no bug: no memory, and a lost host."""
+    """Turns two failures of a device into a `UserError`: no memory, and a lost host."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
@@ -179,12 +188,12 @@ def explained_failures() -> Iterator[None]:
 
 
 def is_primary() -> bool:
-    """Whether this is the one process that writes."""
+    """Returns whether this is the one process that writes."""
     return jax.process_index() == 0
 
 
 def on_any_host(flags: Sequence[bool]) -> list[bool]:
-    """Which flags some process has raised. All processes must call this together."""
+    """Returns which flags some process has raised. All processes must call this together."""
     if jax.process_count() == 1:
         return list(flags)
     return np.any(multihost_utils.process_allgather(np.array(flags)), 0).tolist()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Dispatch(NamedTuple):
     """Consecutive batches of one shape. Every array's leading axis is the global batch."""
 
     batches: Batch  # [batch, room, ...]; places past `counts` repeat the last batch
-    counts: Any  # the number of real batches; the same for each example
+    counts: np.ndarray  # the number of real batches; the same for each example
 
     @property
     def steps(self) -> int:
@@ -32,13 +32,14 @@ class Dispatch(NamedTuple):
 
 
 def room_for(operations: float, by_rows: bool = False) -> int:
-    """The steps in a dispatch, if each takes this many floating-point operations."""
+    """Returns how many steps a dispatch holds, given the floating-point operations of one."""
     budget = _CPU_OPERATIONS if jax.default_backend() == "cpu" else _ACCELERATOR_OPERATIONS
-    return min(max(int(budget / operations), 1), _MOST_STEPS_BY_ROWS if by_rows else _MOST_STEPS)
+    most = _MOST_STEPS_BY_ROWS if by_rows else _MOST_STEPS
+    return min(max(int(budget / operations), 1), most)
 
 
 def grouped(batches: Iterable[Batch], room: int) -> Iterator[Dispatch]:
-    """The batches in order, up to `room` at a time."""
+    """Yields the batches in order, up to `room` at a time."""
     for _, alike in itertools.groupby(batches, parallel.shapes):
         while group := list(itertools.islice(alike, room)):
             spare = [group[-1]] * (room - len(group))
@@ -49,17 +50,15 @@ def grouped(batches: Iterable[Batch], room: int) -> Iterator[Dispatch]:
 def run(
     step: Callable[[_State, Batch], tuple[_State, Array]], state: _State, dispatch: Dispatch
 ) -> tuple[_State, Array]:
-    """On a device: the state after all steps, and each step's loss as a sum and a count."""
+    """Returns the state after all steps, and each step's loss as a sum and a count."""
 
-    def take_step(index: Any, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+    def take_step(index: Array | int, carry: tuple[_State, Array]) -> tuple[_State, Array]:
         state, loss = step(carry[0], jax.tree.map(lambda x: x[:, index], dispatch.batches))
         return state, carry[1].at[index].set(loss)
 
     room = dispatch.batches.rate.shape[1]
     start = (state, jnp.zeros((room, 2), jnp.float32))
+    if room == 1:
+        return take_step(0, start)
     # One program serves any count, so where a run was stopped cannot change a bit of it.
-    return (
-        jax.lax.fori_loop(0, dispatch.counts[0], take_step, start)
-        if room > 1
-        else take_step(0, start)
-    )
+    return jax.lax.fori_loop(0, dispatch.counts[0], take_step, start)

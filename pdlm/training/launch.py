@@ -80,7 +80,7 @@ def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Laun
 
 
 def resolved(config: Config | str) -> Config:
-    """A checked copy, with its files found."""
+    """Returns a checked copy, with its files found."""
     config = checked(config) if isinstance(config, Config) else load_config(config)
     Kind.of(config).check_source(config.data.source)
     config.data = sources.resolve(config.data)

@@ -1,9 +1,8 @@
 """The configured optimiser. The names of its parts are part of the checkpoint format."""
 
-from typing import Any
-
 import jax
 import optax
+from jax import Array
 
 from pdlm import optim
 from pdlm.config import OptimizerConfig
@@ -18,14 +17,18 @@ def build_optimizer(
     by_rows: bool,
     own_rates: dict[str, float] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Clip, precondition, decay, step. Its `update` takes `rate`, which scales that one step."""
+    """Returns a chain that clips, preconditions, decays and steps.
 
-    def decayed(params: Params) -> Any:
+    Its `update` takes `rate`, which scales that one step. `own_rates` are the peak learning rates
+    of parts of the model that have their own.
+    """
+
+    def decayed(params: Params) -> Params:
         # The SGD recipe decays everything; AdamW's much stronger decay would harm biases.
         mask = jax.tree.map(lambda x: config.name != "adamw" or x.ndim > 1, params)
         return mask | {"tables": dict.fromkeys(params["tables"], False)} if by_rows else mask
 
-    parts: dict[str, Any] = {}
+    parts: dict[str, optax.GradientTransformation] = {}
     if config.clip_norm is not None:
         parts["clip"] = optax.clip_by_global_norm(config.clip_norm)
     if config.name == "adamw":
@@ -46,11 +49,13 @@ def build_optimizer(
 
 
 def _scale_by_rate(factors: dict[str, float]) -> optax.GradientTransformationExtraArgs:
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        updates = optax.tree.scale(extra["rate"], updates)
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: object = None, **extra: Array
+    ) -> tuple[optax.Updates, optax.OptState]:
+        scaled: Params = optax.tree.scale(extra["rate"], updates)
         for name, factor in factors.items():
-            updates["model"][name] = optax.tree.scale(factor, updates["model"][name])
-        return updates, state
+            scaled["model"][name] = optax.tree.scale(factor, scaled["model"][name])
+        return scaled, state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 

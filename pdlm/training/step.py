@@ -2,32 +2,33 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from pdlm import optim
 from pdlm.config import Config
-from pdlm.models import Keys, Params
+from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.objective import Objective
+from pdlm.objective import Objective, Rows
 from pdlm.system import parallel, release_freed_memory
 from pdlm.training import dispatch
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
-from pdlm.training.task import Batch, InitialValues, Prediction, Task, Weights
+from pdlm.training.task import Batch, Examples, InitialValues, Prediction, Task, Weights
 from pdlm.training.updates import Gradients, RowGradient, choose_update
 
 
 class State(NamedTuple):
-    """With `Progress`, the whole run. The field names are part of the checkpoint format."""
+    """All that a run keeps on the devices. The field names are part of the checkpoint format."""
 
     params: Params
-    optimizer: Any
-    carry: Any  # of the global batch
+    optimizer: optax.OptState
+    carry: ModelState  # of the global batch
     key: Array  # as raw key data, which can be saved
     step: Array
     power: Array
@@ -51,7 +52,7 @@ class Trainer:
         self._initial = jax.jit(self._initialize)
 
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
-        """The batches, grouped for `advance`."""
+        """Yields the batches, grouped for `advance`."""
         config, table = self._config, state.params["tables"][self.task.output[0]]
         if self.task.positions is None:
             return dispatch.grouped(batches, 1)
@@ -61,7 +62,7 @@ class Trainer:
         return dispatch.grouped(batches, dispatch.room_for(operations, self._by_rows))
 
     def initial_state(self, seed: int, power: float, initial: InitialValues | None = None) -> State:
-        """The state before the first step. Nothing compiled depends on the seed or the power."""
+        """Returns the state before the first step. The seed and the power are not compiled in."""
         noise = self.task.noise()
         release_freed_memory()
         return self._initial(
@@ -78,15 +79,15 @@ class Trainer:
         return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
 
     def weights(self, state: State) -> Weights:
-        """What is evaluated: the average, once the optimiser keeps one."""
-        params: Any = optim.averaged_params(state.optimizer) if self._averages else state.params
-        return Weights(params, state.noise, state.power)
+        """Returns the weights to evaluate: the average, if the optimiser keeps one."""
+        params = optim.averaged_params(state.optimizer) if self._averages else state.params
+        return Weights(cast(Params, params), state.noise, state.power)
 
     def is_averaging(self, state: State) -> bool:
         return self._averages and bool(optim.is_averaging(state.optimizer))
 
     def end_epoch(self, state: State, epoch: int, monitored: float) -> State:
-        """The state for the epoch after number `epoch`, counted from 1."""
+        """Returns the state for the epoch after number `epoch`, counted from 1."""
         if self._averages:
             half_way = epoch == self._horizon // 2
             state = state._replace(
@@ -95,7 +96,7 @@ class Trainer:
         return parallel.replicate(state._replace(carry=self.task.fresh_carry()))
 
     def _step(self, state: State, batch: Batch) -> tuple[State, Array]:
-        """The next state, and the batch's loss as a sum and a count."""
+        """Returns the next state, and the batch's loss as a sum and a count."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         gradients, carry, loss = self._gradients(
             state, batch.examples, Keys.for_shard(key, len(batch.rate))
@@ -108,12 +109,16 @@ class Trainer:
         )
         return state, parallel.total(loss)
 
-    def _gradients(self, state: State, examples: Any, keys: Keys) -> tuple[Gradients, Any, Array]:
+    def _gradients(
+        self, state: State, examples: Examples, keys: Keys
+    ) -> tuple[Gradients, ModelState, Array]:
         """Differentiates model and objective apart, as the rows to score depend on the targets."""
         task, tables, carry = self.task, state.params["tables"], parallel.own_part(state.carry)
         model_keys, noise_keys = keys.split(2)
 
-        def predict(model: Any, vectors: Any) -> tuple[tuple[Array, ...], Prediction]:
+        def predict(
+            model: Params, vectors: dict[str, Array]
+        ) -> tuple[tuple[Array, ...], Prediction]:
             out = task.apply(model, vectors, examples, carry, model_keys)
             return (out.hidden, jnp.asarray(out.log_normalizer), jnp.asarray(out.extra_loss)), out
 
@@ -128,7 +133,9 @@ class Trainer:
             for name in task.output
         ]
 
-        def loss(hidden: Array, log_z: Array, table: Any, bias: Any) -> tuple[Array, Array]:
+        def loss(
+            hidden: Array, log_z: Array, table: Array | Rows, bias: Array | Rows
+        ) -> tuple[Array, Array]:
             return self._objective.loss(
                 hidden, table, bias, candidates, out.weights, state.power, log_z
             )
@@ -140,9 +147,11 @@ class Trainer:
         d_model, d_vectors = backward((d_hidden, d_log_z, share))
         rows = [RowGradient(name, read[name], d_vectors[name]) for name in read]
         whole = dict(zip(task.output, d_output, strict=True))
-        for name in task.output if self._by_rows else ():
-            d_targets, d_samples = whole.pop(name)
-            rows += [RowGradient(name, candidates.targets, d_targets)]
-            rows += [RowGradient(name, candidates.samples, d_samples)]
+        if self._by_rows:
+            assert candidates.samples is not None
+            for name in task.output:
+                d_targets, d_samples = whole.pop(name)
+                rows.append(RowGradient(name, candidates.targets, d_targets))
+                rows.append(RowGradient(name, candidates.samples, d_samples))
         gradients = Gradients(d_model, whole, rows).scaled(task.row_rates)
         return gradients, out.carry, jnp.stack([total, count])

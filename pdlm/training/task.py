@@ -1,16 +1,19 @@
 """A task: all that the loop knows about a kind of model."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 from jax import Array
 
-from pdlm.models import Keys, Params
+from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise, restore_noise
 from pdlm.runs import Checkpoint
 
 Result = dict[str, Any]  # one split's figures, as in `results.json`
 Results = dict[str, Result]  # by split
+# A pytree of arrays whose leading axis is the batch. Each task has a class of its own for it.
+Examples: TypeAlias = Any
 
 
 class Weights(NamedTuple):
@@ -30,15 +33,15 @@ class Weights(NamedTuple):
 class InitialValues(NamedTuple):
     """Parameters that do not start at random."""
 
-    rows: dict[str, tuple[Any, Any]]  # by table, their ids and their values
-    modules: dict[str, Any]  # whole parts of `params["model"]`
+    rows: dict[str, tuple[np.ndarray, np.ndarray]]  # by table, their ids and their values
+    modules: dict[str, Params]  # whole parts of `params["model"]`
 
 
 class Batch(NamedTuple):
     """One step's data. Every array's leading axis is the global batch."""
 
-    examples: Any
-    rate: Any  # scales the step's learning rate; the same for each example
+    examples: Examples
+    rate: np.ndarray  # scales the step's learning rate; the same for each example
 
 
 class Prediction(NamedTuple):
@@ -53,15 +56,15 @@ class Prediction(NamedTuple):
     weights: Array  # [batch, ...]; 0 for padding
     previous: Array  # [batch, ...] the word before each target, for bigram noise
     extra_loss: Array | float  # a sum, which is divided by the total weight as the loss is
-    carry: Any
-    log_normalizer: Any = 0.0  # [batch, ...] subtracted from all of a target's scores
+    carry: ModelState
+    log_normalizer: Array | float = 0.0  # [batch, ...] subtracted from all of a target's scores
 
 
 class Evaluation(NamedTuple):
     """A split's result."""
 
     result: Result
-    metrics: dict[str, Any]  # the part of it that `metrics.jsonl` follows
+    metrics: Result  # the part of it that `metrics.jsonl` follows
 
 
 class Task(Protocol):
@@ -70,10 +73,9 @@ class Task(Protocol):
     output: tuple[str, str]  # the names of the output table and its bias
     # The hidden vectors in a batch, roughly; `None` if neighbours seldom have one shape.
     positions: int | None
-    row_rates: dict[str, Any]  # for some tables, a factor on each row's gradient
-    module_rates: dict[
-        str, float
-    ]  # the peak rates of parts of `params["model"]` that have their own
+    row_rates: dict[str, np.ndarray]  # for some tables, a factor on each row's gradient
+    # The peak learning rates of those parts of `params["model"]` that have their own.
+    module_rates: dict[str, float]
 
     def init(self, key: Array) -> Params:
         """Returns the initial parameters: `{"tables": {name: [rows, ...]}, "model": the rest}`.
@@ -81,23 +83,31 @@ class Task(Protocol):
         Only tables can be updated by rows.
         """
 
-    def fresh_carry(self) -> Any:
-        """What the global batch carries into an epoch's first step."""
+    def fresh_carry(self) -> ModelState:
+        """Returns what the global batch carries into an epoch's first step."""
 
     def noise(self) -> Noise:
-        """The noise distribution, from the training data."""
+        """Returns the noise distribution, from the training data."""
 
     def steps(self, seed: int, epoch: int) -> int:
-        """The number of batches in an epoch."""
+        """Returns the number of batches in an epoch."""
 
     def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
-        """An epoch's batches from number `cursor` on. It is pure, so resuming needs no replay."""
+        """Yields an epoch's batches from number `cursor` on.
 
-    def rows(self, examples: Any) -> dict[str, Array]:
-        """The ids that the examples read in each table."""
+        They depend on nothing but the arguments, so that resuming needs no replay.
+        """
+
+    def rows(self, examples: Examples) -> dict[str, Array]:
+        """Returns the ids that the examples read in each table."""
 
     def apply(
-        self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: Examples,
+        carry: ModelState,
+        keys: Keys,
     ) -> Prediction:
         """Runs `params["model"]` for training. `vectors` are the rows that `rows` asked for."""
 
