@@ -5,7 +5,7 @@
 #   sbatch launch/slurm.sh --config=ptb --workdir=runs/ptb
 #
 # Submit it with pdlm's environment active. All nodes must see the run folder and the
-# cache, and the number of processes must divide batch_size.
+# cache.
 #SBATCH --job-name=pdlm
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
@@ -17,4 +17,6 @@
 # Two minutes' notice of the time limit, which pdlm uses to save a checkpoint.
 #SBATCH --signal=TERM@120
 
+# Without this, JAX would train on the CPU of a node whose GPU it cannot use.
+export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda}
 exec srun --kill-on-bad-exit --wait=60 pdlm train --distributed "$@"

@@ -15,4 +15,6 @@
 # Two minutes' notice of the time limit, which pdlm uses to save a checkpoint.
 #SBATCH --signal=TERM@120
 
+# Without this, JAX would train on the CPU of a node whose GPU it cannot use.
+export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda}
 exec srun pdlm sweep "$@"

@@ -1,9 +1,20 @@
 """The limits on users' input. `docs/limits.md` lists them, and a test holds the two together."""
 
+# Files
 TOKEN_CHARACTERS = 10_000
 # A line that must be held whole: a record, a row of a table, or a line of a word list or of a
 # vector file. A line of plain training text may have any length.
 LINE_CHARACTERS = 16_000_000
-GRID_POINTS = 100_000
+
+# Config fields that would cost time or host memory before the memory of a run can be estimated
+LAYERS = 1_000
+WORD_CHARACTERS = 10_000
+AFFIX_CHARACTERS = 100
+SUBWORDS = 10_000_000
+STREAMS = 100_000
 BUCKETS = 1_000
-STEPS = 2**31 - 1  # Steps are counted in 32 bits.
+WARMUP_STEPS = 2**31 - 1  # A schedule counts steps in 32 bits.
+WHOLE_NUMBER = 2**63 - 1
+
+# Studies
+GRID_POINTS = 100_000

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple
 
-from pdlm import registry
+from pdlm import limits, registry
 from pdlm.errors import UserError, did_you_mean
 
 
@@ -25,6 +25,12 @@ POSITIVE = Rule(lambda x: 0 < x < math.inf, "a finite number above 0")
 NOT_NEGATIVE = Rule(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 FINITE = Rule(math.isfinite, "a finite number")
 RATE = Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
+
+
+def between(least: int, most: int) -> Rule:
+    """Returns the rule of a whole number that has a limit."""
+    return Rule(lambda x: least <= x <= most, f"from {least} to {most:,}")
+
 
 _BOOLEANS = {
     "true": True,
@@ -60,6 +66,8 @@ class Facts:
     # A free field cannot change the result, or changes it only through the corpus's checksum.
     on_resume: Literal["fixed", "grow", "free"] = "fixed"
     is_path: bool = False  # It may name a file, so that a label shows only its last part.
+    is_size: bool = False  # A run's memory grows with it.
+    can_be_auto: bool = False  # `None` means "decide for me", so "auto" may stand for it.
     is_compiled: bool = True  # False if runs that differ in it can share a compiled step.
     is_set_at_launch: bool = False  # A run stores another value than `None`.
     # Whether it has any effect, given its section. A sweep runs points once that differ in no more.
@@ -100,6 +108,10 @@ class Setting(NamedTuple):
         return getattr(self.section, self.field.name)
 
     @property
+    def default(self) -> Any:
+        return self.field.default
+
+    @property
     def facts(self) -> Facts:
         return self.field.metadata["facts"]
 
@@ -132,9 +144,15 @@ class Setting(NamedTuple):
                 raise UserError(f"{self.name}={value} is not valid: it must be {rule.wording}.")
         elif rule is not None and converted not in rule:
             raise UserError(f"{self.name}={value!r} is not known. {did_you_mean(converted, rule)}")
+        if isinstance(converted, int) and converted > limits.WHOLE_NUMBER:
+            raise UserError(
+                f"{self.name}={value} is too large. Keep it within {limits.WHOLE_NUMBER:,}."
+            )
         setattr(self.section, self.field.name, converted)
 
     def _converted(self, value: object) -> Any:
+        if self.facts.can_be_auto and str(value).strip().lower() == "auto":
+            return None
         # Text comes last, so that "none" means no value.
         for type_ in sorted(self.types, key=lambda type_: type_ is str):
             with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -169,7 +187,7 @@ def find(section: Section, name: str) -> Setting:
 def _convert(value: Any, kind: Any) -> Any:
     """Returns `value` as that type. Raises `KeyError`, `TypeError` or `ValueError` if it cannot."""
     text = value.strip().lower() if isinstance(value, str) else None
-    if kind is NoneType and (value is None or text in ("none", "auto")):
+    if kind is NoneType and (value is None or text == "none"):
         return None
     if kind is str:
         return os.fspath(value)

@@ -6,14 +6,27 @@ changes. Tuned values belong in the presets.
 
 from dataclasses import dataclass
 
-from pdlm.config.fields import FINITE, NOT_NEGATIVE, POSITIVE, RATE, Rule, Section, section, setting
+from pdlm import limits
+from pdlm.config.fields import (
+    FINITE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    RATE,
+    Rule,
+    Section,
+    between,
+    section,
+    setting,
+)
 from pdlm.losses import Estimator, Family
 from pdlm.noise import NoiseKind
 
 _SHARE = Rule(lambda x: 0 < x < 0.5, "above 0 and below 0.5")
 BUCKETS = Rule(
-    lambda x: 0 < x <= 1000 if isinstance(x, int) else 0 < len(set(x)) == len(x) and min(x) > 0,
-    "a number from 1 to 1000, or distinct training counts above 0 such as 1000,100,10",
+    lambda x: (
+        0 < x <= limits.BUCKETS if isinstance(x, int) else 0 < len(set(x)) == len(x) and min(x) > 0
+    ),
+    f"a number from 1 to {limits.BUCKETS}, or distinct training counts above 0 such as 1000,100,10",
 )
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
@@ -37,7 +50,7 @@ class DataConfig(Section):
     lowercase: bool = setting(False, "lower-case the text")
     split_punctuation: bool = setting(False, "make each punctuation mark a token")
     keep_blank_lines: bool | None = setting(
-        None, "a blank line is one <eos>; none: for WikiText only"
+        None, "a blank line is one <eos>; none: for WikiText only", can_be_auto=True
     )
     min_count: int = setting(1, "rarer training words become <unk>", POSITIVE)
     max_vocabulary: int | None = setting(
@@ -55,9 +68,15 @@ class ModelConfig(Section):
     """The kind of model and its size. The last layer is as wide as the word table."""
 
     kind: str = setting("lstm", "the model")
-    features: int = setting(256, "width of the word table and of the last layer", POSITIVE)
-    hidden: int = setting(256, "width of the other layers; bert: of the feed-forward", POSITIVE)
-    layers: int = setting(1, "number of LSTM or transformer layers", POSITIVE)
+    features: int = setting(
+        256, "width of the word table and of the last layer", POSITIVE, is_size=True
+    )
+    hidden: int = setting(
+        256, "width of the other layers; bert: of the feed-forward", POSITIVE, is_size=True
+    )
+    layers: int = setting(
+        1, "number of LSTM or transformer layers", between(1, limits.LAYERS), is_size=True
+    )
     tied: bool = setting(True, "a language model scores words with its input table")
     vectors: str | None = setting(
         None,
@@ -103,7 +122,9 @@ class LossConfig(Section):
         1.0, "the family's power; kl has none", FINITE, is_compiled=False, has_effect=_has_power
     )
     estimator: str = setting("exact", "how the loss is computed")
-    samples: int = setting(1024, "k, the number of noise samples", POSITIVE, has_effect=_samples)
+    samples: int = setting(
+        1024, "k, the number of noise samples", POSITIVE, is_size=True, has_effect=_samples
+    )
     noise: str = setting("unigram", "what samples are drawn from", has_effect=_samples)
     distortion: float = setting(
         1.0, "the power that unigram counts are raised to", NOT_NEGATIVE, has_effect=_distorts
@@ -129,16 +150,21 @@ class OptimizerConfig(Section):
     schedule: str = setting(
         "constant", "the rate's fall to 1% of its peak", ("constant", "linear", "cosine")
     )
-    warmup_steps: int = setting(0, "steps over which the rate rises to its peak", NOT_NEGATIVE)
+    warmup_steps: int = setting(
+        0, "steps over which the rate rises to its peak", between(0, limits.WARMUP_STEPS)
+    )
     horizon: int | None = setting(
         None,
         "epochs that the schedule spans; none: `epochs` at first launch",
         POSITIVE,
+        can_be_auto=True,
         is_set_at_launch=True,
     )
     clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
     weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
-    patience: int = setting(5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE)
+    patience: int = setting(
+        5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE, is_size=True
+    )
     restart_average: bool = setting(False, "asgd: restart once, at a second trigger or half-way")
     updates: str = setting("dense", "update whole tables, or only the rows read", ("dense", "rows"))
 
@@ -165,16 +191,29 @@ class CharactersConfig(Section):
     """What an LSTM language model, ELMo or a tagger reads of a word's spelling."""
 
     encoder: str = setting("none", "what reads a word's characters", ("none", "lstm", "cnn"))
-    features: int = setting(100, "width of a character's embedding, and of an affix's", POSITIVE)
-    hidden: int = setting(125, "lstm: units in each direction", POSITIVE)
+    features: int = setting(
+        100, "width of a character's embedding, and of an affix's", POSITIVE, is_size=True
+    )
+    hidden: int = setting(125, "lstm: units in each direction", POSITIVE, is_size=True)
     filters: tuple[int, ...] = setting(
         (16, 32, 64, 64, 80),
         "cnn: the number of filters of width 1, 2, 3 and so on",
         Rule(lambda x: len(x) > 0 and min(x) > 0, "numbers above 0, such as 32,64,128"),
+        is_size=True,
     )
-    highways: int = setting(1, "cnn: highway layers", NOT_NEGATIVE)
-    length: int = setting(20, "a longer word loses its middle characters", POSITIVE)
-    affixes: int = setting(0, "embed prefixes and suffixes of up to this length", NOT_NEGATIVE)
+    highways: int = setting(1, "cnn: highway layers", between(0, limits.LAYERS), is_size=True)
+    length: int = setting(
+        20,
+        "a longer word loses its middle characters",
+        between(1, limits.WORD_CHARACTERS),
+        is_size=True,
+    )
+    affixes: int = setting(
+        0,
+        "embed prefixes and suffixes of up to this length",
+        between(0, limits.AFFIX_CHARACTERS),
+        is_size=True,
+    )
 
 
 @dataclass(kw_only=True)
@@ -185,7 +224,12 @@ class BertConfig(Section):
     activation: str = setting("gelu", "the non-linearity", ("gelu", "gelu_new", "relu"))
     epsilon: float = setting(1e-12, "added to the variance in layer normalisation", POSITIVE)
     tokenizer: str = setting("wordpiece", "how words are cut into pieces", ("wordpiece", "bpe"))
-    pieces: int = setting(8000, "size of the vocabulary; it always has every character", POSITIVE)
+    pieces: int = setting(
+        8000,
+        "size of the vocabulary; it always has every character",
+        between(1, limits.SUBWORDS),
+        is_size=True,
+    )
     masking: str = setting("dynamic", "new masks each epoch, or not", ("dynamic", "static"))
     whole_word: bool = setting(False, "mask all of a word's pieces together")
     next_sentence: bool = setting(True, "also predict whether two segments are consecutive")
@@ -196,13 +240,13 @@ class TaggerConfig(Section):
     """A tagger's files, and what it reads besides `characters` and `model.vectors`."""
 
     train: str | None = setting(
-        None, "a file in data.source; none: its *-train.conllu", on_resume="free"
+        None, "a file in data.source; none: its *-train.conllu", on_resume="free", can_be_auto=True
     )
     valid: str | None = setting(
-        None, "a file in data.source; none: its *-dev.conllu", on_resume="free"
+        None, "a file in data.source; none: its *-dev.conllu", on_resume="free", can_be_auto=True
     )
     test: str | None = setting(
-        None, "a file in data.source; none: its *-test.conllu", on_resume="free"
+        None, "a file in data.source; none: its *-test.conllu", on_resume="free", can_be_auto=True
     )
     hold_out: float | None = setting(
         None, "validate on this share of the training sentences, not on a file", _SHARE
@@ -226,7 +270,9 @@ class EvalConfig(Section):
     buckets: int | tuple[int, ...] = setting(
         5, "a number of buckets, or the training counts at their edges", BUCKETS
     )
-    streams: int = setting(16, "contiguous parts that are read side by side", POSITIVE)
+    streams: int = setting(
+        16, "contiguous parts that are read side by side", between(1, limits.STREAMS)
+    )
 
 
 @dataclass(kw_only=True)
@@ -251,9 +297,12 @@ class Config(Section):
     max_steps: int | None = setting(
         None, "stop after this many steps", POSITIVE, on_resume="grow", is_compiled=False
     )
-    batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE)
+    batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE, is_size=True)
     window: int = setting(
-        35, "tokens of a sequence in a step; for lbl and vectors, words of context", POSITIVE
+        35,
+        "tokens of a sequence in a step; for lbl and vectors, words of context",
+        POSITIVE,
+        is_size=True,
     )
     random_windows: bool = setting(False, "draw each window's length, and scale the rate with it")
     seed: int = setting(

@@ -30,7 +30,10 @@ class Readout:
         self.network = CausalNetwork(LanguageKind.of(config), config, lexicon)
         self.scorer = Scorer(config, "words" if config.model.tied else "outputs")
         self._sharded, self._sharded_tempered = (
-            parallel.Sharded(functools.partial(self._read_window, read_block))
+            parallel.Sharded(
+                functools.partial(self._read_window, read_block),
+                how_to_shrink=f"Lower eval.streams={config.eval.streams} or the model's size.",
+            )
             for read_block in (self.scorer.read, self.scorer.read_tempered)
         )
 

@@ -20,6 +20,7 @@ __all__ = [
     "keep_freed_memory",
     "library",
     "load_plugins",
+    "memory",
     "number",
     "parallel",
     "plugin_flags",

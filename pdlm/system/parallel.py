@@ -5,10 +5,12 @@ arrays serve, and the same checkpoint loads, on any number of devices.
 """
 
 import contextlib
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -17,9 +19,11 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from pdlm.errors import HostLost, UserError
+from pdlm.system import memory
 from pdlm.system.compilation import processor_features
 
 _AXIS = "devices"
+_NVIDIA_DEVICES = Path("/dev")
 _T = TypeVar("_T")
 
 Tree: TypeAlias = Any  # a pytree of arrays
@@ -35,9 +39,20 @@ class Sharded:
     """Runs `function(replicated, batch)` on every device, each with its part of the batch.
 
     The result must be the same on all devices: end with `total` or `gather`.
+
+    Args:
+        function: What to run.
+        donate: Lets the result overwrite `replicated`.
+        how_to_shrink: Ends the message that refuses a program too large for a device's memory.
     """
 
-    def __init__(self, function: Callable[[Tree, Tree], Tree], *, donate: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[[Tree, Tree], Tree],
+        *,
+        donate: bool = False,
+        how_to_shrink: str = "Lower batch_size, window or the model's size.",
+    ) -> None:
         def traced(replicated: Tree, batch: Tree) -> Tree:
             with true_float32():
                 return function(replicated, batch)
@@ -47,6 +62,7 @@ class Sharded:
         )
         self.programs: dict[Shapes, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
+        self._how_to_shrink = how_to_shrink
 
     def __call__(self, replicated: Tree, batch: Tree) -> Tree:
         """Runs on a host batch whose leading axis is global and divides by the devices."""
@@ -67,7 +83,9 @@ class Sharded:
                 )
                 for key, batch in new.items()
             }
-        self.programs |= {key: job.result() for key, job in jobs.items()}
+        for key, job in jobs.items():
+            memory.require(memory.of_program(job.result()), "One batch", self._how_to_shrink)
+            self.programs[key] = job.result()
         self.compile_seconds += time.perf_counter() - start
 
 
@@ -137,9 +155,16 @@ def device_count() -> int:
         return jax.device_count()
     except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"JAX cannot start its back end: {error} Install pdlm[cuda] or pdlm[tpu], or set "
-            "JAX_PLATFORMS=cpu."
+            f"JAX cannot start its back end: {error} Install the extra cuda, cuda12 or tpu, or "
+            "set JAX_PLATFORMS=cpu."
         ) from error
+
+
+def has_unused_gpu() -> bool:
+    """Returns whether JAX fell back on the CPU, unasked, on a machine with an NVIDIA GPU."""
+    is_cpu_chosen = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_gpu = any(_NVIDIA_DEVICES.glob("nvidia[0-9]*"))
+    return has_gpu and not is_cpu_chosen and jax.default_backend() == "cpu"
 
 
 def native_dtype() -> str:
@@ -155,6 +180,8 @@ def native_dtype() -> str:
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Joins the other hosts. What is `None` is read from Slurm or the TPU's environment."""
+    # JAX's service would take SIGTERM for itself, and no checkpoint would follow the signal.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(coordinator, processes, process_id)
     except (ValueError, RuntimeError) as error:
@@ -197,6 +224,14 @@ def on_any_host(flags: Sequence[bool]) -> list[bool]:
     if jax.process_count() == 1:
         return list(flags)
     return np.any(multihost_utils.process_allgather(np.array(flags)), 0).tolist()
+
+
+def from_all_hosts(text: str) -> list[str]:
+    """Returns the text that each process gives. All processes must call this together."""
+    own = np.frombuffer(text.encode(), np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(own)))
+    rows = multihost_utils.process_allgather(np.pad(own, (0, lengths.max() - len(own))))
+    return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
 
 
 def on_primary(action: Callable[[], object]) -> None:

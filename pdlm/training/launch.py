@@ -7,11 +7,10 @@ import jax
 
 from pdlm.config import Config, checked, load_config
 from pdlm.data import Corpus, sources
-from pdlm.errors import UserError
 from pdlm.objective import describe_objective
 from pdlm.runs import VECTORS_FILE, RunFolder
 from pdlm.system import parallel
-from pdlm.training import notes, pretrained, resuming
+from pdlm.training import hosts, notes, pretrained, resuming
 from pdlm.training.kind import Kind
 from pdlm.training.loop import Loop, is_finished
 from pdlm.training.task import Result
@@ -30,6 +29,9 @@ class Launch:
         self.config = resuming.settle(config, record.config if record else None)
         if record:
             resuming.check_continues(self.config, corpus.checksum, record, folder.path)
+        # Hosts may have settled `dtype` differently, or have read different checkpoints.
+        step = self._resumed.progress.step if self._resumed else 0
+        hosts.require_same_run(self.config, corpus.checksum, step)
         self.has_no_steps_left = bool(
             self._resumed and is_finished(self.config, self._resumed.progress)
         )
@@ -76,6 +78,8 @@ def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Laun
     # A notebook may have float64 on; a run is the same either way.
     with jax.enable_x64(False), parallel.explained_failures(), contextlib.ExitStack() as stack:
         parallel.on_primary(lambda: stack.enter_context(folder.lock()))
+        hosts.require_shared(folder.path)
+        hosts.require_same_run(config, corpus.checksum)
         yield Launch(config, corpus, folder)
 
 
@@ -90,12 +94,16 @@ def resolved(config: Config | str) -> Config:
 
 
 def check_devices(config: Config) -> None:
-    """Says which devices will train, and refuses a batch that they cannot share."""
-    devices = parallel.device_count()
-    if config.batch_size % devices:
-        nearest = max(round(config.batch_size / devices), 1) * devices
-        raise UserError(
-            f"batch_size={config.batch_size} cannot be split evenly over {devices} devices. "
-            f"Use a multiple of {devices}, such as {nearest}."
-        )
+    """Says which devices will train, and what keeps a run from using them fully."""
     notes.tell(parallel.describe())
+    if parallel.has_unused_gpu():
+        notes.tell(
+            "Warning: this machine has an NVIDIA GPU that JAX cannot use, so the CPU trains. "
+            "Install the extra cuda, or cuda12 if nvidia-smi shows CUDA 12. JAX_PLATFORMS=cuda "
+            "shows the cause, and JAX_PLATFORMS=cpu hides this warning."
+        )
+    if (padded := parallel.padded_size(config.batch_size)) != config.batch_size:
+        notes.tell(
+            f"Note: the devices do not divide batch_size={config.batch_size}, so each batch is "
+            f"padded to {padded} with sequences of weight 0. The results are the same."
+        )

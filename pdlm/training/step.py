@@ -15,10 +15,11 @@ from pdlm.config import Config
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
 from pdlm.objective import Objective, Rows
-from pdlm.system import parallel, release_freed_memory
-from pdlm.training import dispatch
+from pdlm.system import memory, parallel, release_freed_memory
+from pdlm.training import dispatch, sizes
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
+from pdlm.training.padding import Padding
 from pdlm.training.task import Batch, Examples, InitialValues, Prediction, Task, Weights
 from pdlm.training.updates import Gradients, RowGradient, choose_update
 
@@ -39,7 +40,10 @@ class Trainer:
     """A task, an objective and an optimiser, compiled into one sharded step."""
 
     def __init__(self, config: Config, task: Task) -> None:
+        sizes.require_room_for_batch(config, task.positions)
         self._config, self.task = config, task
+        self._padding = Padding(config.batch_size)
+        self._how_to_shrink = sizes.how_to_shrink(config)
         self._objective = Objective.from_config(config.loss, config.dtype)
         self._by_rows = config.optimizer.updates == "rows" and self._objective.estimator.samples
         self._horizon = config.optimizer.horizon or config.epochs
@@ -48,12 +52,17 @@ class Trainer:
         steps = self._horizon * task.steps(0, 0)
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows, task.module_rates)
         self._update = choose_update(config.optimizer, self._by_rows)
-        self.advance = parallel.Sharded(functools.partial(dispatch.run, self._step), donate=True)
+        self.advance = parallel.Sharded(
+            functools.partial(dispatch.run, self._step),
+            donate=True,
+            how_to_shrink=self._how_to_shrink,
+        )
         self._initial = jax.jit(self._initialize)
 
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
         """Yields the batches, grouped for `advance`."""
         config, table = self._config, state.params["tables"][self.task.output[0]]
+        batches = map(self._padding.added_to, batches)
         if self.task.positions is None:
             return dispatch.grouped(batches, 1)
         scored = config.loss.samples if self._objective.estimator.samples else len(table)
@@ -65,9 +74,11 @@ class Trainer:
         """Returns the state before the first step. The seed and the power are not compiled in."""
         noise = self.task.noise()
         release_freed_memory()
-        return self._initial(
-            np.uint32(seed), np.float32(power), noise, initial or InitialValues({}, {})
-        )
+        arguments = (np.uint32(seed), np.float32(power), noise, initial or InitialValues({}, {}))
+        shapes = self._initial.eval_shape(*arguments)
+        gradients = shapes.params["model"] if self._by_rows else shapes.params
+        memory.require(memory.of_arrays((shapes, gradients)), "The model", self._how_to_shrink)
+        return self._initial(*arguments)
 
     def _initialize(self, seed: Array, power: Array, noise: Noise, initial: InitialValues) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
@@ -104,16 +115,16 @@ class Trainer:
         params, optimizer = self._update(
             self._optimizer, state.params, state.optimizer, gradients, batch.rate[0]
         )
-        state = state._replace(
-            params=params, optimizer=optimizer, carry=parallel.gather(carry), step=state.step + 1
-        )
+        carry = self._padding.whole_carry(carry)
+        state = state._replace(params=params, optimizer=optimizer, carry=carry, step=state.step + 1)
         return state, parallel.total(loss)
 
     def _gradients(
         self, state: State, examples: Examples, keys: Keys
     ) -> tuple[Gradients, ModelState, Array]:
         """Differentiates model and objective apart, as the rows to score depend on the targets."""
-        task, tables, carry = self.task, state.params["tables"], parallel.own_part(state.carry)
+        task, tables, padding = self.task, state.params["tables"], self._padding
+        carry = padding.own_carry(state.carry)
         model_keys, noise_keys = keys.split(2)
 
         def predict(
@@ -126,6 +137,7 @@ class Trainer:
         vectors = {name: tables[name][ids] for name, ids in read.items()}
         primals, backward, out = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
         hidden, log_z, _ = primals
+        weights = padding.masked(out.weights, 0)
 
         candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
         output = [
@@ -137,7 +149,7 @@ class Trainer:
             hidden: Array, log_z: Array, table: Array | Rows, bias: Array | Rows
         ) -> tuple[Array, Array]:
             return self._objective.loss(
-                hidden, table, bias, candidates, out.weights, state.power, log_z
+                hidden, table, bias, candidates, weights, state.power, log_z
             )
 
         total, loss_backward, count = jax.vjp(loss, hidden, log_z, *output, has_aux=True)
@@ -145,13 +157,19 @@ class Trainer:
         share = 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)
         d_hidden, d_log_z, *d_output = loss_backward(share)
         d_model, d_vectors = backward((d_hidden, d_log_z, share))
-        rows = [RowGradient(name, read[name], d_vectors[name]) for name in read]
+
+        def of_sequences(name: str, ids: Array, values: Array) -> RowGradient:
+            # A spare sequence points past the table, or Adam would count its rows as read.
+            return RowGradient(name, padding.masked(ids, len(tables[name])), values)
+
+        rows = [of_sequences(name, read[name], d_vectors[name]) for name in read]
         whole = dict(zip(task.output, d_output, strict=True))
         if self._by_rows:
             assert candidates.samples is not None
+            of_samples = of_sequences if self._objective.per_token else RowGradient
             for name in task.output:
                 d_targets, d_samples = whole.pop(name)
-                rows.append(RowGradient(name, candidates.targets, d_targets))
-                rows.append(RowGradient(name, candidates.samples, d_samples))
+                rows.append(of_sequences(name, candidates.targets, d_targets))
+                rows.append(of_samples(name, candidates.samples, d_samples))
         gradients = Gradients(d_model, whole, rows).scaled(task.row_rates)
         return gradients, out.carry, jnp.stack([total, count])

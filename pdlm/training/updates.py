@@ -111,7 +111,9 @@ def update_rows(
     def ids_at(path: KeyPath) -> Array | None:
         """Returns the rows read, if `path` leads to a table or to the moments of one."""
         keys = [getattr(entry, "key", None) for entry in path]
-        return read[str(keys[-1])] if keys[-2:-1] == ["tables"] else None
+        # A model may have a module of its own that is called "tables".
+        is_table = keys[-2:-1] == ["tables"] and "model" not in keys[:-2]
+        return read[str(keys[-1])] if is_table else None
 
     def take(path: KeyPath, whole: Array) -> Array:
         ids = ids_at(path)

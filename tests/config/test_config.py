@@ -60,3 +60,17 @@ def test_row_updates_cannot_be_averaged():
         UserError, match=r"optimizer.updates=rows does not go with optimizer.name=asgd"
     ):
         pdlm.load_config("ptb", {"optimizer.updates": "rows"})
+
+
+@pytest.mark.parametrize(
+    "field", ["optimizer.clip_norm", "data.max_vocabulary", "max_steps", "tagger.hold_out"]
+)
+def test_auto_is_refused_where_none_means_off(field):
+    assert fields.find(pdlm.load_config("tiny", {field: "None"}), field).value is None
+    with pytest.raises(UserError, match=f"{field}='auto' is not valid"):
+        pdlm.load_config("tiny", {field: "auto"})
+
+
+@pytest.mark.parametrize("field", ["optimizer.horizon", "data.keep_blank_lines", "tagger.train"])
+def test_auto_is_none_where_pdlm_then_decides(field):
+    assert fields.find(pdlm.load_config("tiny", {field: "Auto"}), field).value is None

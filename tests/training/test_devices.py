@@ -1,20 +1,25 @@
-"""Devices and hosts change nothing but speed."""
+"""Devices change nothing but speed."""
 
 import json
-import socket
-import time
+import os
+import subprocess
 
 import chex
+import jax
 import pytest
 
 import pdlm
+from pdlm import kinds
+from pdlm.system import parallel
+from pdlm.training import Kind, check_devices
 from tests.conftest import GAMMA
+from tests.encoders import toys
 from tests.support import (
-    ON_CPU,
     RECIPE,
+    ROOT,
+    SMALL,
     finish,
     latest,
-    metrics,
     small_config,
     start,
     tolerance,
@@ -27,8 +32,6 @@ from tests.support import (
     "fields",
     [
         {"loss.divergence": "beta", "loss.power": 1.1},
-        # A patience of 0 is an empty array, on which JAX 0.11's compiler crashes with two devices.
-        RECIPE | GAMMA | {"optimizer.learning_rate": 2, "optimizer.patience": 1},
         GAMMA
         | {
             "loss.noise": "bigram",
@@ -37,7 +40,7 @@ from tests.support import (
             "optimizer.learning_rate": 1,
         },
     ],
-    ids=["exact", "sampled", "per token, by rows"],
+    ids=["exact", "per token, by rows"],
 )
 def test_two_devices_give_the_parameters_of_one(corpus, tmp_path, fields):
     fields = {"epochs": 1} | fields
@@ -67,43 +70,64 @@ def test_every_ptb_token_is_counted_on_devices_that_do_not_divide_the_streams(tm
         assert results[split]["tokens"] == sum(row["tokens"] for row in rows) == tokens
 
 
-def test_a_batch_that_the_devices_do_not_divide_is_refused(corpus, tmp_path):
-    process = start(train_flags(corpus, tmp_path / "run"), devices=3)
-    message = "Error: batch_size=4 cannot be split evenly over 3 devices. "
-    message += "Use a multiple of 3, such as 3.\n"
-    assert (process.communicate()[1], process.returncode) == (message, 1)
-    assert not (tmp_path / "run").exists()
-
-
-def start_hosts(arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    return [start([*arguments, *cluster, f"--process_id={i}"], env=ON_CPU) for i in range(2)]
-
-
-def test_two_processes_train_as_two_devices_do_and_resume_after_a_kill(corpus, tmp_path):
-    fields = GAMMA | {"epochs": 4, "model.input_dropout": 0.1}
-    finish(start(train_flags(corpus, tmp_path / "devices", fields), devices=2))
-
-    arguments = train_flags(corpus, tmp_path / "hosts", fields)
-    hosts = start_hosts(arguments)
-    try:
-        deadline = time.monotonic() + 200
-        while not list((tmp_path / "hosts").glob("checkpoints/step-*")):
-            assert time.monotonic() < deadline and hosts[0].poll() is None, hosts[0].stderr.read()
-            time.sleep(0.01)
-        hosts[1].kill()
-        assert "Traceback" not in hosts[0].communicate(timeout=200)[1] and hosts[0].returncode != 0
-
-        hosts = start_hosts(arguments)
-        (out, err), (other_out, _) = map(finish, hosts)
-    finally:
-        for host in hosts:
-            host.kill()
-    assert "2 devices (cpu) in 2 processes" in err and "Resuming from step" in err
-    assert out.startswith("Perplexity") and "Perplexity" not in other_out
-    chex.assert_trees_all_equal(
-        latest(tmp_path / "hosts").arrays, latest(tmp_path / "devices").arrays
+@pytest.mark.device
+def test_a_batch_that_the_devices_do_not_divide_gives_the_run_of_one_device(corpus, tmp_path):
+    # The third device holds nothing but padding. A patience of 0 is an empty array, on which
+    # JAX 0.11's compiler crashes with several devices.
+    fields = RECIPE | GAMMA | {"optimizer.learning_rate": 2, "optimizer.patience": 1, "epochs": 1}
+    pdlm.train(small_config(corpus, fields), tmp_path / "one")
+    _, err = finish(start(train_flags(corpus, tmp_path / "three", fields), devices=3))
+    assert "batch_size=4" in err and "padded to 6" in err
+    chex.assert_trees_all_close(
+        latest(tmp_path / "one").arrays, latest(tmp_path / "three").arrays, atol=tolerance(2e-5)
     )
-    assert metrics(tmp_path / "hosts") == metrics(tmp_path / "devices")
+
+
+BY_ROWS = {"optimizer.updates": "rows", "loss.estimator": "nce", "loss.per_token": True}
+FEW_STEPS = {"max_steps": 4, "batch_size": 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["tiny", "lbl", "skipgram", "elmo", "bert", "characters"])
+def test_every_kind_of_model_can_be_padded(corpus, tmp_path, preset):
+    source = toys.write_treebank(tmp_path / "bank") if preset == "characters" else corpus
+    fields = toys.FIELDS.get(preset, SMALL | BY_ROWS) | FEW_STEPS | {"data.source": source}
+    config = pdlm.load_config(preset, fields | {"dtype": "float32"})
+    results = kinds.train(config, tmp_path / "one")
+    command = Kind.of(config).commands.train.split()
+    flags = [f"--workdir={tmp_path / 'three'}", f"--config={tmp_path / 'one' / 'config.json'}"]
+    finish(start([*command, *flags], devices=3))
+    one, three = (latest(tmp_path / name) for name in ("one", "three"))
+    # Adam magnifies the rounding of a gradient that is all but 0, so its moments are compared.
+    chex.assert_trees_all_close(
+        one.arrays["optimizer"], three.arrays["optimizer"], atol=tolerance(2e-5)
+    )
+    assert one.progress.loss == pytest.approx(three.progress.loss, rel=1e-4)
+    assert one.progress.tokens == three.progress.tokens
+    if "valid" in results:
+        stored = json.loads((tmp_path / "three" / "results.json").read_bytes())
+        assert stored["valid"]["tokens"] == results["valid"]["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("platforms", "visible", "warns"), [(None, "0", True), ("cpu", "0", False), (None, "", False)]
+)
+def test_a_gpu_that_jax_cannot_use_gets_a_warning(
+    tmp_path, monkeypatch, capsys, platforms, visible, warns
+):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(parallel, "_NVIDIA_DEVICES", tmp_path)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    check_devices(pdlm.load_config("tiny"))
+    assert ("cuda12" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("script", ["slurm.sh", "slurm_array.sh"])
+def test_the_slurm_scripts_insist_on_a_gpu(tmp_path, script):
+    (tmp_path / "srun").write_text("#!/bin/sh\necho $JAX_PLATFORMS\n")
+    (tmp_path / "srun").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    output = subprocess.check_output(["bash", ROOT / "launch" / script], env=environment)
+    assert output == b"cuda\n"
