@@ -192,6 +192,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     if jax.default_backend() == "cpu":
         # With JAX's persistent cache on, relaunched CPU processes hang in their first step.
         jax.config.update("jax_enable_compilation_cache", False)
+    # The first exchange has a short deadline, which a host that is reading a corpus could miss.
+    on_any_host([False])
 
 
 @contextlib.contextmanager
@@ -230,8 +232,24 @@ def from_all_hosts(text: str) -> list[str]:
     """Returns the text that each process gives. All processes must call this together."""
     own = np.frombuffer(text.encode(), np.uint8)
     lengths = multihost_utils.process_allgather(np.int32(len(own)))
-    rows = multihost_utils.process_allgather(np.pad(own, (0, lengths.max() - len(own))))
+    rows = multihost_utils.process_allgather(np.pad(own, (0, lengths.max() + 1 - len(own))))
     return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Runs a block in every process. A `UserError` in one is raised in all, so that none waits."""
+    if jax.process_count() == 1:
+        yield
+        return
+    try:
+        yield
+    except UserError as error:
+        from_all_hosts(str(error))
+        raise
+    for process, message in enumerate(from_all_hosts("")):
+        if message:
+            raise UserError(f"Process {process} has stopped: {message}")
 
 
 def on_primary(action: Callable[[], object]) -> None:

@@ -98,7 +98,7 @@ def test_processes_that_differ_are_refused_before_they_start(corpus, tmp_path, d
         "folder": (train_flags(corpus, tmp_path / "own"), "Process 1 does not see the run folder"),
         "seed": (train_flags(corpus, run, {"seed": 7}), "seed is 0 in process 0 and 7"),
         "text": (train_flags(other_text, run), "data.source"),
-        "missing text": (train_flags(tmp_path / "none", run), "Error: "),
+        "missing text": (train_flags(tmp_path / "none", run), "does not exist"),
     }[difference]
     for status, error in endings(start_hosts(train_flags(corpus, run), other)):
         assert status == 1 and cause in error
