@@ -8,7 +8,7 @@ from pdlm.system import number
 
 
 def pretraining(by_split: Mapping[str, Result]) -> str:
-    """Each split's cross-entropy beside the unigram model's, then by bucket."""
+    """Returns tables of each split's cross-entropy: beside the unigram model's, and by bucket."""
     names = {
         "raw": "cross_entropy",
         "calibrated": "calibrated_cross_entropy",
@@ -25,7 +25,7 @@ def pretraining(by_split: Mapping[str, Result]) -> str:
 
 
 def tagging(by_split: Mapping[str, Result]) -> str:
-    """Each split's accuracy overall and on unseen words, then by bucket."""
+    """Returns tables of each split's accuracy: overall, on unseen words, and by bucket."""
 
     def share(row: Result) -> str:
         return f"{row['accuracy']:.2%}" if row["tokens"] else "empty"
@@ -41,7 +41,7 @@ def tagging(by_split: Mapping[str, Result]) -> str:
 
 
 def over_seeds(runs: Sequence[Result]) -> str:
-    """A row for each point of a sweep of taggers, seeds aside."""
+    """Returns a table of a sweep of taggers, with one row for all seeds of each point."""
     from pdlm.study import points, statistics  # They bring JAX and SciPy.
 
     def accuracies(run: Result) -> list[float | None]:
@@ -49,9 +49,12 @@ def over_seeds(runs: Sequence[Result]) -> str:
         parts = [valid, test, test["buckets"][-1], test["unknown"]]
         return [100 * part["accuracy"] if part["tokens"] else None for part in parts]
 
-    taggers, rows = [r for r in runs if "accuracy" in (r["results"] or {}).get("valid", {})], []
+    taggers = [run for run in runs if "accuracy" in (run["results"] or {}).get("valid", {})]
+    rows = []
     for seeds in points.by_point(taggers, lambda run: run["fields"]):
-        means = [statistics.over_seeds(x, ".2f") for x in zip(*map(accuracies, seeds), strict=True)]
-        rows.append([re.sub(r",seed=\d+", "", seeds[0]["name"]), str(len(seeds)), *means])
+        by_column = zip(*map(accuracies, seeds), strict=True)
+        means = [statistics.over_seeds(values, ".2f") for values in by_column]
+        name = re.sub(r",seed=\d+", "", seeds[0]["name"])
+        rows.append([name, str(len(seeds)), *means])
     columns = ["run", "seeds", "valid", "test", "rarest bucket", "unseen words"]
     return table("Accuracy in %, over seeds; the last two are of test", columns, rows)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdlm.encoders._encoder import Encoder, Layer, open_network, read, vector_shape
+from pdlm.encoders._encoder import Encoder, Layer, encode_stream, open_network, vector_shape
 from pdlm.encoders._sentences import as_written, open_sentences, read_words
 from pdlm.encoders._vector_output import as_json, write_archive
 
@@ -28,7 +28,7 @@ class EncodedFile:
         self._shape = vector_shape(encoder, layer)
         data = as_written(network.config.data, split_punctuation)
         sentences = read_words(open_sentences(text, data, encoding, format), data)
-        self._encoded = read(encoder, sentences, layer, piece)
+        self._encoded = encode_stream(encoder, sentences, layer, piece)
 
     def json_lines(self) -> Iterator[str]:
         """Yields a line of JSON for each sentence."""

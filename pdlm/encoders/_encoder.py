@@ -5,16 +5,17 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from pdlm.encoders._network import Network, from_run
+from pdlm.encoders._network import Network, NetworkInputs, Units, from_run
 from pdlm.encoders._passages import Passage, batched, passages
 from pdlm.encoders._sentences import Sentences, in_groups, words_of
 from pdlm.encoders.bert.network import from_published
 from pdlm.errors import UserError
+from pdlm.models import Params
 from pdlm.models.published import ModelFiles
 from pdlm.system import parallel
 from pdlm.training import located, located_model
@@ -32,8 +33,12 @@ class Encoder:
     """
 
     def __init__(self, network: Network) -> None:
-        self._network, self._params = network, parallel.replicate(network.params)
-        self._sharded = parallel.Sharded(lambda *both: parallel.gather(network.apply(*both)))
+        def apply(params: Params, inputs: NetworkInputs) -> Array:
+            return parallel.gather(network.apply(params, inputs))
+
+        self._network = network
+        self._params = parallel.replicate(network.params)
+        self._sharded = parallel.Sharded(apply)
 
     @property
     def features(self) -> int:
@@ -48,7 +53,7 @@ class Encoder:
     def encode(
         self, sentences: Sentences, *, layer: Layer = -1, piece: str = "first"
     ) -> list[np.ndarray]:
-        """One vector a word: for each sentence, `[words, features]`.
+        """Returns a vector for each word: an array `[words, features]` for each sentence.
 
         Args:
             sentences: Each is a list of words, or a string that is split at whitespace. One
@@ -58,12 +63,12 @@ class Encoder:
             piece: "first" or "last": which of a word's pieces stands for it in a BERT.
         """
         every = words_of(sentences, self._network.config.data)
-        return [vectors[1:] for _, vectors in read(self, every, layer, piece)]
+        return [vectors[1:] for _, vectors in encode_stream(self, every, layer, piece)]
 
     def encode_sentences(self, sentences: Sentences, *, layer: Layer = -1) -> np.ndarray:
-        """One vector a sentence: a BERT's `[CLS]`, or the mean of an ELMo's words."""
+        """Returns a vector for each sentence: a BERT's `[CLS]`, or the mean of an ELMo's words."""
         every = words_of(sentences, self._network.config.data)
-        found = [vectors[0] for _, vectors in read(self, every, layer, "first")]
+        found = [vectors[0] for _, vectors in encode_stream(self, every, layer, "first")]
         return np.array(found, np.float32).reshape(-1, *vector_shape(self, layer))
 
 
@@ -74,7 +79,7 @@ def load(source: str | os.PathLike[str]) -> Encoder:
 
 
 def open_network(source: str | os.PathLike[str]) -> Network:
-    """What `load` takes, as a network."""
+    """Returns the network of a run folder, of a published model's folder or of a hub name."""
     name = located_model(source) if isinstance(source, str) else located(os.fspath(source))
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
         raise UserError(
@@ -88,44 +93,59 @@ def open_network(source: str | os.PathLike[str]) -> Network:
 
 
 def vector_shape(encoder: Encoder, layer: Layer) -> tuple[int, ...]:
-    """The shape of one word's vector."""
-    return (*_mix(layer, encoder.layers).shape[:-1], encoder.features)
+    """Returns the shape of one word's vector."""
+    return (*_layer_weights(layer, encoder.layers).shape[:-1], encoder.features)
 
 
-def read(
+def encode_stream(
     encoder: Encoder, sentences: Iterable[list[str]], layer: Layer, piece: str
 ) -> Iterator[tuple[list[str], np.ndarray]]:
-    """Each sentence with its vectors, `[1 + words, ...]`: its own, then its words'."""
-    mix, network = _mix(layer, encoder.layers), encoder._network
+    """Yields each sentence with an array `[1 + words, ...]`: its own vector, then its words'."""
+    weights = _layer_weights(layer, encoder.layers)
     if piece not in ("first", "last"):
         raise UserError(f"piece={piece!r} is not known. Use first or last.")
     for group in in_groups(sentences):
-        cut = network.cut([word for words in group for word in words])
-        edges = list(itertools.pairwise(np.cumsum([0, *map(len, group)])))
-        by_sentence = passages((list(map(len, cut[a:b])) for a, b in edges), network.limit)
-        words = np.empty((len(cut), *vector_shape(encoder, layer)), np.float32)
-        wholes = {}
-        for passage, vectors in _run(encoder, cut, itertools.chain(*by_sentence), piece):
-            start, kept = 1 + passage.kept.start - passage.read.start, passage.kept
-            words[kept.start : kept.stop] = mix @ vectors[start : start + len(kept)]
-            wholes[passage] = mix @ vectors[0]
-        for sentence, (a, b), own in zip(group, edges, by_sentence, strict=True):
-            whole = np.average([wholes[p] for p in own], 0, [len(p.kept) or 1 for p in own])
-            yield sentence, np.concatenate([whole[None], words[a:b]], dtype=np.float32)
+        yield from zip(group, _encode_group(encoder, group, weights, piece), strict=True)
 
 
-def _run(
-    encoder: Encoder, cut: Sequence[Any], every: Iterable[Passage], piece: str
+def _encode_group(
+    encoder: Encoder, sentences: Sequence[list[str]], weights: np.ndarray, piece: str
+) -> Iterator[np.ndarray]:
+    """Yields the arrays of `encode_stream`, for sentences that are batched together."""
+    network = encoder._network
+    units = network.to_units([word for words in sentences for word in words])
+    spans = list(itertools.pairwise(np.cumsum([0, *map(len, sentences)])))
+    word_sizes = ([len(word) for word in units[start:stop]] for start, stop in spans)
+    by_sentence = passages(word_sizes, network.limit)
+
+    word_vectors = np.empty((len(units), *weights.shape[:-1], encoder.features), np.float32)
+    passage_vectors = {}
+    for passage, vectors in _encode_passages(encoder, units, itertools.chain(*by_sentence), piece):
+        kept = passage.kept
+        first = 1 + kept.start - passage.read.start
+        word_vectors[kept.start : kept.stop] = weights @ vectors[first : first + len(kept)]
+        passage_vectors[passage] = weights @ vectors[0]
+
+    for (start, stop), windows in zip(spans, by_sentence, strict=True):
+        shares = [len(window.kept) or 1 for window in windows]
+        whole = np.average([passage_vectors[window] for window in windows], 0, shares)
+        yield np.concatenate([whole[None], word_vectors[start:stop]], dtype=np.float32)
+
+
+def _encode_passages(
+    encoder: Encoder, units: Sequence[Units], all_passages: Iterable[Passage], piece: str
 ) -> Iterator[tuple[Passage, np.ndarray]]:
+    """Yields each passage with its row of `Network.apply`, in the order of the batches."""
     devices = parallel.device_count()
     tokens = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
 
     def rows(width: int) -> int:
         return max(tokens // width, 1) * devices
 
-    batches = batched(every, rows)
+    batches = batched(all_passages, rows)
     for batch in batches:
-        words, width = [cut[p.read.start : p.read.stop] for p in batch], batch[0].width
+        width = batch[0].width
+        words = [units[passage.read.start : passage.read.stop] for passage in batch]
         # A lone sentence should not cost a full batch.
         size = devices if len(batches) == 1 and len(batch) <= devices else rows(width)
         inputs = encoder._network.inputs(words + [[]] * (size - len(batch)), width, piece)
@@ -134,8 +154,8 @@ def _run(
         yield from zip(batch, vectors, strict=False)
 
 
-def _mix(layer: Any, count: int) -> np.ndarray:
-    """What multiplies `[layers, features]` to give the vector that is asked for."""
+def _layer_weights(layer: Layer, count: int) -> np.ndarray:
+    """Returns the weights that turn `[layers, features]` into what `layer` asks for."""
     choices = np.eye(count, dtype=np.float32)
     if isinstance(layer, str) and layer == "all":
         return choices

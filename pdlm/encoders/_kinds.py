@@ -18,10 +18,14 @@ from pdlm.errors import UserError
 from pdlm.losses import Estimator
 from pdlm.training import input_table, spelling_of
 
-# What only a language model that reads streams has a use for.
-_OF_STREAMS = (
-    *("model.row_dropout", "model.embedding_noise", "model.weight_dropout"),
-    *("model.activation_penalty", "model.temporal_penalty", "random_windows", "eval.streams"),
+_LANGUAGE_MODEL_FIELDS = (
+    "model.row_dropout",
+    "model.embedding_noise",
+    "model.weight_dropout",
+    "model.activation_penalty",
+    "model.temporal_penalty",
+    "random_windows",
+    "eval.streams",
 )
 
 
@@ -80,7 +84,7 @@ ELMO = EncoderKind(
     task=ELMoTask,
     network=open_elmo,
     sections=("characters",),
-    ignores=(*_OF_STREAMS, "model.hidden", "model.vectors"),
+    ignores=(*_LANGUAGE_MODEL_FIELDS, "model.hidden", "model.vectors"),
     check=_check_elmo,
 )
 BERT = EncoderKind(
@@ -91,9 +95,12 @@ BERT = EncoderKind(
     network=open_bert,
     sections=("bert",),
     ignores=(
-        *_OF_STREAMS,
-        *("model.vectors", "model.output_dropout"),
-        *("data.min_count", "data.max_vocabulary", "data.word_dropout"),
+        *_LANGUAGE_MODEL_FIELDS,
+        "model.vectors",
+        "model.output_dropout",
+        "data.min_count",
+        "data.max_vocabulary",
+        "data.word_dropout",
     ),
     check=_check_bert,
     notes=_bert_notes,
@@ -106,7 +113,7 @@ TAGGER = TaggerKind(
     initial_values=pretrained_encoder,
     word_table=input_table,
     sections=("characters", "tagger"),
-    ignores=(*_OF_STREAMS, "monitor", "data.valid_share", "data.test_share"),
+    ignores=(*_LANGUAGE_MODEL_FIELDS, "monitor", "data.valid_share", "data.test_share"),
     inputs=("data.source", "tagger.encoder", "model.vectors"),
     check=_check_tagger,
     check_source=sources.require_treebank,

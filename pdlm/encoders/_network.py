@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,35 +19,43 @@ from pdlm.runs import Progress, RunFolder
 from pdlm.system import files
 from pdlm.training import Commands, Figure, Kind
 
+# One word as a network reads it: BERT's subword ids, or ELMo's one spelling, `[1, symbols]`.
+Units: TypeAlias = list[int] | np.ndarray
+NetworkInputs: TypeAlias = tuple[np.ndarray, ...]  # each with the batch as its first axis
+
 
 class Network(abc.ABC):
-    """A trained encoder. `params` are laid out as in its run, less what only pre-training uses."""
+    """A trained encoder. `params` are laid out as in its run, less what only pre-training uses.
 
-    limit: int  # of a passage's size
+    A network reads passages. A passage is a sentence, or a window of a long sentence.
+    """
+
+    limit: int  # the most units in a passage
     features: int
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, params: dict[str, Any]) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, params: Params) -> None:
         self.config, self.vocabulary, self.params = config, vocabulary, params
         self.layers = 1 + config.model.layers
 
     @abc.abstractmethod
-    def cut(self, words: Sequence[str]) -> list[Any]:
-        """Each word as the units that the network reads. Their number is the word's size."""
+    def to_units(self, words: Sequence[str]) -> list[Units]:
+        """Returns each word's units. A word has at least one, and at most half of `limit`."""
 
     @abc.abstractmethod
-    def inputs(self, passages: Sequence[Sequence[Any]], width: int, piece: str) -> Any:
-        """The arrays for a batch of cut words."""
+    def inputs(self, passages: Sequence[Sequence[Units]], width: int, piece: str) -> NetworkInputs:
+        """Returns the arrays that `apply` takes, for passages of up to `width` units."""
 
     @abc.abstractmethod
-    def apply(self, params: Any, inputs: Any, keys: Keys | None = None) -> Array:
-        """`[batch, 1 + width, layers, features]`: each passage's vector, then its words'."""
+    def apply(self, params: Params, inputs: NetworkInputs, keys: Keys | None = None) -> Array:
+        """Returns `[batch, 1 + width, layers, features]`: a passage's vector, then its words'."""
 
     def _attachments(self) -> dict[str, bytes]:
+        """Returns the further files that the network needs in a run folder, by name."""
         return {}
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Differs between networks that give different vectors."""
+        """A checksum that differs between networks that give different vectors."""
         digest = hashlib.sha256(self.vocabulary.to_json())
         for content in [*self._attachments().values(), *jax.tree.leaves(self.params)]:
             digest.update(np.ascontiguousarray(content).data)

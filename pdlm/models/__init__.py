@@ -1,10 +1,10 @@
 """Flax modules. They return hidden states, and hold neither tables nor loss code."""
 
 from pdlm.models.awd_lstm import AWDLSTM
-from pdlm.models.bert import SCALE, Heads, Transformer
+from pdlm.models.bert import INITIAL_STDDEV, PretrainingHeads, Transformer
 from pdlm.models.causal import CausalModel, ModelOutput, ModelState, Params, Tokens
 from pdlm.models.characters import SpellingEncoder
-from pdlm.models.elmo import ELMo
+from pdlm.models.elmo import Directions, ELMo
 from pdlm.models.keys import Keys
 from pdlm.models.log_bilinear import LogBilinear
 from pdlm.models.lstm import uniform
@@ -13,16 +13,17 @@ from pdlm.models.tagger import BiLSTMTagger
 
 __all__ = [
     "AWDLSTM",
-    "SCALE",
+    "INITIAL_STDDEV",
     "BiLSTMTagger",
     "CausalModel",
+    "Directions",
     "ELMo",
-    "Heads",
     "Keys",
     "LogBilinear",
     "ModelOutput",
     "ModelState",
     "Params",
+    "PretrainingHeads",
     "SpellingEncoder",
     "Tokens",
     "Transformer",

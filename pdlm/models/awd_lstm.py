@@ -26,11 +26,12 @@ class AWDLSTM(nn.Module):
 
     @property
     def widths(self) -> list[int]:
+        """The number of units in each layer."""
         return [self.config.hidden] * (self.config.layers - 1) + [self.config.features]
 
     @nn.nowrap
     def initial_state(self, batch: int) -> LayerStates:
-        """The state before any word, on the host."""
+        """Returns the state before any word, as NumPy arrays."""
         zeros = [np.zeros((batch, width), np.float32) for width in self.widths]
         return tuple(LSTMState(z, z.copy()) for z in zeros)  # type: ignore[arg-type]
 
@@ -41,7 +42,7 @@ class AWDLSTM(nn.Module):
         words, vectors, lengths, keys = tokens
         if keys is not None:
             input_keys, output_keys, *layer_keys = keys.split(2 + config.layers)
-            vectors = self._corrupt(vectors, words, input_keys)
+            vectors = self._noisy_embeddings(vectors, words, input_keys)
         x, states = vectors.swapaxes(0, 1), []
         for layer, (width, state) in enumerate(zip(self.widths, before, strict=True)):
             weight_key = None
@@ -59,7 +60,8 @@ class AWDLSTM(nn.Module):
             dropped.swapaxes(0, 1), tuple(states), self._penalty(x, dropped, lengths)
         )
 
-    def _corrupt(self, vectors: Array, words: Array, keys: Keys) -> Array:
+    def _noisy_embeddings(self, vectors: Array, words: Array, keys: Keys) -> Array:
+        """Returns the embeddings with whole words dropped, and with Gaussian noise added."""
         vectors = drop_rows(keys.shared, vectors, words, self.config.row_dropout)
         if self.config.embedding_noise == 0:
             return vectors
@@ -67,6 +69,7 @@ class AWDLSTM(nn.Module):
         return vectors + self.config.embedding_noise * noise
 
     def _penalty(self, outputs: Array, dropped: Array, lengths: Array) -> Array:
+        """Returns the penalties on large outputs and on their changes, summed over tokens."""
         penalty = jnp.zeros(())
         if self.config.activation_penalty:
             penalty += self.config.activation_penalty * jnp.mean(dropped**2, -1).sum()

@@ -1,7 +1,7 @@
 """The transformer of Devlin et al. 2019, which RoBERTa and CamemBERT share."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,47 +12,60 @@ from pdlm.models.dense import Dense
 from pdlm.models.dropout import Dropouts
 from pdlm.models.keys import Keys
 
-SCALE = 0.02  # the standard deviation of initial weights
-_ACTIVATIONS: dict[str, Any] = {
+INITIAL_STDDEV = 0.02  # of the weights
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
     "gelu_new": nn.gelu,
     "relu": nn.relu,
 }
 
 
-class _Part(nn.Module):
+class _BertModule(nn.Module):
+    """The fields and the two kinds of layer that all of BERT's modules have."""
+
     config: ModelConfig
     bert: BertConfig
     dtype: str = "float32"
 
     def dense(self, name: str, x: Array, features: int | None = None) -> Array:
-        draw = nn.initializers.normal(SCALE)
-        return Dense(features or self.config.features, self.dtype, draw, name=name)(x)
+        kernel_init = nn.initializers.normal(INITIAL_STDDEV)
+        return Dense(features or self.config.features, self.dtype, kernel_init, name=name)(x)
 
     def norm(self, name: str, x: Array) -> Array:
         return nn.LayerNorm(self.bert.epsilon, use_fast_variance=False, name=name)(x)
 
 
-class _Layer(_Part):
+class _Layer(_BertModule):
+    """Self-attention and then a feed-forward network, each with a residual and a layer norm."""
+
     @nn.compact
-    def __call__(self, x: Array, real: Array, drop: Dropouts) -> Array:
-        rate, size = self.config.hidden_dropout, self.config.features // self.bert.heads
-        query, key, value = (
-            self.dense(name, x).reshape(*x.shape[:2], -1, size).swapaxes(1, 2).astype(self.dtype)
-            for name in ("query", "key", "value")
-        )
-        times = functools.partial(jnp.einsum, preferred_element_type=x.dtype)
-        logits = times("bhqd,bhkd->bhqk", query, key) * size**-0.5
-        attention = nn.softmax(jnp.where(real[:, None, None], logits, -1e30))
-        seen = times("bhqk,bhkd->bhqd", attention.astype(self.dtype), value)
-        attended = self.dense("attended", seen.swapaxes(1, 2).reshape(x.shape))
-        x = self.norm("attended_norm", x + drop.entries(attended, rate))
-        wide = _ACTIVATIONS[self.bert.activation](self.dense("widen", x, self.config.hidden))
-        return self.norm("output_norm", x + drop.entries(self.dense("output", wide), rate))
+    def __call__(self, x: Array, mask: Array, dropouts: Dropouts) -> Array:
+        rate = self.config.hidden_dropout
+        attended = self.dense("attended", self._attend(x, mask))
+        x = self.norm("attended_norm", x + dropouts.entries(attended, rate))
+        activation = _ACTIVATIONS[self.bert.activation]
+        output = self.dense("output", activation(self.dense("widen", x, self.config.hidden)))
+        return self.norm("output_norm", x + dropouts.entries(output, rate))
+
+    def _attend(self, x: Array, mask: Array) -> Array:
+        """Returns all heads' outputs side by side. `mask` is false for padding."""
+        batch, time, _ = x.shape
+        head_size = self.config.features // self.bert.heads
+
+        def by_head(name: str) -> Array:
+            projected = self.dense(name, x).reshape(batch, time, -1, head_size)
+            return projected.swapaxes(1, 2).astype(self.dtype)
+
+        query, key, value = by_head("query"), by_head("key"), by_head("value")
+        einsum = functools.partial(jnp.einsum, preferred_element_type=x.dtype)
+        logits = einsum("bhqd,bhkd->bhqk", query, key) * head_size**-0.5
+        weights = nn.softmax(jnp.where(mask[:, None, None], logits, -1e30))
+        outputs = einsum("bhqk,bhkd->bhqd", weights.astype(self.dtype), value)
+        return outputs.swapaxes(1, 2).reshape(x.shape)
 
 
-class Transformer(_Part):
-    """Gives the embeddings and each layer's output, all `[batch, time, features]`."""
+class Transformer(_BertModule):
+    """BERT without its word table and its pre-training heads."""
 
     positions: int = 512
 
@@ -60,34 +73,45 @@ class Transformer(_Part):
     def __call__(
         self, vectors: Array, segments: Array, lengths: Array, keys: Keys | None = None
     ) -> list[Array]:
-        """Reads pieces that are embedded as `vectors`. `keys` turn dropout on."""
+        """Returns the embeddings and then each layer's output, all `[batch, time, features]`.
+
+        `vectors` are the subwords' rows of the word table. `keys` turn dropout on.
+        """
         config, time = self.config, vectors.shape[1]
-        drop = Dropouts(keys, 1 + 2 * config.layers)
-        places = self.param("positions", _waves, (self.positions, config.features))
-        sides = self.param("segments", nn.initializers.normal(SCALE), (2, config.features))
-        x = vectors + places[:time] + jnp.where(segments[..., None] > 0, sides[1], sides[0])
-        layers = [drop.entries(self.norm("input_norm", x), config.input_dropout)]
-        real = jnp.arange(time) < lengths[:, None]
+        dropouts = Dropouts(keys, 1 + 2 * config.layers)
+        position_table = self.param("positions", _sinusoids, (self.positions, config.features))
+        segment_table = self.param(
+            "segments", nn.initializers.normal(INITIAL_STDDEV), (2, config.features)
+        )
+        segment_vectors = jnp.where(segments[..., None] > 0, segment_table[1], segment_table[0])
+        x = vectors + position_table[:time] + segment_vectors
+        layers = [dropouts.entries(self.norm("input_norm", x), config.input_dropout)]
+        mask = jnp.arange(time) < lengths[:, None]
         for index in range(config.layers):
             layer = _Layer(config, self.bert, self.dtype, name=f"layer_{index}")
-            layers.append(layer(layers[-1], real, drop))
+            layers.append(layer(layers[-1], mask, dropouts))
         return layers
 
 
-class Heads(_Part):
-    """What pre-training adds: vectors that predict masked pieces, and a next-sentence logit."""
+class PretrainingHeads(_BertModule):
+    """The layers that only pre-training uses."""
 
     @nn.compact
-    def __call__(self, last: Array, places: Array) -> tuple[Array, Array]:
-        masked = self.dense("masked", jnp.take_along_axis(last, places[..., None], 1))
+    def __call__(self, last_layer: Array, places: Array) -> tuple[Array, Array]:
+        """Returns a hidden vector for each of the masked `places`, and a next-sentence logit."""
+        masked = self.dense("masked", jnp.take_along_axis(last_layer, places[..., None], 1))
         hidden = self.norm("masked_norm", _ACTIVATIONS[self.bert.activation](masked))
-        return hidden, self.dense("follows", jnp.tanh(self.dense("pool", last[:, 0])), 1)[:, 0]
+        pooled = jnp.tanh(self.dense("pool", last_layer[:, 0]))
+        return hidden, self.dense("follows", pooled, 1)[:, 0]
 
 
-def _waves(key: Array, shape: tuple[int, int]) -> Array:
-    """Sinusoids. From random positions, a small model takes epochs to find its neighbours."""
+def _sinusoids(key: Array, shape: tuple[int, int]) -> Array:
+    """Returns the initial position table.
+
+    From a random one, a small model takes epochs to learn which tokens are neighbours.
+    """
     positions, features = shape
     index = jnp.arange(features)
     frequencies = (2.0 * positions) ** (-(index // 2 * 2) / features) * jnp.pi / 2
     phases = jnp.arange(positions)[:, None] * frequencies + index % 2 * jnp.pi / 2
-    return 2 * SCALE * jnp.sin(phases)
+    return 2 * INITIAL_STDDEV * jnp.sin(phases)

@@ -12,6 +12,7 @@ from pdlm.models.keys import Keys
 
 Params: TypeAlias = dict[str, Any]  # nested dictionaries of arrays
 ModelState: TypeAlias = Any  # a pytree of arrays, each with the batch as its first axis
+Variables: TypeAlias = Mapping[str, Any]  # Flax's collections, such as `{"params": Params}`
 
 
 class Tokens(NamedTuple):
@@ -50,7 +51,7 @@ class Tokens(NamedTuple):
 
 
 class ModelOutput(NamedTuple):
-    """What a causal model makes of a window. A plain pair of the first two will do."""
+    """A causal model's result for a window. A model may return a plain `(hidden, state)` too."""
 
     hidden: Array  # [batch, time, features]
     state: ModelState
@@ -68,10 +69,10 @@ class CausalModel(Protocol):
     def initial_state(self, batch: int) -> ModelState:
         """Returns the state before any token: arrays whose first axis is `batch`, or `()`."""
 
-    def init(self, key: Array, tokens: Tokens, state: ModelState, /) -> Mapping[str, Any]:
+    def init(self, key: Array, tokens: Tokens, state: ModelState, /) -> Variables:
         """Returns the initial variables, `{"params": nested dictionaries of arrays}`."""
 
-    def apply(self, variables: Mapping[str, Any], tokens: Tokens, state: ModelState, /) -> Any:
+    def apply(self, variables: Variables, tokens: Tokens, state: ModelState, /) -> Any:
         """Returns `(hidden, state)`.
 
         `hidden` is `[batch, time, model.features]`, and `hidden[:, t]` predicts the token after

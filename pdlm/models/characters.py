@@ -8,12 +8,15 @@ from jax import Array
 
 from pdlm.config import CharactersConfig
 from pdlm.models.dense import Dense
-from pdlm.models.lstm import read_afresh
+from pdlm.models.lstm import lstm_from_zeros
 from pdlm.models.matmul import matmul
 
 
 class SpellingEncoder(nn.Module):
-    """Takes a `Speller`'s rows, `[..., symbols]`, to `[..., features]`, each word by itself."""
+    """Turns spellings, `[..., symbols]`, into vectors, `[..., features]`, one word at a time.
+
+    A spelling is a row from a `Speller`: the ids of the characters, and then those of the affixes.
+    """
 
     config: CharactersConfig
     sizes: tuple[int, int]  # the numbers of characters and of affixes
@@ -21,42 +24,50 @@ class SpellingEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, spellings: Array) -> Array:
-        config, rows = self.config, spellings.reshape(-1, spellings.shape[-1])
+        config = self.config
+        character_count, affix_count = self.sizes
+        rows = spellings.reshape(-1, spellings.shape[-1])
         characters, affixes = jnp.split(rows, [config.length + 2], 1)
         parts = []
         if config.encoder != "none":
-            read = self._lstm if config.encoder == "lstm" else self._cnn
-            parts.append(read(self._embed("characters", 0, characters), characters > 0))
+            encode = self._lstm if config.encoder == "lstm" else self._cnn
+            embedded = self._embed("characters", character_count, characters)
+            parts.append(encode(embedded, characters > 0))
         if config.affixes:
-            parts.append(self._embed("affixes", 1, affixes).sum(1) / affixes.shape[1])
+            parts.append(self._embed("affixes", affix_count, affixes).sum(1) / affixes.shape[1])
         return jnp.concatenate(parts, -1).reshape(*spellings.shape[:-1], -1)
 
-    def _embed(self, name: str, kind: int, ids: Array) -> Array:
-        shape = (self.sizes[kind], self.config.features)
-        table = self.param(name, nn.initializers.normal(0.5), shape)
+    def _embed(self, name: str, rows: int, ids: Array) -> Array:
+        """Returns the ids' rows of a table of that name. Id 0 is padding, and gets zeros."""
+        table = self.param(name, nn.initializers.normal(0.5), (rows, self.config.features))
         return jnp.where(ids[..., None] > 0, table[ids], 0)
 
-    def _lstm(self, x: Array, real: Array) -> Array:
-        x, lengths, width = x.swapaxes(0, 1), real.sum(1), self.config.hidden
-        last = [
-            read_afresh(name, width, self.dtype, x, lengths, name == "backward")[1].hidden
-            for name in ("forward", "backward")
-        ]
+    def _lstm(self, x: Array, mask: Array) -> Array:
+        """Returns the last states of a forward and a backward LSTM, side by side."""
+        x, lengths = x.swapaxes(0, 1), mask.sum(1)
+        last = []
+        for name, reverse in (("forward", False), ("backward", True)):
+            _, state = lstm_from_zeros(name, self.config.hidden, self.dtype, x, lengths, reverse)
+            last.append(state.hidden)
         return jnp.concatenate(last, -1)
 
-    def _cnn(self, x: Array, real: Array) -> Array:
-        """Narrow filters are padded with zeros, so that all widths are one product."""
-        filters, (words, places, features) = self.config.filters, x.shape
+    def _cnn(self, x: Array, mask: Array) -> Array:
+        """Returns each filter's maximum over the word, after the highway layers."""
+        filters = self.config.filters  # how many there are of width 1, of width 2, and so on
+        words, places, features = x.shape
         x = jnp.pad(x, ((0, 0), (0, len(filters) - 1), (0, 0)))
-        seen = jnp.concatenate([x[:, i : i + places] for i in range(len(filters))], -1)
-        sizes = features * np.repeat(np.arange(1, len(filters) + 1), filters)
-        used = np.arange(seen.shape[-1])[:, None] < sizes
-        kernel = self.param("kernel", lambda key: jax.random.normal(key, used.shape) / sizes**0.5)
-        found = matmul(self.dtype, seen.reshape(words * places, -1), kernel * used)
-        pooled = jnp.where(real[..., None], found.reshape(words, places, -1), -1e30).max(1)
-        x = nn.relu(pooled + self.param("bias", nn.initializers.zeros, sizes.shape))
+        patches = jnp.concatenate([x[:, i : i + places] for i in range(len(filters))], -1)
+        # Narrow filters are padded with zeros, so that one matmul serves all widths.
+        fan_ins = features * np.repeat(np.arange(1, len(filters) + 1), filters)
+        is_used = np.arange(patches.shape[-1])[:, None] < fan_ins
+        kernel = self.param(
+            "kernel", lambda key: jax.random.normal(key, is_used.shape) / fan_ins**0.5
+        )
+        responses = matmul(self.dtype, patches.reshape(words * places, -1), kernel * is_used)
+        pooled = jnp.where(mask[..., None], responses.reshape(words, places, -1), -1e30).max(1)
+        x = nn.relu(pooled + self.param("bias", nn.initializers.zeros, fan_ins.shape))
         for layer in range(self.config.highways):
             both = Dense(2 * x.shape[-1], self.dtype, name=f"highway_{layer}")(x)
             new, gate = jnp.split(both, 2, -1)
-            x += nn.sigmoid(gate - 2) * (nn.relu(new) - x)  # At first it mostly carries.
+            x += nn.sigmoid(gate - 2) * (nn.relu(new) - x)  # The -2 starts the gate nearly shut.
         return x

@@ -1,4 +1,4 @@
-"""An affine layer whose product is pdlm's."""
+"""An affine layer that multiplies with pdlm's `matmul`."""
 
 import flax.linen as nn
 from jax import Array
@@ -7,7 +7,7 @@ from pdlm.models.matmul import matmul
 
 
 class Dense(nn.Module):
-    """`x @ kernel + bias` on the last axis."""
+    """Computes `x @ kernel + bias` on the last axis."""
 
     features: int
     dtype: str = "float32"

@@ -1,5 +1,7 @@
 """Three kinds of dropout. Each rescales what it keeps."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,14 +10,18 @@ from pdlm.models.keys import Keys
 
 
 def drop(key: Array, x: Array, rate: float) -> Array:
-    """Drops single entries, with as few random bits as the rate needs: one at 0.5."""
+    """Returns `x` with single entries dropped.
+
+    Random bits are costly, so each entry draws as few as the rate needs: one at a rate of 0.5.
+    """
     if rate == 0:
         return x
     bits = next((n for n in (1, 2, 4, 8) if (rate * 2**n).is_integer()), 16)
     per_word = 32 // bits
-    words = jax.random.bits(key, (-(-len(x) // per_word), 1, *x.shape[1:]), jnp.uint32)
+    words = jax.random.bits(key, (math.ceil(len(x) / per_word), 1, *x.shape[1:]), jnp.uint32)
     shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32).reshape(per_word, *[1] * (x.ndim - 1))
-    kept = ((words >> shifts) & (2**bits - 1)) >= round(rate * 2**bits)
+    draws = (words >> shifts) & (2**bits - 1)
+    kept = draws >= round(rate * 2**bits)
     return jnp.where(kept.reshape(-1, *x.shape[1:])[: len(x)], x / (1 - rate), 0)
 
 
@@ -35,17 +41,20 @@ def drop_rows(key: Array, vectors: Array, words: Array, rate: float) -> Array:
 
 
 class Dropouts:
-    """The dropout of one pass, with new keys at each of `uses` calls. Without keys it is off."""
+    """The dropout of one forward pass. Without keys it is off.
+
+    Each call takes new keys, and there may be up to `uses` calls.
+    """
 
     def __init__(self, keys: Keys | None, uses: int) -> None:
         self._keys = None if keys is None else iter(keys.split(uses))
 
     def locked(self, x: Array, rate: float) -> Array:
-        """`drop_locked` of `[time, batch, features]`."""
+        """Drops the same features of `[time, batch, features]` at all times of a sequence."""
         return x if self._keys is None else drop_locked(next(self._keys).sequences, x, rate)
 
     def entries(self, x: Array, rate: float) -> Array:
-        """`drop` of `[batch, ...]`."""
+        """Drops single entries of `[batch, ...]`."""
         if self._keys is None:
             return x
         return jax.vmap(lambda key, one: drop(key, one, rate))(next(self._keys).sequences, x)

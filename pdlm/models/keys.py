@@ -16,9 +16,10 @@ class Keys(NamedTuple):
 
     @classmethod
     def for_shard(cls, key: Array, sequences: int) -> "Keys":
-        """The keys of this device, which holds `sequences` sequences."""
+        """Returns the keys of this device, which holds `sequences` sequences."""
         indices = 1 + parallel.device_index() * sequences + jnp.arange(sequences)
-        return cls(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.pad(indices, (1, 0))))
+        with_shared = jnp.pad(indices, (1, 0))  # Index 0 gives the shared key.
+        return cls(jax.vmap(jax.random.fold_in, (None, 0))(key, with_shared))
 
     @property
     def shared(self) -> Array:
@@ -31,7 +32,6 @@ class Keys(NamedTuple):
         return self.stacked[1:]
 
     def split(self, count: int) -> list["Keys"]:
-        """Independent keys for `count` uses."""
-        return [
-            Keys(keys) for keys in jax.vmap(jax.random.split, (0, None), 1)(self.stacked, count)
-        ]
+        """Returns independent keys for `count` uses."""
+        split_each = jax.vmap(jax.random.split, in_axes=(0, None), out_axes=1)
+        return [Keys(keys) for keys in split_each(self.stacked, count)]

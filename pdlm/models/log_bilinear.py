@@ -24,15 +24,17 @@ class LogBilinear(nn.Module):
 
     @nn.nowrap
     def initial_state(self, batch: int) -> np.ndarray:
-        """No words yet, on the host."""
+        """Returns the state before any word, as a NumPy array."""
         return np.zeros((batch, self.context - 1, self.config.features), np.float32)
 
     @nn.compact
     def __call__(self, tokens: Tokens, state: Array) -> ModelOutput:
         _, vectors, lengths, keys = tokens
-        config, (batch, time, features) = self.config, vectors.shape
-        seen = jnp.concatenate([state, vectors], 1)
-        x = jnp.concatenate([seen[:, i : i + time] for i in range(self.context)], -1).swapaxes(0, 1)
+        config = self.config
+        batch, time, features = vectors.shape
+        history = jnp.concatenate([state, vectors], 1)
+        contexts = jnp.concatenate([history[:, i : i + time] for i in range(self.context)], -1)
+        x = contexts.swapaxes(0, 1)
         if keys is not None:
             input_keys, output_keys = keys.split(2)
             x = drop_locked(input_keys.sequences, x, config.input_dropout)
@@ -44,5 +46,6 @@ class LogBilinear(nn.Module):
             hidden = drop_locked(output_keys.sequences, hidden, config.output_dropout)
             real = jnp.arange(time)[:, None] < lengths
             penalty += config.activation_penalty * jnp.mean(hidden**2, -1).sum(where=real)
-        last = (lengths[:, None] + jnp.arange(self.context - 1))[..., None]
-        return ModelOutput(hidden.swapaxes(0, 1), jnp.take_along_axis(seen, last, 1), penalty)
+        last_words = lengths[:, None] + jnp.arange(self.context - 1)
+        new_state = jnp.take_along_axis(history, last_words[..., None], 1)
+        return ModelOutput(hidden.swapaxes(0, 1), new_state, penalty)

@@ -1,20 +1,23 @@
 """The project's one LSTM, with a hand-written backward pass.
 
-Only the recurrent product is inside the loop over time. The input product and both
-weight gradients are each one large product outside it.
+Only the recurrent matmul is inside the loop over time. The input matmul and both
+weight gradients are each one large matmul outside it.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pdlm.models.dropout import drop
 from pdlm.models.matmul import matmul
+
+_Carry = tuple[Array, Array]  # a hidden and a cell state, or their gradients, in the loop's layout
 
 
 class LSTMState(NamedTuple):
@@ -29,7 +32,7 @@ class LSTM(nn.Module):
 
     features: int
     weight_dropout: float = 0.0
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(
@@ -54,29 +57,29 @@ class LSTM(nn.Module):
             recurrent = drop(key, recurrent, self.weight_dropout)
 
         steps, batch, _ = inputs.shape
-        driven = matmul(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
-        live = jnp.arange(steps)[:, None] < lengths
+        projected = matmul(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
+        mask = jnp.arange(steps)[:, None] < lengths
         return _recur(
-            self.dtype, reverse, recurrent, driven.reshape(steps, batch, gates), state, live
+            self.dtype, reverse, recurrent, projected.reshape(steps, batch, gates), state, mask
         )
 
 
-def read_afresh(
-    name: str, features: int, dtype: Any, inputs: Array, lengths: Array, reverse: bool
+def lstm_from_zeros(
+    name: str, features: int, dtype: DTypeLike, inputs: Array, lengths: Array, reverse: bool
 ) -> tuple[Array, LSTMState]:
-    """Within a module: a layer of that name, run from the state of zeros."""
+    """Adds an LSTM of that name to the calling module, and runs it from a state of zeros."""
     zeros = jnp.zeros((len(lengths), features), inputs.dtype)
     layer = LSTM(features, dtype=dtype, name=name)
     return layer(inputs, LSTMState(zeros, zeros), lengths, reverse=reverse)
 
 
 def uniform(bound: float) -> nn.initializers.Initializer:
-    """Initial weights drawn evenly from ±`bound`."""
+    """Returns an initializer that draws weights uniformly from ±`bound`."""
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
 def _feature_axis() -> int:
-    """Where features go inside the loop.
+    """Returns the axis that holds the features inside the loop.
 
     On CPUs, `U @ h` is half again as fast as `h @ U` at small batches. Accelerators want the
     long axis last.
@@ -84,12 +87,13 @@ def _feature_axis() -> int:
     return 0 if jax.default_backend() == "cpu" else 1
 
 
-def _turn(x: Array) -> Array:
-    """From `[..., batch, features]` to the loop's layout, or back."""
+def _relayout(x: Array) -> Array:
+    """Converts `[..., batch, features]` to the loop's layout, or back."""
     return x if _feature_axis() else x.swapaxes(-1, -2)
 
 
 def _activate(gates: Array) -> tuple[Array, ...]:
+    """Returns the input, forget, cell and output gates after their non-linearities."""
     i, f, g, o = jnp.split(gates, 4, _feature_axis())
     # A sigmoid as a tanh needs no exponential.
     i, f, o = (0.5 * jnp.tanh(0.5 * x) + 0.5 for x in (i, f, o))
@@ -97,45 +101,62 @@ def _activate(gates: Array) -> tuple[Array, ...]:
 
 
 def _forward(
-    dtype: Any, reverse: bool, recurrent: Array, driven: Array, state: LSTMState, live: Array
+    dtype: DTypeLike,
+    reverse: bool,
+    recurrent: Array,
+    projected: Array,
+    state: LSTMState,
+    mask: Array,
 ) -> tuple[tuple[Array, LSTMState], tuple[Array, ...]]:
-    features, last, weights = len(recurrent), _feature_axis(), recurrent.astype(dtype)
-    if not last:
+    """Returns the outputs and the last state, and then what the backward pass needs.
+
+    `projected` is the input's share of the gates. `mask` is false past a sequence's length.
+    """
+    features, weights = len(recurrent), recurrent.astype(dtype)
+    features_last = _feature_axis() == 1
+    if not features_last:
         # Gate by gate, XLA transposes in one pass; a plain `.T` takes two.
         weights = weights.reshape(features, 4, -1).transpose(1, 2, 0).reshape(-1, features)
 
-    def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:
-        (h, c), (drive, on) = carry, inputs
-        gates = drive + (matmul(dtype, h, weights) if last else matmul(dtype, weights, h))
+    def step(carry: _Carry, inputs: tuple[Array, Array]) -> tuple[_Carry, tuple[Array, ...]]:
+        h, c = carry
+        from_input, is_real = inputs
+        from_state = matmul(dtype, h, weights) if features_last else matmul(dtype, weights, h)
+        gates = from_input + from_state
         i, f, g, o = _activate(gates)
         new_c = f * c + i * g
         new_h = o * jnp.tanh(new_c)
-        return (jnp.where(on, new_h, h), jnp.where(on, new_c, c)), (
-            jnp.where(on, new_h, h),
-            gates,
-            c,
-        )
+        next_h, next_c = jnp.where(is_real, new_h, h), jnp.where(is_real, new_c, c)
+        return (next_h, next_c), (next_h, gates, c)
 
-    start = (_turn(state.hidden), _turn(state.cell))
+    start = (_relayout(state.hidden), _relayout(state.cell))
     (h, c), (hs, gates, cells) = jax.lax.scan(
-        step, start, (_turn(driven), _turn(live[..., None])), reverse=reverse
+        step, start, (_relayout(projected), _relayout(mask[..., None])), reverse=reverse
     )
-    hs = _turn(hs)
+    hs = _relayout(hs)
     first = state.hidden[None]
-    before = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
-    outputs = jnp.where(live[..., None], hs, 0)
-    return (outputs, LSTMState(_turn(h), _turn(c))), (recurrent, before, gates, cells, live)
+    previous_hs = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
+    outputs = jnp.where(mask[..., None], hs, 0)
+    return (outputs, LSTMState(_relayout(h), _relayout(c))), (
+        recurrent,
+        previous_hs,
+        gates,
+        cells,
+        mask,
+    )
 
 
 def _backward(
-    dtype: Any, reverse: bool, saved: tuple[Array, ...], cotangents: tuple[Array, LSTMState]
+    dtype: DTypeLike, reverse: bool, saved: tuple[Array, ...], cotangents: tuple[Array, LSTMState]
 ) -> tuple[Array, Array, LSTMState, None]:
-    recurrent, before, all_gates, cells, live = saved
+    """Returns the gradients of `_recur`'s arrays. A name `d_x` is the gradient of `x`."""
+    recurrent, previous_hs, all_gates, cells, mask = saved
     d_outputs, d_state = cotangents
-    last, weights = _feature_axis(), recurrent.astype(dtype)
+    axis, weights = _feature_axis(), recurrent.astype(dtype)
 
-    def step(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> Any:
-        (d_h, d_c), (d_output, gates, c, on) = carry, inputs
+    def step(carry: _Carry, inputs: tuple[Array, ...]) -> tuple[_Carry, Array]:
+        d_h, d_c = carry
+        d_output, gates, c, is_real = inputs
         i, f, g, o = _activate(gates)
         squashed = jnp.tanh(f * c + i * g)
         d_new_h = d_h + d_output
@@ -146,27 +167,34 @@ def _backward(
             d_new_c * i * (1 - g**2),
             d_new_h * squashed * o * (1 - o),
         ]
-        d_gates = jnp.concatenate([jnp.where(on, part, 0) for part in parts], last)
-        a, b = (d_gates, weights) if last else (weights, d_gates)
-        d_h = jnp.where(on, matmul(dtype, a, b, (1, last)), d_h)
-        return (d_h, jnp.where(on, d_new_c * f, d_c)), _turn(d_gates)
+        d_gates = jnp.concatenate([jnp.where(is_real, part, 0) for part in parts], axis)
+        a, b = (d_gates, weights) if axis == 1 else (weights, d_gates)
+        d_h = jnp.where(is_real, matmul(dtype, a, b, (1, axis)), d_h)
+        return (d_h, jnp.where(is_real, d_new_c * f, d_c)), _relayout(d_gates)
 
-    (d_h, d_c), d_driven = jax.lax.scan(
+    (d_h, d_c), d_projected = jax.lax.scan(
         step,
-        (_turn(d_state.hidden), _turn(d_state.cell)),
-        (_turn(d_outputs), all_gates, cells, _turn(live[..., None])),
+        (_relayout(d_state.hidden), _relayout(d_state.cell)),
+        (_relayout(d_outputs), all_gates, cells, _relayout(mask[..., None])),
         reverse=not reverse,
     )
     features, gates = recurrent.shape
-    d_recurrent = matmul(dtype, before.reshape(-1, features), d_driven.reshape(-1, gates), (0, 0))
-    return d_recurrent, d_driven, LSTMState(_turn(d_h), _turn(d_c)), None
+    d_recurrent = matmul(
+        dtype, previous_hs.reshape(-1, features), d_projected.reshape(-1, gates), (0, 0)
+    )
+    return d_recurrent, d_projected, LSTMState(_relayout(d_h), _relayout(d_c)), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _recur(
-    dtype: Any, reverse: bool, recurrent: Array, driven: Array, state: LSTMState, live: Array
+    dtype: DTypeLike,
+    reverse: bool,
+    recurrent: Array,
+    projected: Array,
+    state: LSTMState,
+    mask: Array,
 ) -> tuple[Array, LSTMState]:
-    return _forward(dtype, reverse, recurrent, driven, state, live)[0]
+    return _forward(dtype, reverse, recurrent, projected, state, mask)[0]
 
 
 _recur.defvjp(_forward, _backward)

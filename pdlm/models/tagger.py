@@ -8,11 +8,11 @@ from pdlm.config import CharactersConfig, ModelConfig
 from pdlm.models.characters import SpellingEncoder
 from pdlm.models.dropout import Dropouts
 from pdlm.models.keys import Keys
-from pdlm.models.lstm import read_afresh
+from pdlm.models.lstm import lstm_from_zeros
 
 
 class LayerMix(nn.Module):
-    """ELMo's learned convex mix of `[..., layers, features]`, times a learned scale."""
+    """Mixes `[..., layers, features]` as ELMo does: by learned shares and a learned scale."""
 
     @nn.compact
     def __call__(self, layers: Array) -> Array:
@@ -27,13 +27,17 @@ class BiLSTMTagger(nn.Module):
 
     config: ModelConfig
     characters: CharactersConfig
-    sizes: tuple[int, int] | None
+    sizes: tuple[int, int] | None  # the numbers of characters and of affixes, if it reads them
     dtype: str = "float32"
 
     @nn.compact
     def __call__(self, inputs: dict[str, Array], lengths: Array, keys: Keys | None = None) -> Array:
-        """`inputs` are any of words, vectors, spellings and layers, each `[batch, time, ...]`."""
-        config, drop = self.config, Dropouts(keys, self.config.layers + 1)
+        """Returns `[batch, time, 2 * hidden]`. `keys` turn dropout on.
+
+        `inputs` has any of "words", "vectors", "spellings" and "layers", each `[batch, time, ...]`.
+        """
+        config = self.config
+        dropouts = Dropouts(keys, config.layers + 1)
         parts = [inputs[name] for name in ("words", "vectors") if name in inputs]
         if self.sizes:
             encoder = SpellingEncoder(self.characters, self.sizes, self.dtype, name="characters")
@@ -42,10 +46,10 @@ class BiLSTMTagger(nn.Module):
             parts.append(LayerMix(name="mix")(inputs["layers"]))
         x = jnp.concatenate(parts, -1).swapaxes(0, 1)
         for layer in range(config.layers):
-            x = drop.locked(x, config.hidden_dropout if layer else config.input_dropout)
-            both = [
-                read_afresh(f"{name}_{layer}", config.hidden, self.dtype, x, lengths, reverse)[0]
-                for name, reverse in (("forward", False), ("backward", True))
-            ]
+            x = dropouts.locked(x, config.hidden_dropout if layer else config.input_dropout)
+            both = []
+            for name, reverse in ((f"forward_{layer}", False), (f"backward_{layer}", True)):
+                outputs, _ = lstm_from_zeros(name, config.hidden, self.dtype, x, lengths, reverse)
+                both.append(outputs)
             x = jnp.concatenate(both, -1)
-        return drop.locked(x, config.output_dropout).swapaxes(0, 1)
+        return dropouts.locked(x, config.output_dropout).swapaxes(0, 1)

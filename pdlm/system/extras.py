@@ -1,13 +1,13 @@
 """The libraries of the `bert` extra."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from pdlm.errors import UserError
 
 
-def library(name: str) -> Any:
-    """The module, or a message on how to install it."""
+def library(name: str) -> ModuleType:
+    """Imports a module of the extra. If it is missing, the error says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:

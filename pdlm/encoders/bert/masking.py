@@ -11,7 +11,8 @@ from pdlm.config import Config
 from pdlm.data import Ids
 from pdlm.encoders.bert.corpus import SPECIALS, WITHIN_WORD, SubwordCorpus
 
-CHOSEN, MASKED, REPLACED = 0.15, 0.8, 0.1
+CHOSEN = 0.15  # the share of pieces that are predicted
+MASKED, REPLACED = 0.8, 0.1  # the shares of those that become `[MASK]`, and a random piece
 
 
 class Masked(NamedTuple):
@@ -27,32 +28,48 @@ class Masked(NamedTuple):
 
 
 class Examples:
-    """Every piece of a split is in one chunk. A chunk's true and false forms are equally long."""
+    """Makes the examples of one split, one from each chunk of its pieces.
+
+    With `bert.next_sentence`, a chunk is cut into two segments. Half of the time the second is
+    false: it comes from another chunk, and is as long as the true one.
+    """
 
     def __init__(self, config: Config, corpus: SubwordCorpus, split: str) -> None:
-        self._bert, self._window, self._training = config.bert, config.window, split == "train"
+        self._bert, self._window = config.bert, config.window
+        self._is_training = split == "train"
         self._text, self._starts = corpus.splits[split], corpus.starts[split]
-        self._ordinary = len(corpus.vocabulary) - len(SPECIALS)
+        self._ordinary = len(corpus.vocabulary) - len(SPECIALS)  # The special ids come last.
         self._pad, _, self._cls, self._sep, self._mask = range(
             self._ordinary, len(corpus.vocabulary)
         )
-        self._size = config.window - 2 - config.bert.next_sentence
+        separators = 2 if config.bert.next_sentence else 1
+        self._size = config.window - 1 - separators  # of a chunk, which follows `[CLS]`
         self._cuts = self._find_cuts()
         # A false half starts as the true one does: within a sentence, or not.
-        self._kinds = self._starts[self._cuts]
-        self._alike = {kind: np.flatnonzero(self._kinds == kind) for kind in set(self._kinds)}
+        self._boundaries = self._starts[self._cuts]
+        self._chunks_by_boundary = {
+            boundary: np.flatnonzero(self._boundaries == boundary)
+            for boundary in set(self._boundaries)
+        }
 
     def __len__(self) -> int:
-        return -(-len(self._text) // self._size)
+        return math.ceil(len(self._text) / self._size)
 
     def batch(self, chunks: Sequence[int], rows: int, seed: int, epoch: int) -> Masked:
-        """Those chunks, and then empty rows."""
+        """Returns a batch of `rows` examples: those chunks, and then empty rows."""
         slots = math.ceil(CHOSEN * self._size)
-        shapes = [(self._window,)] * 2 + [()] * 2 + [(slots,)] * 2 + [()]
-        batch = Masked(*(np.zeros((rows, *shape), np.int32) for shape in shapes))
-        batch.pieces[:] = self._pad
+        batch = Masked(
+            pieces=np.full((rows, self._window), self._pad, np.int32),
+            segments=np.zeros((rows, self._window), np.int32),
+            lengths=np.zeros(rows, np.int32),
+            follows=np.zeros(rows, np.int32),
+            places=np.zeros((rows, slots), np.int32),
+            targets=np.zeros((rows, slots), np.int32),
+            counts=np.zeros(rows, np.int32),
+        )
+        mask_epoch = epoch if self._bert.masking == "dynamic" else 0
         for row, chunk in enumerate(chunks):
-            rng = np.random.default_rng([seed, epoch * (self._bert.masking == "dynamic"), chunk])
+            rng = np.random.default_rng([seed, mask_epoch, chunk])
             spans, batch.follows[row] = self._spans(chunk, rng)
             pieces = np.concatenate([[self._cls], *([*self._text[s], self._sep] for s in spans)])
             starts = np.concatenate([[0], *([*self._starts[s], 0] for s in spans)])
@@ -65,7 +82,10 @@ class Examples:
         return batch
 
     def _find_cuts(self) -> NDArray[np.int64]:
-        """In the middle half of each chunk, the strongest boundary; of those, the most central."""
+        """Returns the place in the text where each chunk's second segment starts.
+
+        It is the strongest boundary in the chunk's middle half, and of several the most central.
+        """
         firsts = np.arange(len(self)) * self._size
         sizes = np.minimum(len(self._text) - firsts, self._size)[:, None]
         offsets = np.arange(self._size)
@@ -75,17 +95,18 @@ class Examples:
         return firsts + merit.argmax(1)
 
     def _spans(self, chunk: int, rng: np.random.Generator) -> tuple[list[NDArray[np.int64]], int]:
-        """The places in the text of each segment, and whether they are consecutive."""
+        """Returns each segment's places in the text, and 1 if the segments are consecutive."""
         whole = np.arange(chunk * self._size, min((chunk + 1) * self._size, len(self._text)))
         if not self._bert.next_sentence:
             return [whole], 1
         cut = self._cuts[chunk]
-        other = rng.choice(self._alike[self._kinds[chunk]]) if rng.random() < 0.5 else chunk
+        alike = self._chunks_by_boundary[self._boundaries[chunk]]
+        other = rng.choice(alike) if rng.random() < 0.5 else chunk
         second = (whole[whole >= cut] - cut + self._cuts[other]) % len(self._text)
         return [whole[whole < cut], second], int(other == chunk)
 
     def _choose(self, pieces: Ids, starts: Ids, rng: np.random.Generator) -> NDArray[np.int64]:
-        """15% of the ordinary pieces, rounded at random so that this is their mean."""
+        """Returns the places to predict: on average, 15% of those of ordinary pieces."""
         (places,) = np.nonzero(pieces < self._ordinary)
         budget = int(CHOSEN * len(places) + rng.random())
         if not self._bert.whole_word:
@@ -98,7 +119,9 @@ class Examples:
         return np.sort(np.array(chosen, np.int64))
 
     def _corrupted(self, pieces: Ids, rng: np.random.Generator) -> Ids:
-        """Held-out pieces are all hidden: one that is kept would give itself away."""
-        draws = rng.random(len(pieces)) * self._training
+        """Returns what the model sees in place of the chosen pieces."""
+        draws = rng.random(len(pieces))
+        if not self._is_training:
+            draws[:] = 0  # All are masked, since a piece that is kept would give itself away.
         others = rng.integers(self._ordinary, size=len(pieces))
         return np.select([draws < MASKED, draws < MASKED + REPLACED], [self._mask, others], pieces)

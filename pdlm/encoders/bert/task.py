@@ -1,7 +1,7 @@
 """Pre-training BERT: masked pieces, and whether one segment follows another."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ from pdlm.config import Config
 from pdlm.encoders._pretraining import Outcomes, PretrainingTask
 from pdlm.encoders.bert.corpus import SubwordCorpus
 from pdlm.encoders.bert.masking import Examples, Masked
-from pdlm.models import SCALE, Heads, Keys, Params, Transformer
+from pdlm.models import INITIAL_STDDEV, Keys, Params, PretrainingHeads, Transformer
 from pdlm.training import Prediction, initial_tables
 
 
-class BertTask(PretrainingTask):
+class BertTask(PretrainingTask[Masked]):
     """The objective sees only the masked places. The next-sentence loss is the extra one."""
 
     def __init__(self, config: Config, corpus: SubwordCorpus) -> None:
@@ -25,11 +25,12 @@ class BertTask(PretrainingTask):
         super().__init__(config, corpus, output, corpus.vocabulary.counts.astype(float))
         self._examples = {split: Examples(config, corpus, split) for split in corpus.splits}
         self._transformer = Transformer(config.model, config.bert, config.dtype, config.window)
-        self._heads = Heads(config.model, config.bert, config.dtype)
+        self._heads = PretrainingHeads(config.model, config.bert, config.dtype)
 
     def init(self, key: Array) -> Params:
         table_key, transformer_key, heads_key = jax.random.split(key, 3)
-        names, bound = ["words", self.output[0]], SCALE * 3**0.5
+        names = ["words", self.output[0]]
+        bound = INITIAL_STDDEV * 3**0.5  # of a uniform distribution with that deviation
         tables = initial_tables(table_key, self._config.model, self._counts, names, bound)
         example = self.examples("train", [0], 1, 0, 0)
         vectors = tables["words"][example.pieces]
@@ -48,19 +49,19 @@ class BertTask(PretrainingTask):
     ) -> Masked:
         return self._examples[split].batch(chunks, rows, seed, epoch)
 
-    def targets(self, split: str, chunks: Sequence[int], examples: Any) -> np.ndarray:
+    def targets(self, split: str, chunks: Sequence[int], examples: Masked) -> np.ndarray:
         return examples.targets
 
-    def rows(self, examples: Any) -> dict[str, Array]:
-        return {"words": examples.pieces}
+    def rows(self, examples: Masked) -> dict[str, Array]:
+        return {"words": jnp.asarray(examples.pieces)}
 
     def predict(
-        self, model: Any, vectors: dict[str, Array], examples: Any, keys: Keys | None
+        self, model: Params, vectors: dict[str, Array], examples: Masked, keys: Keys | None
     ) -> tuple[Prediction, Outcomes]:
         inputs = (vectors["words"], examples.segments, examples.lengths, keys)
-        layers: Any = self._transformer.apply({"params": model["transformer"]}, *inputs)
-        heads: Any = self._heads.apply({"params": model["heads"]}, layers[-1], examples.places)
-        hidden, logits = heads
+        layers = self._transformer.apply({"params": model["transformer"]}, *inputs)
+        heads = self._heads.apply({"params": model["heads"]}, layers[-1], examples.places)
+        hidden, logits = cast(tuple[Array, Array], heads)
         real = jnp.arange(examples.places.shape[1]) < examples.counts[:, None]
         previous = jnp.take_along_axis(examples.pieces, jnp.maximum(examples.places - 1, 0), 1)
         extra, outcomes = jnp.zeros(()), {}
@@ -68,6 +69,6 @@ class BertTask(PretrainingTask):
             # The step divides by the masked pieces, so this makes it a mean over examples.
             extra = optax.sigmoid_binary_cross_entropy(logits, examples.follows) @ examples.counts
             is_right = (logits > 0) == (examples.follows > 0)
-            outcomes["next_sentence_accuracy"] = (is_right, examples.lengths > 0)
-        weights = real.astype(jnp.float32)
-        return Prediction(hidden, examples.targets, weights, previous, extra, ()), outcomes
+            outcomes["next_sentence_accuracy"] = (is_right, jnp.asarray(examples.lengths) > 0)
+        targets, weights = jnp.asarray(examples.targets), real.astype(jnp.float32)
+        return Prediction(hidden, targets, weights, previous, extra, ()), outcomes

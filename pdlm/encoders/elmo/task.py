@@ -1,7 +1,8 @@
 """Pre-training ELMo: each word is predicted from its left and, apart, from its right."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Corpus, Lexicon, Stream, Window, cut_window
+from pdlm.data import Corpus, Lexicon, SpelledWindow, Stream, Window, cut_window
 from pdlm.encoders._pretraining import Outcomes, PretrainingTask
-from pdlm.models import ELMo, Keys, Params
+from pdlm.models import Directions, ELMo, Keys, Params
 from pdlm.training import Prediction, initial_tables
 
 
-class ELMoTask(PretrainingTask):
+class ELMoTask(PretrainingTask[SpelledWindow]):
     """A chunk is `window` words and the one before. The two directions are joined along time."""
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
@@ -36,44 +37,46 @@ class ELMoTask(PretrainingTask):
         }
 
     def chunks(self, split: str) -> int:
-        return -(-len(self._corpus.splits[split]) // self._config.window)
+        return math.ceil(len(self._corpus.splits[split]) / self._config.window)
 
-    def examples(self, split: str, chunks: Sequence[int], rows: int, seed: int, epoch: int) -> Any:
+    def examples(
+        self, split: str, chunks: Sequence[int], rows: int, seed: int, epoch: int
+    ) -> SpelledWindow:
         window = self._lexicon.spelled(self._window(split, chunks, rows))
         if split == "train" and self._config.data.word_dropout:
             self._corpus.vocabulary.drop(window.words, seed, epoch, chunks[0])
         return window
 
-    def targets(self, split: str, chunks: Sequence[int], examples: Any) -> np.ndarray:
+    def targets(self, split: str, chunks: Sequence[int], examples: SpelledWindow) -> np.ndarray:
         words = self._window(split, chunks, len(examples.words)).words
         return np.concatenate([words[:, 1:], words[:, :-1]], 1)
 
-    def rows(self, examples: Any) -> dict[str, Array]:
+    def rows(self, examples: SpelledWindow) -> dict[str, Array]:
         return {}
 
     def predict(
-        self, model: Any, vectors: dict[str, Array], examples: Any, keys: Keys | None
+        self, model: Params, vectors: dict[str, Array], examples: SpelledWindow, keys: Keys | None
     ) -> tuple[Prediction, Outcomes]:
-        read: Any = self._model.apply(
+        outputs = self._model.apply(
             {"params": model}, examples.spellings, examples.lengths + 1, keys
         )
+        forward, backward = cast(Directions, outputs)
         earlier, later = examples.words[:, :-1], examples.words[:, 1:]
         real = (jnp.arange(later.shape[1]) < examples.lengths[:, None]).astype(jnp.float32)
-        hidden, targets, weights, previous = (
-            jnp.concatenate(both, 1)
-            for both in (
-                (read.forward[:, :-1, -1], read.backward[:, 1:, -1]),
-                (later, earlier),
-                (real, real),
-                (earlier, later),  # Noise may depend only on a word that the model has seen.
-            )
-        )
+        hidden = jnp.concatenate([forward[:, :-1, -1], backward[:, 1:, -1]], 1)
+        targets = jnp.concatenate([later, earlier], 1)
+        weights = jnp.concatenate([real, real], 1)
+        # Noise may depend only on a word that the model has seen.
+        previous = jnp.concatenate([earlier, later], 1)
         return Prediction(hidden, targets, weights, previous, jnp.zeros(()), ()), {}
 
     def _window(self, split: str, chunks: Sequence[int], rows: int) -> Window:
+        """Returns the words of those chunks, and then empty rows."""
         text, size = self._corpus.splits[split], self._config.window
-        streams = [
-            Stream(text[start - 1] if start else self._corpus.vocabulary.eos, text[start:][:size])
-            for start in (chunk * size for chunk in chunks)
-        ]
-        return cut_window(streams + [Stream(0, text[:0])] * (rows - len(chunks)), 0, size, size)
+        streams = []
+        for chunk in chunks:
+            start = chunk * size
+            word_before = text[start - 1] if start else self._corpus.vocabulary.eos
+            streams.append(Stream(word_before, text[start : start + size]))
+        padding = [Stream(0, text[:0])] * (rows - len(chunks))
+        return cut_window(streams + padding, 0, size, size)

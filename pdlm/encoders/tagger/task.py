@@ -1,7 +1,8 @@
 """Tagging as a task: the output table has a row for each tag."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from pdlm.objective import scores
 from pdlm.system import parallel
 from pdlm.training import Batch, Evaluation, InitialValues, Prediction, Weights
 
+TaggedExamples = tuple[Examples, np.ndarray]  # with each word's tag, or `UNTAGGED`
+
 
 class TaggerModel:
     """Runs a tagger's parameters, in training and after it."""
@@ -29,8 +32,8 @@ class TaggerModel:
         self._module = BiLSTMTagger(config.model, config.characters, sizes, config.dtype)
         self._sharded = parallel.Sharded(self._likeliest)
 
-    def init(self, key: Array, vectors: dict[str, Array], examples: Examples) -> dict[str, Any]:
-        """`params["model"]`, with zeros in the place of an encoder that is fine-tuned."""
+    def init(self, key: Array, vectors: dict[str, Array], examples: Examples) -> Params:
+        """Returns `params["model"]`, with zeros in the place of a fine-tuned encoder."""
         model, features = {}, examples.columns | vectors
         if tuned := self.inputs.tuned:
             model["encoder"] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tuned.params)
@@ -38,22 +41,24 @@ class TaggerModel:
         return model | {"tagger": self._module.init(key, features, examples.lengths)["params"]}
 
     def rows(self, examples: Examples) -> dict[str, Array]:
-        return {"words": examples.columns["ids"]} if self._config.tagger.words else {}
+        return {"words": jnp.asarray(examples.columns["ids"])} if self._config.tagger.words else {}
 
     def hidden(
-        self, model: Any, vectors: dict[str, Array], examples: Examples, keys: Keys | None
-    ) -> Any:
+        self, model: Params, vectors: dict[str, Array], examples: Examples, keys: Keys | None
+    ) -> Array:
+        """Returns a hidden vector for each word. `keys` turn dropout on."""
         own_keys, encoder_keys = (None, None) if keys is None else keys.split(2)
         features = examples.columns | vectors
         if tuned := self.inputs.tuned:
             layers = tuned.apply(model["encoder"], examples.encoder, encoder_keys)
             features["layers"] = layers[:, 1:]
-        return self._module.apply({"params": model["tagger"]}, features, examples.lengths, own_keys)
+        variables = {"params": model["tagger"]}
+        return cast(Array, self._module.apply(variables, features, examples.lengths, own_keys))
 
     def tag(self, params: Params, text: Text) -> np.ndarray:
-        """The likeliest tag of each word."""
+        """Returns the likeliest tag of each word."""
         devices, tags = parallel.device_count(), np.zeros(len(text.ids), np.int32)
-        rows = -(-self._config.batch_size // devices) * devices
+        rows = math.ceil(self._config.batch_size / devices) * devices
         for batch in batched(text.passages, lambda _: rows):
             examples = self.inputs.examples(text, batch, rows)
             kept = examples.places >= 0
@@ -80,7 +85,7 @@ class TaggerTask:
         }
         self.output = ("tags", "bias")
         self.positions: int | None = None
-        self.row_rates: dict[str, Any] = {}
+        self.row_rates: dict[str, np.ndarray] = {}
         self.module_rates = {"encoder": config.tagger.encoder_rate} if self._inputs.tuned else {}
 
     def init(self, key: Array) -> Params:
@@ -97,7 +102,7 @@ class TaggerTask:
         vectors = {name: tables[name][ids] for name, ids in self._model.rows(examples).items()}
         return {"tables": tables, "model": self._model.init(model_key, vectors, examples)}
 
-    def fresh_carry(self) -> Any:
+    def fresh_carry(self) -> tuple[()]:
         return ()
 
     def noise(self) -> noise.Noise:
@@ -118,11 +123,16 @@ class TaggerTask:
             tags = np.where(examples.places >= 0, gold[examples.places], UNTAGGED)
             yield Batch((examples, tags), np.ones(size, np.float32))
 
-    def rows(self, examples: Any) -> dict[str, Array]:
+    def rows(self, examples: TaggedExamples) -> dict[str, Array]:
         return self._model.rows(examples[0])
 
     def apply(
-        self, model: Any, vectors: dict[str, Array], examples: Any, carry: Any, keys: Keys
+        self,
+        model: Params,
+        vectors: dict[str, Array],
+        examples: TaggedExamples,
+        carry: tuple[()],
+        keys: Keys,
     ) -> Prediction:
         inputs, tags = examples
         hidden = self._model.hidden(model, vectors, inputs, keys)
@@ -131,8 +141,9 @@ class TaggerTask:
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         text, gold = self._texts[split], self._treebank.gold[split]
-        is_right, counted = self._model.tag(weights.params, text) == gold, gold != UNTAGGED
-        # A bucket's mean of minus these is its accuracy.
+        is_right = self._model.tag(weights.params, text) == gold
+        counted = gold != UNTAGGED
+        # `bucket_metrics` averages minus its input, so each "cross-entropy" is an accuracy.
         table = bucket_metrics(
             -is_right.astype(float),
             text.ids,
@@ -149,7 +160,7 @@ class TaggerTask:
 
 
 def pretrained_encoder(config: Config, treebank: Treebank) -> InitialValues | None:
-    """What a fine-tuned encoder starts from."""
+    """Returns the parameters that a fine-tuned encoder starts from, or `None` without one."""
     if not (config.tagger.fine_tune and treebank.network):
         return None
     return InitialValues({}, {"encoder": treebank.network.params})
