@@ -1,5 +1,11 @@
-"""Time and peak memory of each command on a generated corpus of independent Zipf draws."""
+"""Measures the time and peak memory of each command on a generated corpus of Zipf draws.
 
+`--parquet` compares `prepare` on one text file and on the same words in Parquet shards instead.
+"""
+
+import itertools
+import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -7,15 +13,25 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from absl import app, flags
 
 from benchmarks.machine import processor
 
 _TOKENS = flags.DEFINE_integer("tokens", 100_000_000, "words of training text", lower_bound=10**6)
 _TYPES = flags.DEFINE_integer("types", 400_000, "size of the vocabulary drawn from", lower_bound=2)
+_PARQUET = flags.DEFINE_bool("parquet", False, "compare `prepare` on text and on Parquet shards")
+_SHARDS = flags.DEFINE_integer("shards", 100, "Parquet files of training text", lower_bound=1)
 _LINE, _CHUNK, _HELD_OUT = 20, 10**6, 2_000
+
+
+class Measured(NamedTuple):
+    seconds: float
+    output: str
 
 
 def write_corpus(folder: Path, tokens: int) -> None:
@@ -33,19 +49,60 @@ def write_corpus(folder: Path, tokens: int) -> None:
                 file.writelines(" ".join(line) + "\n" for line in lines.tolist())
 
 
-def measure(name: str, arguments: Sequence[str], tokens: int | None = None) -> None:
+def write_shards(text: Path, folder: Path, tokens: int) -> None:
+    """Saves the corpus in `text` again as Parquet, with a row for each line and a second column."""
+    folder.mkdir()
+    for split, count in {"train": _SHARDS.value, "valid": 1, "test": 1}.items():
+        rows = -(-tokens // _LINE // count)
+        with (text / f"{split}.txt").open(encoding="utf-8") as file:
+            for shard in range(count):
+                lines = [line.removesuffix("\n") for line in itertools.islice(file, rows)]
+                table = pa.table({"id": range(len(lines)), "text": pa.array(lines, pa.string())})
+                pq.write_table(table, folder / f"{split}-{shard:05}-of-{count:05}.parquet")
+
+
+def write_both(scratch: Path, tokens: int) -> None:
+    write_corpus(scratch / "text", tokens)
+    write_shards(scratch / "text", scratch / "parquet", tokens)
+
+
+def measure(name: str, arguments: Sequence[str], tokens: int | None = None) -> Measured:
+    """Runs a pdlm command, and prints its row of the table."""
     start = time.perf_counter()
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "pdlm", *arguments], stdout=log, stderr=log
+            [sys.executable, "-m", "pdlm", *arguments], stdout=output, stderr=log
         )
         _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        log.seek(0)
+        output.seek(0)
         if status:
-            log.seek(0)
             sys.exit(log.read().decode())
-    seconds = time.perf_counter() - start
+        printed = output.read().decode()
     rate = f"{tokens / seconds / 1e6:.1f} M" if tokens else ""
     print(f"| {name} | {seconds:.1f} | {rate} | {usage.ru_maxrss * 1024 / 1e9:.2f} |", flush=True)
+    return Measured(seconds, printed)
+
+
+def compare_formats(scratch: Path, tokens: int) -> None:
+    """Prints the time of `prepare` on Parquet shards, as a multiple of its time on text."""
+    # In a process of its own, because a child's peak memory starts from its parent's.
+    writer = multiprocessing.get_context("fork").Process(target=write_both, args=(scratch, tokens))
+    writer.start()
+    writer.join()
+    names = {"text": "as text", "parquet": f"in {_SHARDS.value} Parquet shards"}
+    text, parquet = (
+        measure(
+            f"`prepare`, {tokens / 1e6:g} M words {name}",
+            ["prepare", "--config=tiny", f"--config.data.source={scratch / folder}", "--json"],
+            tokens,
+        )
+        for folder, name in names.items()
+    )
+    if json.loads(text.output)["checksum"] != json.loads(parquet.output)["checksum"]:
+        sys.exit("The two corpora have different checksums.")
+    print(f"\nParquet takes {parquet.seconds / text.seconds:.2f} times as long, to one checksum.")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -53,6 +110,9 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         os.environ["PDLM_CACHE_DIR"] = str(scratch / "cache")
+        if _PARQUET.value:
+            compare_formats(scratch, _TOKENS.value)
+            return
         for tokens in (_TOKENS.value // 10, _TOKENS.value):
             corpus = scratch / str(tokens)
             write_corpus(corpus, tokens)

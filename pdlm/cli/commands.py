@@ -5,6 +5,7 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import encoders, studies, tables, vectors
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
+from pdlm.cli.inputs import FORMAT, TEXT_FIELD
 from pdlm.cli.training import CLUSTER, run_training
 from pdlm.system import say, to_json
 
@@ -12,8 +13,12 @@ RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one
 
 
 def _prepare(flags: FlagValues) -> None:
-    corpus = pdlm.prepare(config_from(flags))
-    print(to_json(corpus) if flags.json else tables.corpus(corpus))
+    from pdlm.training import corpus_for, resolved  # They bring JAX, which `--help` does without.
+
+    corpus = corpus_for(resolved(config_from(flags)))
+    say(corpus.describe())
+    summary = corpus.summary() | {"folder": str(corpus.folder)}
+    print(to_json(summary) if flags.json else tables.corpus(summary))
 
 
 def _train(flags: FlagValues) -> None:
@@ -31,6 +36,8 @@ def _evaluate(flags: FlagValues) -> None:
         temperature=flags.temperature,
         buckets=flags.buckets,
         encoding=flags.encoding,
+        format=flags.format,
+        text_field=flags.text_field,
     )
     name = "text" if flags.text is not None else flags.split or "valid"
     print(to_json(result) if flags.json else tables.results({name: result}))
@@ -38,9 +45,15 @@ def _evaluate(flags: FlagValues) -> None:
 
 def _score(flags: FlagValues) -> None:
     model = pdlm.load(flags.workdir)
-    for row in model.score_file(
-        flags.text, per_token=flags.per_token, calibrated=not flags.raw, encoding=flags.encoding
-    ):
+    rows = model.score_file(
+        flags.text,
+        per_token=flags.per_token,
+        calibrated=not flags.raw,
+        encoding=flags.encoding,
+        format=flags.format,
+        text_field=flags.text_field,
+    )
+    for row in rows:
         print(to_json(row) if flags.json else tables.score(row))
 
 
@@ -77,9 +90,11 @@ _ALL = [
         [
             WORKDIR,
             Flag("split", str, None, "valid (the default) or test", "NAME"),
-            Flag("text", str, None, "a file to read in place of a split", "FILE"),
+            Flag("text", str, None, "a file or pattern to read in place of a split", "FILE"),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
             Flag("buckets", str, None, "a number of buckets, or counts at their edges", "N|A,B"),
+            FORMAT,
+            TEXT_FIELD,
             ENCODING,
             JSON,
         ],
@@ -90,9 +105,11 @@ _ALL = [
         _score,
         [
             WORKDIR,
-            Flag("text", str, "-", "a file, or - for standard input", "FILE"),
+            Flag("text", str, "-", "a file, a pattern, or - for standard input", "FILE"),
             Flag("per_token", bool, False, "add each token's log-probability"),
             RAW,
+            FORMAT,
+            TEXT_FIELD,
             ENCODING,
             JSON,
         ],

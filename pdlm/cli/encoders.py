@@ -1,20 +1,20 @@
 """The commands for encoders and taggers."""
 
 from pathlib import Path
-from typing import Any
 
 from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import encoder_tables
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, numbers_from
+from pdlm.cli.inputs import FORMAT, TEXT_FIELD
 from pdlm.cli.training import CLUSTER, run_training
 from pdlm.errors import UserError
 from pdlm.system import say
 
 _INPUT = [
-    Flag("text", str, "-", "plain text, CoNLL-U or JSON Lines; - is standard input", "FILE"),
-    Flag("format", str, None, "text, conllu or json, if not to be recognised", "NAME"),
+    Flag("text", str, "-", "a file, a pattern, or - for standard input", "FILE"),
+    FORMAT,
     Flag("split_punctuation", bool, False, "make each punctuation mark of plain text a word"),
     ENCODING,
 ]
@@ -57,7 +57,7 @@ def _encode(flags: FlagValues) -> None:
         say(f"Wrote {flags.output}. Sentences: {sentences:,}; words: {words:,}.")
 
 
-def _layer(flags: FlagValues) -> Any:
+def _layer(flags: FlagValues) -> int | str | list[float]:
     if "," in flags.layer:
         return numbers_from(flags, "layer")
     return int(flags.layer) if flags.layer.removeprefix("-").isdecimal() else flags.layer
@@ -70,6 +70,7 @@ def _predict(flags: FlagValues) -> None:
         format=flags.format,
         split_punctuation=flags.split_punctuation,
         encoding=flags.encoding,
+        text_field=flags.text_field,
     ):
         print(line)
 
@@ -114,8 +115,8 @@ ALL = [
     ),
     Command(
         "tagger predict",
-        "Tag plain text, CoNLL-U or JSON Lines, and print CoNLL-U.",
+        "Tag the sentences of a file, and print CoNLL-U.",
         _predict,
-        [WORKDIR, *_INPUT],
+        [WORKDIR, *_INPUT, TEXT_FIELD],
     ),
 ]

@@ -5,11 +5,11 @@ from typing import Any
 
 from pdlm.system import number
 
-Result = Mapping[str, Any]
+Result = Mapping[str, Any]  # JSON, as in `results.json`
 
 
 def results(by_split: Mapping[str, Result]) -> str:
-    """Each split's three perplexities, then its cross-entropy by bucket."""
+    """Returns tables of each split's three perplexities, and of its cross-entropy by bucket."""
     names = ("perplexity", "calibrated_perplexity", "counterpart_perplexity")
     overall = [
         [split, f"{result['tokens']:,}", *(number(result[name], 2) for name in names)]
@@ -34,7 +34,7 @@ def by_frequency(
     columns: Mapping[str, Callable[[Result], str]] = _ENTROPIES,
     unknown: str = "unknown",
 ) -> str:
-    """A row for each bucket, and one for unknown words if there are any."""
+    """Returns a table with a row for each bucket, and one for unknown words if there are any."""
     named = [(str(index), bucket) for index, bucket in enumerate(result["buckets"])]
     if result["unknown"]["tokens"]:
         named.append((unknown, result["unknown"] | {"counts": None}))
@@ -52,7 +52,7 @@ def by_frequency(
 
 
 def corpus(summary: Result) -> str:
-    """The size of each split, and its share of unknown words."""
+    """Returns a table of each split's size and its share of unknown words."""
     rows = [
         [split, f"{tokens:,}", f"{summary['unknown'][split] / tokens:.2%}"]
         for split, tokens in summary["tokens"].items()
@@ -62,18 +62,19 @@ def corpus(summary: Result) -> str:
 
 
 def score(row: Result) -> str:
-    """A line's log-probability and token count; below it, if asked for, each token's."""
+    """Returns a line's log-probability and token count, and each token's if the row has them."""
     lines = [f"{row['log_prob']:.6f}\t{row['tokens']}"]
     if "words" in row:
         for word, value, unknown in zip(
             row["words"], row["log_probs"], row["unknown"], strict=True
         ):
-            lines.append(f"\t{value:.6f}\t{word}" + "\tunknown" * unknown)
+            mark = "\tunknown" if unknown else ""
+            lines.append(f"\t{value:.6f}\t{word}{mark}")
     return "\n".join(lines)
 
 
 def generated(prompt: str, words: Sequence[str]) -> str:
-    """The prompt and its continuation, with a line break for each `<eos>`."""
+    """Returns the prompt and its continuation, with a line break for each `<eos>`."""
     from pdlm.data import EOS  # It brings JAX, which must not load before `main` runs.
 
     lines = [[prompt.strip()] if prompt.strip() else []]
@@ -86,7 +87,7 @@ def generated(prompt: str, words: Sequence[str]) -> str:
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns: the first to the left, the others to the right."""
+    """Returns aligned columns: the first to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

@@ -1,12 +1,16 @@
 """What the commands that train on several hosts share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
 from pdlm.cli.command import Flag, config_from
 from pdlm.system import reserve_stdout, to_json
+
+if TYPE_CHECKING:
+    from pdlm.config import Config
+    from pdlm.training import Results
 
 CLUSTER = [
     Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
@@ -16,7 +20,9 @@ CLUSTER = [
 ]
 
 
-def run_training(flags: FlagValues, train: Callable[..., Any], show: Callable[[Any], str]) -> None:
+def run_training(
+    flags: FlagValues, train: Callable[["Config", str], "Results"], show: Callable[["Results"], str]
+) -> None:
     """Joins the other hosts if asked to, trains, and prints the results once."""
     from pdlm.system import parallel
 

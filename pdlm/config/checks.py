@@ -42,7 +42,7 @@ def _check_power(loss: LossConfig) -> None:
 
 
 def check_encoding(encoding: str, name: str) -> None:
-    """Refuses what is no text encoding; `name` is the field or flag that gave it."""
+    """Refuses a name that is no text encoding. `name` is the field or flag that gave it."""
     try:
         "a".encode(encoding)
         codecs.getincrementaldecoder(encoding)

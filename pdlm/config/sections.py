@@ -37,16 +37,20 @@ class DataConfig(Section):
 
     source: str = setting(
         "ptb",
-        "ptb, wikitext2, tfds:NAME, a folder of splits, or one file",
+        "ptb, wikitext2, tfds:NAME, a folder of splits, a file or a pattern",
         on_resume="free",
         is_path=True,
+    )
+    format: str = setting(
+        "auto",
+        "the files' format; auto: by name; legacy: as pdlm 0.1 read them",
+        ("auto", "text", "jsonl", "csv", "tsv", "parquet", "conllu", "legacy"),
+        on_resume="free",
     )
     encoding: str = setting(
         "utf-8", "the encoding of files that are not plainly Unicode", on_resume="free"
     )
-    text_field: str = setting(
-        "text", "the field that holds the text in JSON Lines or TFDS", on_resume="free"
-    )
+    text_field: str = setting("text", "the column or field that holds the text", on_resume="free")
     lowercase: bool = setting(False, "lower-case the text")
     split_punctuation: bool = setting(False, "make each punctuation mark a token")
     keep_blank_lines: bool | None = setting(

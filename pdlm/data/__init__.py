@@ -1,8 +1,9 @@
 """From a source of text to batches of word ids."""
 
 from pdlm.data.batching import SpelledWindow, Stream, Window, cut_window, split_streams
-from pdlm.data.corpus import Corpus, load_corpus
+from pdlm.data.corpus import Corpus, Summary, load_corpus
 from pdlm.data.decoding import numbered_lines
+from pdlm.data.documents import Document, ReadOptions, open_inputs
 from pdlm.data.encoded import EncodedCorpus, read_corpus
 from pdlm.data.sources import SPLITS
 from pdlm.data.spelling import Lexicon, Speller
@@ -19,16 +20,19 @@ __all__ = [
     "TOKENIZER_FILE",
     "UNK",
     "Corpus",
+    "Document",
     "EncodedCorpus",
     "Encoding",
     "Ids",
     "Lexicon",
     "Line",
     "Matrix",
+    "ReadOptions",
     "SpelledWindow",
     "Speller",
     "Stream",
     "SubwordTokenizer",
+    "Summary",
     "TextReader",
     "Tokenizer",
     "Vocabulary",
@@ -43,7 +47,9 @@ __all__ = [
     "load_corpus",
     "numbered_lines",
     "of_words",
+    "open_inputs",
     "read_corpus",
+    "shards",
     "sources",
     "split_streams",
     "text",

@@ -40,7 +40,7 @@ class Stream(NamedTuple):
 
 
 def split_streams(ids: Ids, count: int, eos: int) -> list[Stream]:
-    """`count` contiguous parts that hold every token once. The first follows `<eos>`."""
+    """Returns `count` contiguous parts that hold every token once. The first follows `<eos>`."""
     edges = [-(-len(ids) * part // count) for part in range(count + 1)]
     return [
         Stream(int(ids[a - 1]) if a else eos, np.asarray(ids[a:b]))
@@ -49,7 +49,7 @@ def split_streams(ids: Ids, count: int, eos: int) -> list[Stream]:
 
 
 def cut_window(streams: Sequence[Stream], start: int, length: int, padded: int) -> Window:
-    """Up to `length` targets of each stream, from position `start`."""
+    """Returns up to `length` targets of each stream, from position `start`."""
     window = Window(
         np.zeros((len(streams), 1 + padded), np.int32), np.zeros(len(streams), np.int32)
     )
@@ -62,7 +62,7 @@ def cut_window(streams: Sequence[Stream], start: int, length: int, padded: int) 
 
 
 def window_lengths(total: int, window: int, rng: np.random.Generator | None) -> NDArray[np.int64]:
-    """Lengths that add up to `total`.
+    """Returns lengths that add up to `total`.
 
     With `rng` they are drawn from N(window, 5), or one time in twenty N(window / 2, 5).
     """
@@ -79,7 +79,7 @@ def window_lengths(total: int, window: int, rng: np.random.Generator | None) -> 
 
 @functools.cache
 def padded_lengths(window: int) -> tuple[int, ...]:
-    """The few lengths that random windows are padded to, chosen for the least padding."""
+    """Returns the few lengths that random windows are padded to, chosen for the least padding."""
     means = {window: 1 - _HALVED, window / 2: _HALVED}
     lengths = sorted(
         {
@@ -88,6 +88,7 @@ def padded_lengths(window: int) -> tuple[int, ...]:
             for d in range(-4 * _DEVIATION, 4 * _DEVIATION + 1)
         }
     )
+    # below[n]: the share of windows that are no longer than n.
     below = {
         n: sum(w * statistics.NormalDist(m, _DEVIATION).cdf(n + 0.5) for m, w in means.items())
         for n in lengths
@@ -96,19 +97,15 @@ def padded_lengths(window: int) -> tuple[int, ...]:
     # best[n]: the least mean padded length of windows up to n, and the shapes that give it.
     best: dict[int, tuple[float, tuple[int, ...]]] = {n: (n * below[n], (n,)) for n in lengths}
     for _ in range(MOST_SHAPES - 1):
-        best = {
-            n: min(
-                [
-                    best[n],
-                    *(
-                        (best[m][0] + n * (below[n] - below[m]), (*best[m][1], n))
-                        for m in lengths
-                        if m < n
-                    ),
-                ]
-            )
-            for n in lengths
-        }
+        fewer = dict(best)
+        for n in lengths:
+            # The windows that are longer than m, and up to n, are padded to n.
+            extended = [
+                (fewer[m][0] + n * (below[n] - below[m]), (*fewer[m][1], n))
+                for m in lengths
+                if m < n
+            ]
+            best[n] = min([fewer[n], *extended])
     return best[_longest(window)][1]
 
 

@@ -1,4 +1,4 @@
-"""Reading CoNLL-U, the format of the Universal Dependencies treebanks."""
+"""Reads CoNLL-U, the format of the Universal Dependencies treebanks, and CoNLL-U Plus."""
 
 import itertools
 import re
@@ -9,7 +9,10 @@ from typing import NamedTuple
 from pdlm.data.decoding import decode_file, numbered_lines
 from pdlm.errors import UserError
 
-_COLUMNS, _TAG = 10, 3
+_STANDARD = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
+_TAG = _STANDARD.index("UPOS")
+# CoNLL-U Plus names its own columns in this comment.
+_DECLARATION = re.compile(r"\s*#\s*global\.columns\s*=(.*)")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # a multi-word token, or an empty node
 _HEAD = re.compile(r"_|[0-9]{1,9}")
 
@@ -20,72 +23,115 @@ UPOS = (
 
 
 class Word(NamedTuple):
+    """One syntactic word of a sentence."""
+
     line: int
     form: str
     tag: str  # UPOS; `_` if the file does not say
     head: int | None  # from 1; 0 for the root, and `None` if the file does not say
     relation: str
+    tag_column: int | None  # `None` if the file has no column for UPOS
 
 
 def sentences(blocks: Iterable[str], name: str) -> Iterator[list[Word]]:
-    """The syntactic words of each sentence in decoded text."""
+    """Yields the syntactic words of each sentence in decoded text."""
     words: list[Word] = []
+    columns: tuple[str, ...] = _STANDARD
     for number, line in itertools.chain(numbered_lines(blocks, name), [(0, "")]):
         if not line.strip():
             if words:
                 yield _checked(words, name)
             words = []
-        elif not line.lstrip().startswith("#"):
-            columns = line.strip(" ").split("\t")
-            if len(columns) < _COLUMNS or any(map(str.strip, columns[_COLUMNS:])):
-                raise UserError(
-                    f"{name}, line {number}: CoNLL-U has {_COLUMNS} columns with tabs between, "
-                    f"and this line has {len(columns)}. Mend it, with _ in each empty column."
-                )
-            if not _NO_WORD.fullmatch(columns[0]):
-                words.append(_word(columns, len(words) + 1, name, number))
+        elif declared := _DECLARATION.match(line):
+            columns = _declared_columns(declared[1], f"{name}, line {number}")
+        elif not _is_comment(line, columns):
+            fields = _fields(line, columns, f"{name}, line {number}")
+            if not _NO_WORD.fullmatch(fields.get("ID", "")):
+                words.append(_word(fields, len(words) + 1, name, number))
+
+
+def _declared_columns(declaration: str, place: str) -> tuple[str, ...]:
+    columns = tuple(declaration.upper().split())
+    if "FORM" not in columns or len(set(columns)) < len(columns):
+        raise UserError(f"{place}: global.columns must name FORM, and no column twice. Mend it.")
+    return columns
+
+
+def _is_comment(line: str, columns: tuple[str, ...]) -> bool:
+    # Where the form comes first, a word such as #hashtag starts its line.
+    is_word = columns[0] == "FORM" and 0 < line.count("\t") == len(columns) - 1
+    return line.lstrip().startswith("#") and not is_word
+
+
+def _fields(line: str, columns: tuple[str, ...], place: str) -> dict[str, str]:
+    cells = line.strip(" ").split("\t")
+    if len(cells) >= len(columns) and not any(map(str.strip, cells[len(columns) :])):
+        return {column: cell.strip(" ") for column, cell in zip(columns, cells, strict=False)}
+    rule = "CoNLL-U has" if columns == _STANDARD else "global.columns names"
+    raise UserError(
+        f"{place}: {rule} {len(columns)} columns with tabs between, and this line has "
+        f"{len(cells)}. Mend it, with _ in each empty column. A file with other columns names "
+        "them in its first line, as in `# global.columns = FORM UPOS`."
+    )
 
 
 def read(path: Path, encoding: str) -> Iterator[list[Word]]:
-    """The sentences of a file of `data.source`."""
+    """Yields the sentences of a file of `data.source`."""
     return sentences(decode_file(path, encoding, "data.encoding"), str(path))
 
 
+def opens(start: str) -> bool:
+    """Returns whether a text declares its columns, or its first word's line is well formed."""
+    if _DECLARATION.match(start):
+        return True
+    lines = (line for line in start.split("\n") if line.strip() and not line.startswith("#"))
+    cells = next(lines, "").split("\t")
+    is_first = bool(re.fullmatch(r"1(-\d+)?", cells[0]))
+    return is_first and len(cells) == len(_STANDARD) and bool(_HEAD.fullmatch(cells[6]))
+
+
 def resembles(line: str) -> bool:
-    """Whether a line is meant as a word's, even if it lacks some columns or has spaces for tabs."""
+    """Returns whether a line is meant as a word's, even if it lacks columns or tabs."""
     if re.match(r" *\d+([-.]\d+)?(\t[^\t]*){5}", line):
         return True
-    columns = line.split()
-    is_first = len(columns) == _COLUMNS and columns[0] == "1"
-    return is_first and "_" in columns and bool(_HEAD.fullmatch(columns[6]))
+    cells = line.split()
+    is_first = len(cells) == len(_STANDARD) and cells[0] == "1"
+    return is_first and "_" in cells and bool(_HEAD.fullmatch(cells[6]))
 
 
 def line_for(index: int, form: str) -> str:
-    """A word's line, with nothing known but its form."""
-    return "\t".join([str(index), form, *"_" * (_COLUMNS - 2)])
+    """Returns the line of a word of which only the form is known."""
+    return "\t".join([str(index), form, *["_"] * (len(_STANDARD) - 2)])
 
 
-def retagged(line: str, tag: str) -> str:
-    """A word's line with another UPOS."""
-    columns = line.split("\t")
-    columns[_TAG] = tag
-    return "\t".join(columns)
+def retagged(line: str, tag: str, column: int = _TAG) -> str:
+    """Returns a word's line with another UPOS."""
+    cells = line.split("\t")
+    cells[column] = tag
+    return "\t".join(cells)
 
 
-def _word(columns: list[str], expected: int, name: str, number: int) -> Word:
-    index, form, tag, head, relation = (columns[i].strip(" ") for i in (0, 1, _TAG, 6, 7))
+def _word(fields: dict[str, str], expected: int, name: str, number: int) -> Word:
+    index, head = fields.get("ID", str(expected)), fields.get("HEAD", "_")
     if index != str(expected):
         raise UserError(
             f"{name}, line {number}: the ID is {index[:20]!r} where {expected} is due. Number each "
             "sentence's words from 1, and end it with a blank line."
         )
-    if not form:
+    if not fields["FORM"]:
         raise UserError(f"{name}, line {number}: the FORM is empty. Write the word, or _.")
     if not _HEAD.fullmatch(head):
         raise UserError(
             f"{name}, line {number}: the HEAD is {head[:20]!r}. Write a word's ID, 0 or _."
         )
-    return Word(number, form, tag or "_", None if head == "_" else int(head), relation)
+    return Word(
+        line=number,
+        form=fields["FORM"],
+        tag=fields.get("UPOS") or "_",
+        head=None if head == "_" else int(head),
+        relation=fields.get("DEPREL", "_"),
+        tag_column=list(fields).index("UPOS") if "UPOS" in fields else None,
+    )
 
 
 def _checked(words: list[Word], name: str) -> list[Word]:

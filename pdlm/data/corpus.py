@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,20 @@ from pdlm.errors import UserError, os_errors
 from pdlm.system import files, progress_bar
 
 # Part of the cache's key: raise it when the same text would be encoded differently.
-_ENCODER_VERSION = 2
+_ENCODER_VERSION = 3
 _CHUNK = 2**22
 _ID = np.dtype("<i4")
 _UNKNOWN_FILE = "unknown.json"
 
+Summary = dict[str, Any]  # JSON, as a run's `config.json` stores it
+
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A text's splits. Ids past the vocabulary's are unknown words.
+    """The splits of a text, as ids. An id past the vocabulary's end is an unknown word.
 
-    Only a *spelled* corpus has such ids in `train` too, and says which words they are.
+    A corpus for a model that reads spellings is called spelled. Only such a corpus has unknown
+    words in `train` too, and lists them in `unknown_words`.
     """
 
     vocabulary: Vocabulary
@@ -38,16 +41,18 @@ class Corpus:
     checksum: str  # of the ids and the vocabulary, however the files were saved
     folder: Path
     unknown_words: Sequence[str] = ()  # by id, from the vocabulary's end
+    parts: Mapping[str, Part] = dataclasses.field(default_factory=dict)  # what it was read from
 
     def attach_to(self, run: Path) -> None:
         """Stores what else a trained model needs of its corpus, beside the vocabulary."""
 
     def shortened(self, tokens: int) -> "Corpus":
-        """With no more than about this many tokens in each held-out split."""
+        """Returns a copy with no more than about this many tokens in each held-out split."""
         held_out = {split: ids[:tokens] for split, ids in self.splits.items() if split != "train"}
         return dataclasses.replace(self, splits=self.splits | held_out)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
+        """Returns the checksum and the sizes, which a run stores."""
         tokens = {split: len(ids) for split, ids in self.splits.items()}
         return {
             "checksum": self.checksum,
@@ -57,33 +62,46 @@ class Corpus:
         }
 
     def describe(self) -> str:
+        """Returns what training prints: the files and how they were read, the sizes, and notes."""
+        lines, notes = sources.describe(self.parts)
+        if self.parts and (cut := [split for split in self.splits if split not in self.parts]):
+            lines.append(f"{' and '.join(cut)}: held out of train")
         sizes = [
             f"{split} {len(ids):,} ({self.unknown[split] / len(ids):.2%} unknown)"
             for split, ids in self.splits.items()
         ]
-        return f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}"
+        lines.append(f"Vocabulary {len(self.vocabulary):,}; tokens: {', '.join(sizes)}")
+        return "\n".join([*lines, *notes])
 
 
 def load_corpus(data: DataConfig, splits: Sequence[str] = SPLITS, spelled: bool = False) -> Corpus:
-    """The corpus that `data` describes, fetched and encoded if need be."""
+    """Returns the corpus that `data` describes. It is fetched and encoded if need be."""
     data = sources.resolve(data)
     parts = sources.parts(data, splits)
     with os_errors(f"read data.source={data.source}", "Check its permissions."):
-        folder = files.cache_folder() / "encoded" / (_key(parts, data, splits) + "s" * spelled)
-    if corpus := _open(folder, splits):
-        return corpus
+        key = _key(parts, data, splits)
+    folder = files.cache_folder() / "encoded" / (f"{key}s" if spelled else key)
+    corpus = _open(folder, splits)
+    if corpus is None:
+        _fill_cache(parts, data, splits, folder, spelled)
+        corpus = _open(folder, splits)
+        assert corpus is not None
+    return dataclasses.replace(corpus, parts=parts)
+
+
+def _fill_cache(
+    parts: dict[str, Part], data: DataConfig, splits: Sequence[str], folder: Path, spelled: bool
+) -> None:
     with os_errors(f"write to the cache {folder.parent}", files.CACHE_FIX):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _open(folder, splits):  # Another process may just have done this very job.
-                files.remove(folder)
-                files.remove_partials(folder.parent, folder.name)
-                with files.atomically(folder) as scratch:
-                    scratch.mkdir()
-                    _encode(parts, data, splits, scratch, spelled)
-    corpus = _open(folder, splits)
-    assert corpus is not None
-    return corpus
+            if _open(folder, splits):  # Another process has just done this very job.
+                return
+            files.remove(folder)
+            files.remove_partials(folder.parent, folder.name)
+            with files.atomically(folder) as scratch:
+                scratch.mkdir()
+                _encode(parts, data, splits, scratch, spelled)
 
 
 def _key(parts: dict[str, Part], data: DataConfig, splits: Sequence[str]) -> str:
@@ -97,14 +115,15 @@ def _key(parts: dict[str, Part], data: DataConfig, splits: Sequence[str]) -> str
 
 def _checksum(folder: Path, splits: Sequence[str]) -> str:
     names = ["vocabulary.json", *(f"{split}.ids" for split in splits)]
-    names += [_UNKNOWN_FILE] * (folder / _UNKNOWN_FILE).exists()
+    if (folder / _UNKNOWN_FILE).exists():
+        names.append(_UNKNOWN_FILE)
     return hashlib.sha256(
         "".join(files.sha256(folder / name) for name in names).encode()
     ).hexdigest()
 
 
 def _open(folder: Path, splits: Sequence[str]) -> Corpus | None:
-    """The cached corpus, or `None` if it is missing or damaged."""
+    """Returns the cached corpus, or `None` if it is missing or damaged."""
     try:
         stored = json.loads((folder / "corpus.json").read_bytes())
         if stored["checksum"] != _checksum(folder, splits):
@@ -121,7 +140,11 @@ def _open(folder: Path, splits: Sequence[str]) -> Corpus | None:
 def _encode(
     parts: dict[str, Part], data: DataConfig, splits: Sequence[str], folder: Path, spelled: bool
 ) -> None:
-    """One pass over the text numbers words as they come; one over those ids renumbers them."""
+    """Writes a corpus to a folder.
+
+    One pass over the text numbers the words as they come. A pass over those draft ids then
+    renumbers them by frequency.
+    """
     draft, seen = folder / "draft", Numbering()
     spans = _write_draft(parts, seen, draft)
     if "valid" in splits:
@@ -160,6 +183,7 @@ def _encode(
 
 
 def _write_draft(parts: dict[str, Part], seen: Numbering, draft: Path) -> dict[str, range]:
+    """Writes the draft ids of all splits to one file, and returns where each split lies."""
     spans, stop = {}, 0
     with (
         draft.open("wb") as file,

@@ -72,8 +72,11 @@ def encoding_note(name: str, used: str, stated: str, encoding_option: str) -> st
     return f"Note: {name} is read as {used}, not as {stated}, which {encoding_option} gives."
 
 
-def detect(head: bytes, stated: str) -> Detected:
-    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's."""
+def detect(head: bytes, stated: str, prefers_utf8: bool = False) -> Detected:
+    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's.
+
+    With `prefers_utf8`, valid UTF-8 that is more than ASCII always overrules `stated`.
+    """
     candidates = [*_UNICODE, stated] if chardet.registry.lookup_encoding(stated) else _UNICODE
     guess = chardet.detect(
         head,
@@ -90,7 +93,8 @@ def detect(head: bytes, stated: str) -> Detected:
     # chardet names a legacy encoding by its superset, which may read some bytes differently.
     if found not in _UNICODE or _same(found, stated):
         return Detected(stated, None)
-    if found == "utf-8" and _is_as_likely_as_utf8(head, stated):
+    is_settled = prefers_utf8 and not head.isascii() and guess["confidence"] > 0.5
+    if found == "utf-8" and not is_settled and _is_as_likely_as_utf8(head, stated):
         return Detected(stated, None)
     return Detected(found.removesuffix("-sig"), None)
 

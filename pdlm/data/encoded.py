@@ -13,6 +13,7 @@ from pdlm.data.spelling import Lexicon
 from pdlm.data.tokenizer import Tokenizer, WordTokenizer
 from pdlm.data.vocabulary import Ids
 from pdlm.errors import UserError
+from pdlm.system import say
 
 
 class EncodedCorpus(NamedTuple):
@@ -43,7 +44,8 @@ def read_corpus(source: str | os.PathLike[str], **options: object) -> EncodedCor
     second call is quick.
 
     Args:
-        source: What `data.source` takes: a folder of splits, one file, `ptb` or `wikitext2`.
+        source: What `data.source` takes: a folder of splits, a file, a pattern, `ptb` or
+            `wikitext2`.
         **options: Other fields of the config's `data` section, but for `word_dropout`.
     """
     config = Config()
@@ -54,6 +56,9 @@ def read_corpus(source: str | os.PathLike[str], **options: object) -> EncodedCor
         raise UserError("word_dropout is drawn anew at each step, not in reading. Leave it out.")
     data = sources.resolve(config.data)
     corpus = load_corpus(data)
+    _, notes = sources.describe(corpus.parts)
+    for note in notes:
+        say(note)
     vocabulary = corpus.vocabulary
     held_out = {split: ids for split, ids in corpus.splits.items() if split != "train"}
     return EncodedCorpus(

@@ -58,7 +58,7 @@ CORPORA = {
 
 
 def fetch(name: str) -> dict[str, Path]:
-    """The corpus's files by split. Only a file with the right checksum is cached or used."""
+    """Returns a corpus's files by split. Only a file with the right checksum is kept or used."""
     corpus, folder = CORPORA[name], files.cache_folder() / "corpora" / name
     paths = {split: folder / corpus.file_name.format(split=split) for split in corpus.checksums}
     with os_errors(f"use the cache {folder}", files.CACHE_FIX):
@@ -97,7 +97,7 @@ def fetch(name: str) -> dict[str, Path]:
 
 
 def _packaged(package: str) -> Iterator[bytes]:
-    """The package's string literals. It is a third party's, so it is parsed and never run."""
+    """Yields a package's string literals. It is a third party's, so it is parsed and never run."""
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         return
@@ -112,7 +112,7 @@ def _packaged(package: str) -> Iterator[bytes]:
 
 
 def _download(url: str) -> tuple[list[bytes], str]:
-    """The file, or an archive's files; or else why there are none."""
+    """Returns the file or an archive's files, and the cause if the download fails."""
     say(f"Downloading {url}")
     # Some hosts refuse urllib's own User-Agent.
     request = urllib.request.Request(url, headers={"User-Agent": f"pdlm/{__version__}"})

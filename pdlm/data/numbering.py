@@ -12,7 +12,10 @@ _BATCH_TOKENS = 2**22
 
 
 class Numbering:
-    """`<eos>` is 0. Arrow's compact hash table is faster than a `dict` that outgrows the cache."""
+    """Gives each new word the next number. `<eos>` is 0.
+
+    It uses Arrow's compact hash table, which is faster than a `dict` that outgrows the cache.
+    """
 
     def __init__(self) -> None:
         self._words = pa.array([LINE_END, EOS, UNK], pa.large_string())
@@ -23,7 +26,7 @@ class Numbering:
         return self._words[1:].to_pylist()
 
     def encode(self, tokens: WordChunks) -> Iterator[Ids]:
-        """The tokens' numbers, a batch at a time."""
+        """Yields the tokens' numbers, a batch at a time."""
         batch, size = [], 0
         for array in _arrays(tokens):
             batch.append(array)
@@ -42,7 +45,7 @@ class Numbering:
 
 
 def _arrays(tokens: WordChunks) -> Iterator[pa.Array]:
-    """Python strings are bulky, so they are packed early; short records are joined first."""
+    """Yields the tokens as Arrow arrays, which take far less memory than Python strings."""
     pending: list[str] = []
     for chunk in tokens:
         pending += chunk

@@ -1,23 +1,31 @@
-"""What `data.source` names: which text belongs to which split."""
+"""Finds the text of each split that `data.source` names."""
 
 import dataclasses
 import functools
+import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pdlm.config import DataConfig
-from pdlm.data import named, text, tfds
+from pdlm.data import conllu, description, legacy, named, shards, split_files, text, tfds
+from pdlm.data.documents import ReadOptions, open_document, stated_format
+from pdlm.data.formats import plain_name
+from pdlm.data.split_files import files_by_split as files_by_split
+from pdlm.data.split_names import SPLITS as SPLITS
+from pdlm.data.split_names import splits_named
 from pdlm.errors import UserError, did_you_mean, os_errors
 
-SPLITS = ("train", "valid", "test")
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "valid": ("valid", "validation", "dev", "val"),
-    "test": ("test",),
-}
-_TEXT_SUFFIXES = ("", ".txt", ".text", ".tokens", ".raw", *text.JSON_SUFFIXES)
+_MOST_NOTES = 3  # on the files of one split
+
+
+class Origin(NamedTuple):
+    """Where a split's text comes from and how it is read, in words."""
+
+    summary: str
+    notes: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,31 +33,41 @@ class Part:
     """The text of one split."""
 
     name: str  # for messages
-    files: list[Path]  # their content decides the tokens
-    kind: str  # and so does the way that they are read
+    files: list[Path]  # Their content decides the tokens,
+    kind: str  # and so does their format.
     read: Callable[[], text.WordChunks]
+    origin: Callable[[], Origin]
 
 
 def resolve(data: DataConfig) -> DataConfig:
-    """`data` with an absolute path, and `keep_blank_lines` decided."""
-    source, wikitext = data.source, data.source == "wikitext2"
+    """Returns `data` with an absolute path, and with `keep_blank_lines` decided."""
+    source, is_wikitext = data.source, data.source == "wikitext2"
     if source not in named.CORPORA and not source.startswith("tfds:"):
         path = Path(source).expanduser()
-        with os_errors(f"read data.source={source}", "Check the path and its permissions."):
-            if not source or not path.exists():
-                siblings = [str(p) for p in path.parent.iterdir()] if path.parent.is_dir() else []
-                usage = "Give a folder, a file, ptb, wikitext2 or tfds:NAME."
-                hint = did_you_mean(source, [*named.CORPORA, *siblings], usage)
-                raise UserError(f"data.source={source!r} does not exist. {hint}")
-        if not path.is_dir() and not path.is_file():
-            raise UserError(
-                f"data.source={source!r} is a pipe or a device. Save the text to a file first."
-            )
-        texts = _likeliest(files_by_split(path)["train"]) if path.is_dir() else [path]
-        wikitext = any(re.fullmatch(r"wiki\..*\.tokens", text.plain_name(p)) for p in texts)
-        source = str(path.absolute())
-    keep = wikitext if data.keep_blank_lines is None else data.keep_blank_lines
+        if shards.is_pattern(source):
+            source = str(Path(glob.escape(str(Path.cwd()))) / path)
+            texts = shards.matching(source)
+        else:
+            _require_file_or_folder(source)
+            source = str(path.absolute())
+            texts = legacy.likeliest(files_by_split(path)["train"]) if path.is_dir() else [path]
+        is_wikitext = any(re.fullmatch(r"wiki\..*\.tokens", plain_name(p)) for p in texts)
+    keep = is_wikitext if data.keep_blank_lines is None else data.keep_blank_lines
     return dataclasses.replace(data, source=source, keep_blank_lines=keep)
+
+
+def _require_file_or_folder(source: str) -> None:
+    path = Path(source).expanduser()
+    with os_errors(f"read data.source={source}", "Check the path and its permissions."):
+        if not source or not path.exists():
+            siblings = [str(p) for p in path.parent.iterdir()] if path.parent.is_dir() else []
+            usage = "Give a folder, a file, a pattern, ptb, wikitext2 or tfds:NAME."
+            hint = did_you_mean(source, [*named.CORPORA, *siblings], usage)
+            raise UserError(f"data.source={source!r} does not exist. {hint}")
+    if not path.is_dir() and not path.is_file():
+        raise UserError(
+            f"data.source={source!r} is a pipe or a device. Save the text to a file first."
+        )
 
 
 def require_treebank(source: str) -> None:
@@ -65,68 +83,66 @@ def require_treebank(source: str) -> None:
 
 
 def parts(data: DataConfig, splits: Sequence[str] = SPLITS) -> dict[str, Part]:
-    """Those of `splits` that a resolved source has. The others are cut from `train`."""
+    """Returns those of `splits` that a resolved source has. The others are cut from `train`."""
     if data.source.startswith("tfds:"):
         return {split: part for split, part in _tfds_parts(data).items() if split in splits}
+    path = Path(data.source)
     if data.source in named.CORPORA:
-        paths = named.fetch(data.source)
+        files = {split: [file] for split, file in named.fetch(data.source).items()}
+    elif shards.is_pattern(data.source):
+        files = split_files.in_pattern(data.source)
+    elif path.is_dir():
+        files = split_files.in_folder(path, splits, data.format)
     else:
-        path = Path(data.source)
-        paths = _split_files(path, splits) if path.is_dir() else {"train": path}
-    return {
-        split: Part(
-            str(path),
-            [path],
-            text.format_of(path),
-            functools.partial(text.read_file, path, data),
-        )
-        for split, path in paths.items()
-        if split in splits
-    }
+        files = {"train": [path]}
+    return {split: part_of(paths, data) for split, paths in files.items() if split in splits}
 
 
-def _splits_named(words: Iterable[str]) -> list[str]:
-    present = set(words)
-    return [split for split, names in _SPLIT_NAMES.items() if present.intersection(names)]
+def part_of(paths: list[Path], data: DataConfig) -> Part:
+    """Returns the text of some files, which are read one after the other."""
+    options = ReadOptions.of_corpus(data)
+    formats = [stated_format(path, options) or "auto" for path in paths]
+
+    def read() -> text.WordChunks:
+        for path in paths:
+            yield from text.tokens_of(open_document(path, options), data)
+
+    name = str(paths[0]) if len(paths) == 1 else f"the text of {description.shown_files(paths)}"
+    kind = formats[0] if len(set(formats)) == 1 else " ".join(formats)
+    return Part(name, paths, kind, read, functools.partial(_origin, paths, options))
 
 
-def files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """The files whose names say which split they are."""
-    with os_errors(f"read data.source={folder}", "Check its permissions."):
-        paths = sorted(
-            path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")
-        )
-    found: dict[str, list[Path]] = {split: [] for split in SPLITS}
+def sentences(part: Part, data: DataConfig) -> Iterator[list[conllu.Word]]:
+    """Yields the sentences of a part whose files are CoNLL-U."""
+    options = ReadOptions.of_corpus(data)._replace(format="conllu")
+    for path in part.files:
+        document = open_document(path, options)
+        yield from conllu.sentences(document.blocks, document.name)
+
+
+def _origin(paths: list[Path], options: ReadOptions) -> Origin:
+    readings: dict[str, None] = {}  # as an ordered set
+    notes: list[str] = []
     for path in paths:
-        splits = _splits_named(re.split(r"[._\- ]", text.plain_name(path)))
-        if len(splits) == 1:
-            found[splits[0]].append(path)
-    return found
+        document = open_document(path, options)
+        readings[document.describe()] = None
+        notes += document.notes
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"Note: and {len(notes) - _MOST_NOTES:,} more like those."]
+    return Origin(f"{description.shown_files(paths)} ({'; '.join(readings)})", notes)
 
 
-def _likeliest(paths: list[Path]) -> list[Path]:
-    paths = [p for p in paths if Path(text.plain_name(p)).suffix in _TEXT_SUFFIXES] or paths
-    # Mikolov's archive has ptb.char.train.txt beside ptb.train.txt.
-    return [p for p in paths if ".char." not in p.name] or paths
-
-
-def _split_files(folder: Path, wanted: Sequence[str]) -> dict[str, Path]:
-    found, chosen = files_by_split(folder), {}
-    for split in wanted:
-        matches = _likeliest(found[split])
-        if not matches:
-            names = " or ".join(f"{name}.txt" for name in _SPLIT_NAMES[split][:3])
-            raise UserError(
-                f"data.source={folder} has no {split} split. Add a file such as {names}, "
-                "or give one file as the source, to have it split."
-            )
-        if len(matches) > 1:
-            raise UserError(
-                f"data.source={folder} has several {split} files: "
-                f"{', '.join(p.name for p in matches)}. Keep one in the folder."
-            )
-        chosen[split] = matches[0]
-    return chosen
+def describe(by_split: Mapping[str, Part]) -> tuple[list[str], list[str]]:
+    """Returns lines that say what each split is read from and starts with, and any notes."""
+    lines, notes = [], []
+    for split in filter(by_split.__contains__, SPLITS):
+        part = by_split[split]
+        origin, tokens = part.origin(), description.first_tokens(part.read())
+        lines += [f"{split}: {origin.summary}", f"  starts: {description.shown_tokens(tokens)}"]
+        notes += origin.notes
+        if split == "train":
+            notes += description.notes_on(tokens, part.name)
+    return lines, notes
 
 
 def _tfds_parts(data: DataConfig) -> dict[str, Part]:
@@ -134,17 +150,18 @@ def _tfds_parts(data: DataConfig) -> dict[str, Part]:
 
     def part(split: str) -> Part:
         name = f"{data.source} ({split})"
-        return Part(
-            name,
-            tfds.files_of(builder),
-            f"tfds:{split}",
-            lambda: text.read_records(tfds.texts(builder, split, data.text_field), name, data),
-        )
+
+        def read() -> text.WordChunks:
+            examples = enumerate(tfds.texts(builder, split, data.text_field), 1)
+            return text.tokens_of_rows(examples, f"{name}, record", data)
+
+        origin = Origin(f"{data.source} (split {split}, feature {data.text_field!r})", [])
+        return Part(name, tfds.files_of(builder), f"tfds:{split}", read, lambda: origin)
 
     found = {
         ours: part(theirs)
         for theirs in sorted(builder.info.splits)
-        for ours in _splits_named([theirs])
+        for ours in splits_named([theirs])
     }
     if "train" not in found:
         raise UserError(

@@ -16,7 +16,11 @@ _START, _END, _UNKNOWN = 1, 2, 3  # 0 is padding.
 
 
 class Speller:
-    """A spelling is `length + 2` places for characters and their boundaries, then the affixes."""
+    """Turns words into spellings.
+
+    A spelling has `length + 2` places for the characters and the word's two ends, and then a place
+    for each prefix and each suffix.
+    """
 
     def __init__(self, words: Sequence[str], config: CharactersConfig) -> None:
         self._config = config
@@ -25,7 +29,7 @@ class Speller:
         self.sizes = (_UNKNOWN + 1 + len(self._characters), 1 + len(self._affixes))
 
     def __call__(self, words: Sequence[str]) -> Ids:
-        """`[words, symbols]`. An affix that is unknown, or as long as its word, is 0."""
+        """Returns `[words, symbols]`. An affix that is unknown, or as long as its word, is 0."""
         length = self._config.length
         spellings = np.zeros((len(words), length + 2 + 2 * self._config.affixes), np.int32)
         for row, word in zip(spellings, words, strict=True):
@@ -37,12 +41,16 @@ class Speller:
 
     def _affixes_of(self, word: str) -> list[str]:
         word, sizes = word.lower(), range(1, self._config.affixes + 1)
-        prefixes = [f"<{word[:n]}" * (n < len(word)) for n in sizes]
-        return prefixes + [f">{word[-n:]}" * (n < len(word)) for n in sizes]
+        prefixes = [f"<{word[:n]}" if n < len(word) else "" for n in sizes]
+        suffixes = [f">{word[-n:]}" if n < len(word) else "" for n in sizes]
+        return prefixes + suffixes
 
 
 def _numbered(of_each_word: Iterable[Iterable[str]], first: int) -> dict[str, int]:
-    """Those that two words share. The others are how training comes to see an unknown one."""
+    """Returns ids for the characters or affixes that at least two words have.
+
+    The others are read as unknown, so that training meets the unknown id too.
+    """
     counts = collections.Counter(part for parts in of_each_word for part in parts)
     shared = sorted(part for part, count in counts.items() if count > 1)
     return {part: number for number, part in enumerate(shared, first)}
@@ -58,7 +66,7 @@ class Lexicon:
         self._table = self.speller(vocabulary.words) if self.speller else np.zeros(0, np.int32)
 
     def spellings(self, ids: Ids) -> Ids | None:
-        """`[..., symbols]`, or `None` for a model that reads none."""
+        """Returns `[..., symbols]`, or `None` for a model that reads no spellings."""
         if not self.speller:
             return None
         if new := self.ids.since(len(self._table)):
@@ -66,5 +74,6 @@ class Lexicon:
         return self._table[ids]
 
     def spelled(self, window: Window) -> SpelledWindow:
+        """Returns a window with `<unk>` for unknown words, and with every word's spelling."""
         known = self.vocabulary.known(window.words)
         return SpelledWindow(known, window.lengths, self.spellings(window.words))

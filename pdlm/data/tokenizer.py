@@ -1,7 +1,7 @@
 """Text to ids and back: the `Tokenizer` protocol, and the tokenizer of whole words."""
 
 import dataclasses
-import os
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdlm.config import DataConfig
+from pdlm.data import description
 from pdlm.data import text as reader
 from pdlm.data.decoding import without_marks
+from pdlm.data.documents import Document
 from pdlm.data.spelling import Lexicon
 from pdlm.data.vocabulary import Ids
+from pdlm.system import say
 
 
 class Encoding(NamedTuple):
@@ -54,11 +57,11 @@ class TextReader(Tokenizer, Protocol):
     def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Line]:
         """Yields each string as one line. Messages call the strings `name`."""
 
-    def read_file_lines(self, path: str | os.PathLike[str], encoding: str | None) -> Iterator[Line]:
-        """Yields each line or record of a file, blank ones too. "-" is standard input."""
+    def read_document_lines(self, documents: Iterable[Document]) -> Iterator[Line]:
+        """Yields each line or record of some files, blank ones too."""
 
-    def read_file(self, path: str | os.PathLike[str], encoding: str | None) -> Ids:
-        """Returns the ids of a whole file, read as the training text was."""
+    def read_documents(self, documents: Iterable[Document]) -> Ids:
+        """Returns the ids of some whole files, read as the training text was."""
 
 
 class WordTokenizer:
@@ -88,16 +91,20 @@ class WordTokenizer:
     def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Line]:
         return self._lines(reader.read_records(lines, name, self._every_line))
 
-    def read_file_lines(self, path: str | os.PathLike[str], encoding: str | None) -> Iterator[Line]:
-        text = reader.open_input(path, self._every_line, encoding)
-        return self._lines(reader.tokens_of(text, self._every_line))
+    def read_document_lines(self, documents: Iterable[Document]) -> Iterator[Line]:
+        for document in documents:
+            lines = reader.lines_of(document, self._every_line)
+            yield from self._lines(_with_notes_said(lines, document.name))
 
-    def read_file(self, path: str | os.PathLike[str], encoding: str | None) -> Ids:
-        chunks = reader.tokens_of(reader.open_input(path, self._data, encoding), self._data)
-        return np.concatenate([np.zeros(0, np.int32), *map(self._word_ids.encode, chunks)])
+    def read_documents(self, documents: Iterable[Document]) -> Ids:
+        found = [np.zeros(0, np.int32)]
+        for document in documents:
+            chunks = _with_notes_said(reader.tokens_of(document, self._data), document.name)
+            found += map(self._word_ids.encode, chunks)
+        return np.concatenate(found)
 
-    def _lines(self, chunks: reader.WordChunks) -> Iterator[Line]:
-        for words in reader.lines_of(chunks):
+    def _lines(self, lines: reader.WordChunks) -> Iterator[Line]:
+        for words in lines:
             yield Line([*words[:-1], reader.EOS], self._word_ids.encode(words))
 
     def _offsets(self, text: str) -> list[tuple[int, int]]:
@@ -115,3 +122,12 @@ class WordTokenizer:
         if not plain.endswith(("\r", "\n")):
             offsets.append((len(text), len(text)))
         return offsets
+
+
+def _with_notes_said(chunks: reader.WordChunks, name: str) -> reader.WordChunks:
+    """Yields the same tokens, after a note if they look like markup or unsegmented text."""
+    sample, chunks = itertools.tee(chunks)
+    for note in description.notes_on(description.first_tokens(sample), name):
+        say(note)
+    del sample  # Or `tee` would keep every chunk for it.
+    yield from chunks

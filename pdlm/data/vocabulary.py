@@ -26,10 +26,11 @@ class WordIds(dict[str, int]):
         return number
 
     def encode(self, tokens: Sequence[str]) -> Ids:
+        """Returns the ids of some tokens, and numbers those that are new."""
         return np.fromiter(map(self.__getitem__, tokens), np.int32, len(tokens))
 
     def since(self, first: int) -> list[str]:
-        """The unknown words from id `first` on."""
+        """Returns the unknown words from id `first` on."""
         newest = itertools.islice(reversed(self), len(self) - 1 - first)
         return list(newest)[::-1]
 
@@ -45,16 +46,15 @@ class Vocabulary:
     def select(
         cls, words: Sequence[str], counts: NDArray[np.int64], min_count: int, most: int | None
     ) -> "Vocabulary":
-        """Keeps the frequent words; `<unk>` takes the counts of the rest."""
+        """Returns the vocabulary of the frequent words. `<unk>` takes the counts of the rest."""
         counted = dict(zip(words, counts.tolist(), strict=True))
 
         def rank(word: str) -> tuple[int, str]:
             return -counted[word], word
 
-        kept = sorted(
-            (w for w in words if counted[w] >= min_count and w not in (EOS, UNK)), key=rank
-        )
-        kept = [*kept[: None if most is None else most - 2], EOS]
+        frequent = [w for w in words if counted[w] >= min_count and w not in (EOS, UNK)]
+        room = None if most is None else most - 2  # <eos> and <unk> take two places.
+        kept = [*sorted(frequent, key=rank)[:room], EOS]
         counted[UNK] = int(counts.sum()) - sum(counted[word] for word in kept)
         kept = sorted([*kept, UNK], key=rank)
         return cls(tuple(kept), np.array([counted[word] for word in kept], np.int64))
@@ -71,7 +71,7 @@ class Vocabulary:
         return self.words.index(UNK)
 
     def known(self, ids: Ids) -> Ids:
-        """`ids` with `<unk>` for each word that the vocabulary lacks."""
+        """Returns `ids` with `<unk>` for each word that the vocabulary lacks."""
         return np.where(ids < len(self), ids, np.int32(self.unk))
 
     @functools.cached_property
@@ -87,8 +87,8 @@ class Vocabulary:
         ids[draws < self.dropout_rates[ids]] = self.unk
 
     def expected_counts(self, word_dropout: bool) -> NDArray[np.float64]:
-        """The counts that an epoch's targets have on average."""
-        dropped = self.counts * self.dropout_rates * word_dropout
+        """Returns the counts that an epoch's targets have on average."""
+        dropped = self.counts * (self.dropout_rates if word_dropout else 0.0)
         counts = self.counts - dropped
         counts[self.unk] += dropped.sum()
         return counts

@@ -1,4 +1,4 @@
-"""Sentences of any length, as batches of a few fixed widths."""
+"""Cuts sentences of any length into batches of a few fixed widths."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -18,29 +18,31 @@ class Passage(NamedTuple):
 
 
 def passages(sizes: Iterable[Sequence[int]], limit: int) -> list[list[Passage]]:
-    """Each sentence's, from the sizes of its words, of which none may be over `limit // 2`.
+    """Returns the passages of each sentence.
 
-    A sentence over the limit is kept in parts of half the limit, each read with the context
-    that fits on both sides.
+    A sentence over the limit is kept in parts of half the limit. Each part is read with the
+    context that fits on both sides.
+
+    Args:
+        sizes: For each sentence, the size of each word. None may be over `limit // 2`.
+        limit: The largest size of a passage.
     """
-    found, first = [], 0
+    found, offset = [], 0
     for sentence in sizes:
         edges = np.cumsum([0, *sentence])
-        found.append(
-            [
-                Passage(
-                    range(first + a, first + b),
-                    range(first + start, first + stop),
-                    _width(edges[b] - edges[a], limit),
-                )
-                for a, start, stop, b in _windows(edges, limit)
-            ]
-        )
-        first += len(sentence)
+        of_sentence = []
+        for read_start, kept_start, kept_stop, read_stop in _windows(edges, limit):
+            read = range(offset + read_start, offset + read_stop)
+            kept = range(offset + kept_start, offset + kept_stop)
+            width = _width(edges[read_stop] - edges[read_start], limit)
+            of_sentence.append(Passage(read, kept, width))
+        found.append(of_sentence)
+        offset += len(sentence)
     return found
 
 
 def _windows(edges: np.ndarray, limit: int) -> Iterable[tuple[int, int, int, int]]:
+    """Yields the words where reading starts, keeping starts, keeping stops and reading stops."""
     words = len(edges) - 1
     if edges[-1] <= limit:
         yield 0, 0, words, words
@@ -58,11 +60,12 @@ def _windows(edges: np.ndarray, limit: int) -> Iterable[tuple[int, int, int, int
 
 
 def _width(size: int, limit: int) -> int:
-    return min(max(1 << max(int(size) - 1, 0).bit_length(), _NARROWEST), limit)
+    power_of_two = 1 << max(int(size) - 1, 0).bit_length()
+    return min(max(power_of_two, _NARROWEST), limit)
 
 
 def batched(every: Iterable[Passage], rows: Callable[[int], int]) -> list[list[Passage]]:
-    """Batches of one width each, with up to `rows(width)` passages in their given order."""
+    """Returns batches of one width each, with up to `rows(width)` passages in their order."""
     batches = []
     for width, group in itertools.groupby(sorted(every, key=lambda p: p.width), lambda p: p.width):
         while batch := list(itertools.islice(group, rows(width))):

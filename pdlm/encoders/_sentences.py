@@ -1,26 +1,24 @@
-"""The sentences that a user gives to an encoder or a tagger, as words that are as written."""
+"""The sentences that a user gives to an encoder or a tagger, with each word as written."""
 
 import dataclasses
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pdlm.config import DataConfig
-from pdlm.data import conllu, text
-from pdlm.errors import UserError, did_you_mean
+from pdlm.data import Document, ReadOptions, conllu, open_inputs, text
+from pdlm.errors import UserError
 
 # A string of lines; or sentences, each a string or a list of words.
 Sentences = str | Iterable[str | Sequence[str]]
 
 _T = TypeVar("_T")
-_FORMATS = {"text": "plain text", "conllu": "CoNLL-U", "json": "JSON Lines"}
 _GROUP = 512  # sentences that are sorted by width together
 
 
 def as_written(data: DataConfig, split_punctuation: bool = False) -> DataConfig:
-    """A run's options, changed so that no line is dropped and no word loses its case."""
+    """Returns a run's options, changed so that no line is dropped and no word loses its case."""
     splits = data.split_punctuation or split_punctuation
     return dataclasses.replace(
         data, lowercase=False, keep_blank_lines=True, split_punctuation=splits
@@ -28,11 +26,12 @@ def as_written(data: DataConfig, split_punctuation: bool = False) -> DataConfig:
 
 
 def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
-    """Each sentence's words. A string is split as the run's text was."""
+    """Yields each sentence's words. A string is split as the run's text was."""
     every = text.split_lines(sentences) if isinstance(sentences, str) else sentences
     for number, sentence in enumerate(every, 1):
         if isinstance(sentence, str):
-            yield from _split([sentence], f"sentence {number}", as_written(data))
+            lines = text.read_records([_one_line(sentence)], f"sentence {number}", as_written(data))
+            yield from (tokens[:-1] for tokens in lines)
         elif isinstance(sentence, Iterable) and all(map(_is_word, words := list(sentence))):
             yield words
         else:
@@ -42,51 +41,58 @@ def words_of(sentences: Sentences, data: DataConfig) -> Iterator[list[str]]:
             )
 
 
-def _split(records: Iterable[str], name: str, data: DataConfig) -> Iterator[list[str]]:
-    """Each record is one sentence, so a line end within it is a space and no `<eos>`."""
-    lines = (" ".join(text.split_lines(record)) for record in records)
-    return (tokens[:-1] for tokens in text.read_records(lines, name, data))
+def _one_line(record: str) -> str:
+    """Returns a record with spaces for its line ends, since it is one sentence."""
+    return " ".join(text.split_lines(record))
 
 
 def _is_word(word: object) -> bool:
     return isinstance(word, str) and text.is_whole(word)
 
 
+class SentenceFiles(NamedTuple):
+    """The files of an input, which can be read once."""
+
+    format: str  # of the first
+    documents: Iterator[Document]
+
+
 def open_sentences(
-    path: str | os.PathLike[str], data: DataConfig, encoding: str | None, format: str | None
-) -> text.Decoded:
-    """A file, or "-" for standard input. Where nothing tells the format, its start does."""
-    if format is not None and format not in _FORMATS:
-        raise UserError(f"format={format!r} is not known. {did_you_mean(format, _FORMATS)}")
-    given = text.open_input(path, data, encoding)
-    if format is not None or given.format != "text":
-        return given._replace(format=format or given.format)
-    first, name = next(given.blocks, ""), given.name
-    if (guess := _guessed_format(first)) != "text":
-        name += f" (taken for {_FORMATS[guess]}; --format=text reads it as plain text)"
-    return text.Decoded(name, guess, itertools.chain([first], given.blocks))
+    path: str | os.PathLike[str],
+    data: DataConfig,
+    encoding: str | None,
+    format: str | None,
+    text_field: str | None = None,
+) -> SentenceFiles:
+    """Opens a file, a pattern, or "-" for standard input.
+
+    Text that starts like another format is read as that, unless `format` is given.
+    """
+    options = ReadOptions.of_input(data, encoding, format, text_field)
+    documents = open_inputs(path, options._replace(follows_resemblance=True))
+    first = next(documents)
+    return SentenceFiles(first.format, itertools.chain([first], documents))
 
 
-def _guessed_format(start: str) -> str:
-    # An array or a heading is no JSON Lines, but is better refused than read as prose.
-    if re.search(r'^[ \t\[]*\{\s*"[^"\n]*"\s*:', start[:200], re.MULTILINE):
-        return "json"
-    has_comment = re.match(r"\s*# ?((sent_id|text) ?=|newdoc\b)", start)
-    return "conllu" if has_comment or any(map(conllu.resembles, start.split("\n"))) else "text"
+def read_words(files: SentenceFiles, data: DataConfig) -> Iterator[list[str]]:
+    """Yields the words of each line, row or CoNLL-U sentence."""
+    for document in files.documents:
+        yield from words_in(document, data)
 
 
-def read_words(given: text.Decoded, data: DataConfig) -> Iterator[list[str]]:
-    """The words of each line, record or CoNLL-U sentence."""
-    if given.format == "conllu":
-        sentences = conllu.sentences(given.blocks, given.name)
+def words_in(document: Document, data: DataConfig) -> Iterator[list[str]]:
+    """Yields the words of each sentence of one file."""
+    if document.format == "conllu":
+        sentences = conllu.sentences(document.blocks, document.name)
         return ([word.form for word in words] for words in sentences)
-    if given.format == "json":
-        return _split(text.json_texts(given.blocks, given.name, data), given.name, data)
-    return (line[:-1] for line in text.lines_of(text.tokens_of(given, data)))
+    if document.rows is not None:
+        rows = ((number, _one_line(record)) for number, record in document.rows)
+        document = dataclasses.replace(document, rows=rows)
+    return (line[:-1] for line in text.lines_of(document, data))
 
 
 def in_groups(sentences: Iterable[_T]) -> Iterator[list[_T]]:
-    """A bounded number at a time."""
+    """Yields the sentences in lists of a bounded length."""
     rest = iter(sentences)
     while group := list(itertools.islice(rest, _GROUP)):
         yield group

@@ -43,4 +43,6 @@ def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> Resul
 def _fit(kind: Kind, config: Config, folder: RunFolder) -> Results:
     folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
     check_devices(config)
-    return train_and_evaluate(config, kind.corpus(with_copies(config, folder)), folder)
+    as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
+    config.data = as_read.data
+    return train_and_evaluate(config, corpus, folder)

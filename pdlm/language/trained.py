@@ -9,7 +9,17 @@ import jax
 import numpy as np
 
 from pdlm.config import NOT_NEGATIVE, POSITIVE, SEED, Config, Rule, find, require
-from pdlm.data import Ids, Line, Stream, TextReader, Tokenizer, WordTokenizer
+from pdlm.data import (
+    Document,
+    Ids,
+    Line,
+    ReadOptions,
+    Stream,
+    TextReader,
+    Tokenizer,
+    WordTokenizer,
+    open_inputs,
+)
 from pdlm.data import text as reader
 from pdlm.errors import UserError, did_you_mean
 from pdlm.language.generation import Generator
@@ -18,7 +28,7 @@ from pdlm.language.perplexity import measure, measure_tempered
 from pdlm.language.readout import Readout
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
-from pdlm.training import Result, Weights, corpus_for
+from pdlm.training import Result, Weights
 
 PathLike = str | os.PathLike[str]
 
@@ -79,15 +89,19 @@ class LanguageModel:
         temperature: float = 1.0,
         buckets: int | Sequence[int] | str | None = None,
         encoding: str | None = None,
+        format: str | None = None,
+        text_field: str | None = None,
     ) -> Result:
-        """Perplexities and buckets, as one entry of `results.json`.
+        """Returns perplexities, overall and by bucket, as one entry of `results.json`.
 
         Args:
             split: "valid" (the default) or "test", from the run's corpus.
-            text: The path of a file to read in place of a split; "-" is standard input.
+            text: A file or a pattern to read in place of a split; "-" is standard input.
             temperature: Divides the raw and the calibrated scores.
             buckets: In place of the run's `eval.buckets`.
             encoding: That of `text`, if it differs from the run's `data.encoding`.
+            format: That of `text`, as in `data.format`. By default its name tells.
+            text_field: The column of `text`, if it differs from the run's `data.text_field`.
         """
         require("temperature", temperature, POSITIVE)
         config = self.config
@@ -99,14 +113,15 @@ class LanguageModel:
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
         else:
-            name, ids = "text", self._tokenizer.read_file(text, encoding)
+            documents = self._opened(text, encoding, format, text_field)
+            name, ids = "text", self._tokenizer.read_documents(documents)
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
         result = measure(self._readout, self._weights, ids, name, temperature, config.eval.buckets)
         return result | {"step": self._step}
 
     def temperature_curve(self, temperatures: Sequence[float]) -> list[Result]:
-        """`evaluate` on validation at several temperatures, in one pass and raw only.
+        """Evaluates the raw distribution on validation at several temperatures, in one pass.
 
         Returns:
             For each, its `temperature`, `perplexity`, `buckets`, `unknown` and `step`.
@@ -119,7 +134,7 @@ class LanguageModel:
     def score(
         self, lines: str | Iterable[str], *, per_token: bool = False, calibrated: bool = True
     ) -> list[Result]:
-        """The log-probability of each line, read from a fresh state after `<eos>`.
+        """Returns the log-probability of each line, which is read from a fresh state after `<eos>`.
 
         Args:
             lines: The lines, or one string that holds them.
@@ -140,9 +155,16 @@ class LanguageModel:
         per_token: bool = False,
         calibrated: bool = True,
         encoding: str | None = None,
+        format: str | None = None,
+        text_field: str | None = None,
     ) -> Iterator[Result]:
-        """`score` for a file of any size, a line at a time; "-" is standard input."""
-        return self._score(self._tokenizer.read_file_lines(text, encoding), per_token, calibrated)
+        """Yields what `score` gives for each line or row of a file of any size.
+
+        `text` is a file, a pattern, or "-" for standard input. `encoding`, `format` and
+        `text_field` are as in `evaluate`.
+        """
+        documents = self._opened(text, encoding, format, text_field)
+        return self._score(self._tokenizer.read_document_lines(documents), per_token, calibrated)
 
     def generate(
         self,
@@ -155,7 +177,7 @@ class LanguageModel:
         seed: int = 0,
         calibrated: bool = True,
     ) -> list[str]:
-        """The words that the model draws after `prompt`; `<eos>` ends a line.
+        """Returns the words that the model draws after `prompt`; `<eos>` ends a line.
 
         Args:
             prompt: The start of a line.
@@ -183,22 +205,26 @@ class LanguageModel:
         )
         return [self.words[word] for word in itertools.islice(drawn, tokens)]
 
+    def _opened(
+        self, text: PathLike, encoding: str | None, format: str | None, text_field: str | None
+    ) -> Iterator[Document]:
+        data = self._record.config.data
+        return open_inputs(text, ReadOptions.of_input(data, encoding, format, text_field))
+
     def _split(self, split: str) -> Ids:
         if split not in ("valid", "test"):
             raise UserError(
                 f"split={split!r} is not known. {did_you_mean(split, ('valid', 'test'))}"
             )
-        data, fix = (
-            self._record.config.data,
-            "To evaluate without the run's corpus, give a file with --text.",
-        )
+        config, checksum = self._record.config, self._record.corpus_checksum
+        fix = "To evaluate without the run's corpus, give a file with --text."
         try:
-            corpus = corpus_for(self._record.config)
+            _, corpus = LanguageKind.of(config).corpus_as_trained(config, checksum)
         except UserError as error:
             raise UserError(f"{error} {fix}") from error
-        if corpus.checksum != self._record.corpus_checksum:
+        if corpus.checksum != checksum:
             raise UserError(
-                f"The text of data.source={data.source} has changed since training. {fix}"
+                f"The text of data.source={config.data.source} has changed since training. {fix}"
             )
         if not corpus.unknown_words:
             return corpus.splits[split]
@@ -243,8 +269,16 @@ def evaluate(
     temperature: float = 1.0,
     buckets: int | Sequence[int] | str | None = None,
     encoding: str | None = None,
+    format: str | None = None,
+    text_field: str | None = None,
 ) -> Result:
-    """What `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
+    """Does what `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
     return load(workdir).evaluate(
-        split=split, text=text, temperature=temperature, buckets=buckets, encoding=encoding
+        split=split,
+        text=text,
+        temperature=temperature,
+        buckets=buckets,
+        encoding=encoding,
+        format=format,
+        text_field=text_field,
     )

@@ -34,7 +34,7 @@ def fit(
     config, folder = resolved(config), RunFolder(workdir)
     kind = LanguageKind.of(config)
     check_devices(config)
-    corpus = kind.corpus(config)
+    config, corpus = kind.corpus_in(config, folder)
     check_long_enough(config, corpus)
     results = train_and_evaluate(config, corpus, folder, splits)
     words = len(corpus.vocabulary)

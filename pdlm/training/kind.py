@@ -3,6 +3,8 @@
 Kinds that share their commands share a subclass of `Kind`, such as `LanguageKind`.
 """
 
+import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
@@ -13,11 +15,12 @@ from pdlm.config import CharactersConfig, Config, find
 from pdlm.data import Corpus, WordTable, load_corpus
 from pdlm.errors import UserError
 from pdlm.runs import RunFolder
+from pdlm.system import say
 from pdlm.training.task import InitialValues, Result, Results, Task
 
-# These take the subclass of `Corpus` that their own kind reads.
-MakeTask = Callable[[Config, Any], Task]
-MakeInitialValues = Callable[[Config, Any], InitialValues | None]
+OwnCorpus = Any  # the subclass of `Corpus` that a kind reads, which differs from kind to kind
+MakeTask = Callable[[Config, OwnCorpus], Task]
+MakeInitialValues = Callable[[Config, OwnCorpus], InitialValues | None]
 
 _OPTIONAL_SECTIONS = [
     field.name for field in dataclasses.fields(Config) if field.metadata.get("is_optional")
@@ -114,6 +117,42 @@ class Kind(registry.Part):
                 "text out. Use optimizer.name=sgd or adamw."
             )
         self.check(config)
+
+    def corpus_as_trained(self, config: Config, checksum: str | None) -> tuple[Config, Corpus]:
+        """Returns a config and its corpus, read as a stored run with this checksum read it.
+
+        pdlm 0.1 read some files differently, such as a CSV file as prose. If only that reading
+        gives the checksum, the config comes back with `data.format=legacy`. If neither does, the
+        caller finds a corpus with another checksum.
+        """
+        try:
+            corpus = self.corpus(config)
+        except UserError:
+            if found := self._legacy_corpus(config, checksum):
+                return found
+            raise
+        if corpus.checksum == checksum:
+            return config, corpus
+        return self._legacy_corpus(config, checksum) or (config, corpus)
+
+    def _legacy_corpus(self, config: Config, checksum: str | None) -> tuple[Config, Corpus] | None:
+        if checksum is None or config.data.format != "auto":
+            return None
+        legacy = copy.deepcopy(config)
+        legacy.data.format = "legacy"
+        with contextlib.suppress(UserError):
+            if (corpus := self.corpus(legacy)).checksum == checksum:
+                say(
+                    "Note: this run was trained on its files as pdlm 0.1 read them, and keeps that "
+                    "reading (data.format=legacy). A new run would read them differently."
+                )
+                return legacy, corpus
+        return None
+
+    def corpus_in(self, config: Config, folder: RunFolder) -> tuple[Config, Corpus]:
+        """Returns the config and the corpus that start or continue the run in a folder."""
+        record = folder.find_record()
+        return self.corpus_as_trained(config, record.corpus_checksum if record else None)
 
     def describe_inputs(self, config: Config) -> str:
         """Returns the fields that name its data, such as "data.source=ptb"."""

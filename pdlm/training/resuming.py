@@ -12,7 +12,7 @@ from pdlm.training.kind import Kind
 
 
 def settle(config: Config, stored: Config | None) -> Config:
-    """`config` with `dtype` and the horizon decided: once, at the run's first launch."""
+    """Returns `config` with `dtype` and the horizon decided. The first launch decides them."""
     config = copy.deepcopy(config)
     if config.dtype == "auto":
         config.dtype = stored.dtype if stored else parallel.native_dtype()

@@ -39,7 +39,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     folder.protect(VECTORS_FILE)
     if takes_steps:
         check_devices(config)
-    corpus = kind.corpus(config)
+    config, corpus = kind.corpus_in(config, folder)
     with launched(config, corpus, folder) as launch:
         is_done = (launch.has_no_steps_left or not takes_steps) and file.exists()
         if is_done and (results := folder.find_results(["train"])):

@@ -42,3 +42,22 @@ def test_only_syntactic_words_are_read_wherever_a_block_ends(cut):
 def test_a_malformed_line_gets_its_number(second, message):
     with pytest.raises(UserError, match=f"f, line 2: .*{message}"):
         list(conllu.sentences([line(1, "a"), second], "f"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "tag_column"),
+    [
+        ("ID FORM UPOS PARSEME:MWE", "1-2\tdu\t_\t*\n1\t#de\tADP\t*\n2\tle\tDET\t1:VID", 2),
+        ("FORM UPOS", "#de\tADP\nle\tDET", 1),
+        ("upos id form", "ADP\t1\t#de\nDET\t2\tle", 0),
+    ],
+)
+def test_conllu_plus_names_its_own_columns(columns, rows, tag_column):
+    (words,) = conllu.sentences([f"# global.columns = {columns}\n# text = du\n{rows}\n"], "f")
+    assert [(word.form, word.tag) for word in words] == [("#de", "ADP"), ("le", "DET")]
+    assert {word.tag_column for word in words} == {tag_column}
+
+
+def test_conllu_plus_needs_forms():
+    with pytest.raises(UserError, match=r"f, line 1: .*FORM"):
+        list(conllu.sentences(["# global.columns = ID UPOS\n1\tADP\n"], "f"))

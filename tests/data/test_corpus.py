@@ -12,6 +12,7 @@ from pdlm.config import DataConfig
 from pdlm.data import corpus as corpora
 from pdlm.data.vocabulary import Vocabulary
 from pdlm.errors import UserError
+from tests.data.saving import as_csv, as_json_lines, as_parquet
 from tests.support import toy_text, write_corpus
 
 
@@ -144,3 +145,38 @@ def test_refusals(tmp_path, monkeypatch):
     monkeypatch.setenv("PDLM_CACHE_DIR", str(tmp_path / "dev.txt"))
     with pytest.raises(UserError, match="set PDLM_CACHE_DIR"):
         load(tmp_path / "train.txt")
+
+
+def test_one_corpus_has_one_checksum_in_every_format(tmp_path):
+    for format in ("text", "csv", "jsonl", "parquet"):
+        (tmp_path / format).mkdir()
+    for seed, split in enumerate(corpora.SPLITS):
+        lines = ['"Yes;" she said, twice', *toy_text(60, seed).splitlines()]
+        (tmp_path / "text" / f"{split}.txt").write_bytes("\n".join(lines).encode())
+        cells = [f"{lines[0]}\n{lines[1]}", *lines[2:]]
+        sheet = "My corpus;\r\n;\r\n" + as_csv(cells, ("ID", "Text"), delimiter=";") + ";\r\n"
+        (tmp_path / "csv" / f"{split}.csv").write_bytes(sheet.encode("utf-8-sig"))
+        packed = gzip.compress(as_json_lines(lines).encode())
+        (tmp_path / "jsonl" / f"{split}.jsonl.gz").write_bytes(packed)
+        for shard in range(4):
+            content = as_parquet({"text": lines[16 * shard : 16 * shard + 16]})
+            (tmp_path / "parquet" / f"{split}-0000{shard}-of-00004.parquet").write_bytes(content)
+    found = [load(folder) for folder in sorted(tmp_path.iterdir())]
+    assert len({corpus.folder for corpus in found}) == 4
+    assert len({corpus.checksum for corpus in found}) == 1
+    assert words(found[0], "test")[:5] == ['"Yes;"', "she", "said,", "twice", "<eos>"]
+
+
+def test_the_files_of_a_pattern_are_one_text(tmp_path):
+    books = [toy_text(50, seed) for seed in range(3)]
+    for name, book in zip("abc", books, strict=True):
+        (tmp_path / f"{name}.txt").write_bytes(book.rstrip().encode())
+    (tmp_path / "all").write_bytes("".join(books).encode())
+    assert load(tmp_path / "*.txt").checksum == load(tmp_path / "all").checksum
+
+
+def test_a_bad_row_is_named_with_its_shard(tmp_path):
+    (tmp_path / "train-0.parquet").write_bytes(as_parquet({"text": ["a b"]}))
+    (tmp_path / "train-1.parquet").write_bytes(as_parquet({"text": ["a", "b", "c" * 10_001]}))
+    with pytest.raises(UserError, match=r"train-1\.parquet, row 3: a token"):
+        load(tmp_path)

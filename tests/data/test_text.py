@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from pdlm.config import DataConfig
 from pdlm.data import decoding, text
+from pdlm.data.documents import Document, ReadOptions, open_document
 from pdlm.errors import UserError
 
 CLEAN = "le café est prêt\nżółw 語 <unk>\nend\n"
@@ -44,14 +45,14 @@ SAVED = {
 
 def read_stream(stream, name, data):
     blocks = decoding.decode(stream, name, data.encoding, "option")
-    return text.tokens_of(text.Decoded(name, "text", blocks), data)
+    return text.tokens_of(Document(name, "text", blocks=blocks), data)
 
 
 def read(tmp_path, content, name="a.txt", **options):
     (tmp_path / name).write_bytes(content)
-    return [
-        token for chunk in text.read_file(tmp_path / name, DataConfig(**options)) for token in chunk
-    ]
+    data = DataConfig(**options)
+    document = open_document(tmp_path / name, ReadOptions.of_corpus(data))
+    return [token for chunk in text.tokens_of(document, data) for token in chunk]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -101,10 +102,24 @@ def test_lower_casing_and_punctuation(tmp_path):
     assert tokens == ["«", "oui", "»", ",", "don", "'", "t", "<unk>", "!", "हिन्दी", "।", "\n"]
 
 
-def test_a_json_record_is_one_line_however_many_it_holds(tmp_path):
-    content = b'{"body": "a\\nb\\n"}\n{"body": ""}\n{"body": "c"}'
-    tokens = read(tmp_path, content, "a.jsonl", text_field="body", keep_blank_lines=True)
-    assert tokens == ["a", "<eos>", "b", "\n", "\n", "c", "\n"]
+def test_a_record_is_one_line_however_many_it_holds():
+    rows = iter([(1, "a\nb\n"), (2, ""), (3, "c")])
+    lines = text.lines_of(Document("a", "jsonl", rows=rows), DataConfig(keep_blank_lines=True))
+    assert list(lines) == [["a", "<eos>", "b", "\n"], ["\n"], ["c", "\n"]]
+
+
+@given(st.lists(st.text("aΣ.\ufeff \r\n", max_size=6), max_size=8), st.booleans())
+def test_records_give_the_same_tokens_in_batches_as_one_by_one(texts, blank):
+    data = DataConfig(lowercase=True, keep_blank_lines=blank)
+    batched, single = (
+        [
+            token.replace("\n", "<eos>")
+            for chunk in read(enumerate(texts), "a", data)
+            for token in chunk
+        ]
+        for read in (text.tokens_of_rows, text.read_rows)
+    )
+    assert batched == single
 
 
 def test_a_legacy_encoding_is_used_unless_the_file_is_plainly_unicode(tmp_path):
@@ -137,7 +152,7 @@ def test_one_line_of_millions_of_words_comes_in_bounded_chunks():
         (
             "a.jsonl",
             b'{"texts": "a"}',
-            "no field 'text', which data.text_field names. Did you mean texts",
+            "no field 'text', which data.text_field names.* Did you mean texts",
         ),
         ("a.jsonl", b'{"text": null}', "holds no text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "half a Unicode character"),
@@ -150,7 +165,7 @@ def test_refusals(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a.txt", "token is longer"), ("a.jsonl", "JSON line is longer")]
+    ("name", "message"), [("a.txt", "token is longer"), ("a.jsonl", "line is longer")]
 )
 def test_an_endless_token_or_json_line_is_refused_before_its_end(tmp_path, name, message):
     with pytest.raises(UserError, match=message):

@@ -200,3 +200,16 @@ def test_words_are_drawn_by_the_seed_with_their_probability(model):
 def test_temperature_top_k_and_top_p(temperature, top_k, top_p, weights):
     got = truncated(np.log([1, 4, 2, 3]), temperature, top_k, top_p)
     np.testing.assert_allclose(got, np.divide(weights, sum(weights)))
+
+
+def test_a_column_of_a_table_is_scored_and_evaluated_as_its_lines(trained, model, cli, tmp_path):
+    lines = ["w1 w2, w3", "", "café w7"]
+    (tmp_path / "lines.txt").write_text("\n".join(lines), encoding="utf-8")
+    rows = "".join(f'{number},"{line}"\n' for number, line in enumerate(lines))
+    (tmp_path / "table.dat").write_text(f"id,body\n{rows}", encoding="utf-8")
+    flags = [f"--workdir={trained}", f"--text={tmp_path}/*.dat", "--json"]
+    flags += ["--format=csv", "--text_field=body"]
+    scores = [json.loads(line) for line in cli("score", *flags)[1].splitlines()]
+    assert scores == model.score(lines)
+    expected = model.evaluate(text=tmp_path / "lines.txt")
+    assert json.loads(cli("evaluate", *flags)[1])["perplexity"] == expected["perplexity"]

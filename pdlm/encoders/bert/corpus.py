@@ -1,11 +1,10 @@
-"""Sub-word pieces: learning them, and cutting words and corpora into them."""
+"""Learns a vocabulary of sub-words, and cuts a corpus into them."""
 
 import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,17 +32,17 @@ _REPEATS = 4096  # of a word, in one line of the trainer's input
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SubwordCorpus(Corpus):
-    """A corpus whose vocabulary and splits are pieces. Line ends have none."""
+    """A corpus whose vocabulary and splits are sub-words. A line end has no sub-word."""
 
     pieces: SubwordTokenizer
-    starts: dict[str, NDArray[np.int8]]  # for each piece, whether a word or a sentence starts
+    starts: dict[str, NDArray[np.int8]]  # for each token, whether a word or a sentence starts
 
     def attach_to(self, run: Path) -> None:
         files.write_bytes(run / TOKENIZER_FILE, self.pieces.content.encode())
 
 
 def subword_corpus(config: Config) -> SubwordCorpus:
-    """The run's corpus, in pieces that are learned from its training text."""
+    """Returns the run's corpus, in sub-words that are learned from its training text."""
     every_word = dataclasses.replace(config.data, min_count=1, max_vocabulary=None)
     corpus = load_corpus(every_word, spelled=True)
     words = [*corpus.vocabulary.words, *corpus.unknown_words]
@@ -62,6 +61,7 @@ def subword_corpus(config: Config) -> SubwordCorpus:
         {split: int((ids == unknown).sum()) for split, ids in splits.items()},
         hashlib.sha256(corpus.checksum.encode() + vocabulary.to_json()).hexdigest(),
         corpus.folder,
+        parts=corpus.parts,
         pieces=pieces,
         starts={split: starts for split, (_, starts) in spelled.items()},
     )
@@ -70,11 +70,18 @@ def subword_corpus(config: Config) -> SubwordCorpus:
 def _expanded(
     words: Ids, cut: Sequence[list[int]], ends: NDArray[np.bool_]
 ) -> tuple[Ids, NDArray[np.int8]]:
-    """The pieces of a text, from those of each word, and what starts at each."""
+    """Returns the sub-words of a text, and for each whether it starts a word or a sentence.
+
+    Args:
+        words: The text, as word ids.
+        cut: The sub-words of each word id.
+        ends: Whether each word id ends a sentence.
+    """
     flat = np.array([piece for word in cut for piece in word], np.int32)
     sizes = np.array([len(word) for word in cut])
-    each, sources = sizes[words], (np.cumsum(sizes) - sizes)[words]
-    places = np.cumsum(each) - each
+    each = sizes[words]  # how many sub-words each word of the text has
+    sources = (np.cumsum(sizes) - sizes)[words]  # where they start in `flat`
+    places = np.cumsum(each) - each  # and where in the result
     ids = flat[np.repeat(sources - places, each) + np.arange(each.sum())]
     starts = np.full(len(ids), WITHIN_WORD, np.int8)
     after_end = np.append(True, ends[words[:-1]])
@@ -83,7 +90,7 @@ def _expanded(
 
 
 def _learn(counts: Mapping[str, int], config: BertConfig) -> tuple[Vocabulary, SubwordTokenizer]:
-    """The pieces by falling count, as every vocabulary is, then the special ones."""
+    """Returns the sub-words by falling count, followed by the special ones, and their tokenizer."""
     tokenizers = library("tokenizers")
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
     learner.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -116,8 +123,13 @@ def _lines(counts: Mapping[str, int]) -> Iterator[str]:
             yield f"{word} " * min(count - done, _REPEATS)
 
 
-def _built(names: Sequence[str], merges: Sequence[Any], config: BertConfig) -> SubwordTokenizer:
-    """As in the library's own trainers, WordPiece is BPE's vocabulary, matched longest first."""
+def _built(
+    names: Sequence[str], merges: Sequence[tuple[str, str]], config: BertConfig
+) -> SubwordTokenizer:
+    """Returns the tokenizer of a learned vocabulary.
+
+    As in the library's own trainers, WordPiece is BPE's vocabulary, matched longest first.
+    """
     tokenizers = library("tokenizers")
     ids = {name: number for number, name in enumerate([*names, *SPECIALS])}
     options = {"unk_token": "[UNK]", "continuing_subword_prefix": _CONTINUING}

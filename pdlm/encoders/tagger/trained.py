@@ -7,14 +7,15 @@ from pathlib import Path
 
 import jax
 
-from pdlm.data import conllu, numbered_lines
+from pdlm.config import DataConfig
+from pdlm.data import Document, conllu, numbered_lines
 from pdlm.encoders._network import from_run
 from pdlm.encoders._sentences import (
     Sentences,
     as_written,
     in_groups,
     open_sentences,
-    read_words,
+    words_in,
     words_of,
 )
 from pdlm.encoders.tagger.inputs import Inputs
@@ -61,7 +62,7 @@ class Tagger:
         return self._tags
 
     def predict(self, sentences: Sentences) -> list[list[str]]:
-        """A tag for each word.
+        """Returns a tag for each word.
 
         Args:
             sentences: Each is a list of words, or a string that is split at whitespace. One
@@ -76,21 +77,28 @@ class Tagger:
         format: str | None = None,
         split_punctuation: bool = False,
         encoding: str | None = None,
+        text_field: str | None = None,
     ) -> Iterator[str]:
-        """The lines of CoNLL-U for a file; "-" is standard input.
+        """Returns the lines of CoNLL-U for a file or a pattern; "-" is standard input.
 
         Args:
-            text: CoNLL-U, of which only UPOS changes; or text with a sentence on each line.
-            format: "text", "conllu" or "json" for JSON Lines. By default it is recognised.
+            text: CoNLL-U, of which only UPOS changes; or a sentence on each line or row.
+            format: One of `data.format`, such as "text" or "conllu". By default it is recognised.
             split_punctuation: Makes each punctuation mark of plain text a word.
             encoding: That of the file, if it differs from the run's `data.encoding`.
+            text_field: The column of a table, if it differs from the run's `data.text_field`.
         """
         data = as_written(self._config.data, split_punctuation)
-        given = open_sentences(text, data, encoding, format)
-        if given.format == "conllu":
-            lines = [line for _, line in numbered_lines(given.blocks)]
-            return self._changed_lines(lines, given.name)
-        return self._new_lines(read_words(given, data))
+        documents = open_sentences(text, data, encoding, format, text_field).documents
+        by_file = (self._lines_for(document, data) for document in documents)
+        # The first file is started now, so that malformed CoNLL-U is refused by this call.
+        return itertools.chain(next(by_file), itertools.chain.from_iterable(by_file))
+
+    def _lines_for(self, document: Document, data: DataConfig) -> Iterator[str]:
+        if document.format != "conllu":
+            return self._new_lines(words_in(document, data))
+        lines = [line for _, line in numbered_lines(document.blocks, document.name)]
+        return self._changed_lines(lines, document.name)
 
     def _tagged(self, sentences: Iterable[list[str]]) -> Iterator[tuple[list[str], list[str]]]:
         for group in in_groups(sentences):
@@ -107,10 +115,13 @@ class Tagger:
 
     def _changed_lines(self, lines: list[str], name: str) -> Iterator[str]:
         sentences = list(conllu.sentences((f"{line}\n" for line in lines), name))
-        tagged = self._tagged([word.form for word in words] for words in sentences)
-        for words, (_, tags) in zip(sentences, tagged, strict=True):
+        forms = ([word.form for word in words] for words in sentences)
+        if any(words[0].tag_column is None for words in sentences):
+            return self._new_lines(forms)  # This CoNLL-U Plus file has no place for the tags.
+        for words, (_, tags) in zip(sentences, self._tagged(forms), strict=True):
             for word, tag in zip(words, tags, strict=True):
-                lines[word.line - 1] = conllu.retagged(lines[word.line - 1], tag)
+                index = word.line - 1
+                lines[index] = conllu.retagged(lines[index], tag, word.tag_column or 0)
         return iter(lines)
 
 

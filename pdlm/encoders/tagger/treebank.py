@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +15,12 @@ from pdlm.data import (
     SPLITS,
     Corpus,
     Ids,
+    Summary,
     Vocabulary,
     WordIds,
     WordTable,
     conllu,
+    shards,
     sources,
     text,
     vector_files,
@@ -40,7 +41,7 @@ _Sentences = list[list[conllu.Word]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Treebank(Corpus):
-    """Its checksum covers the encoder and the vectors too, since the tagger depends on them."""
+    """Tagged sentences. The checksum covers the encoder and the vectors that a tagger reads."""
 
     sentences: dict[str, list[list[str]]]
     tags: tuple[str, ...]
@@ -52,7 +53,7 @@ class Treebank(Corpus):
     def shortened(self, tokens: int) -> Corpus:
         return self  # Its splits are small, and a frozen encoder's vectors are cached by split.
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         return super().summary() | {"tags": self.tags}
 
     def describe(self) -> str:
@@ -79,7 +80,7 @@ def _is_copy(folder: Path, network: Network) -> bool:
 
 
 def with_copies(config: Config, folder: RunFolder) -> Config:
-    """`config`, with the run's copies of its encoder and its vectors where those are gone."""
+    """Returns `config` with the run's copies in place of an encoder or vectors that are gone."""
     if not (record := folder.find_record()):
         return config
 
@@ -96,8 +97,9 @@ def with_copies(config: Config, folder: RunFolder) -> Config:
 
 
 def treebank_for(config: Config) -> Treebank:
-    """The corpus of a tagger's run."""
-    parsed = _read_splits(config)
+    """Returns the corpus of a tagger's run."""
+    parts = _parts(config)
+    parsed = _read_splits(parts, config)
     forms = {s: [[word.form for word in words] for words in parsed[s]] for s in SPLITS}
     given = {s: [word.tag for words in parsed[s] for word in words] for s in SPLITS}
     as_token = functools.partial(text.as_token, data=config.data)
@@ -128,6 +130,7 @@ def treebank_for(config: Config) -> Treebank:
         {split: int((ids >= len(vocabulary)).sum()) for split, ids in splits.items()},
         digest.hexdigest(),
         Path(config.data.source),
+        parts=parts,
         sentences=forms,
         tags=tags,
         gold=gold,
@@ -139,16 +142,28 @@ def treebank_for(config: Config) -> Treebank:
     )
 
 
-def _read_splits(config: Config) -> dict[str, _Sentences]:
+def _parts(config: Config) -> dict[str, sources.Part]:
+    """Returns the files of each split, but for one that is held out of `train`."""
+    splits = [split for split in SPLITS if split != "valid" or not config.tagger.hold_out]
+    paths = {split: _paths(config, split) for split in splits}
+    for split in splits[1:]:
+        for path in paths[split]:
+            if any(map(path.samefile, paths["train"])):
+                raise UserError(
+                    f"{path} is both the train and the {split} split. Name another with "
+                    f"{_fields_for(split)}."
+                )
+    as_conllu = dataclasses.replace(config.data, format="conllu")
+    return {split: sources.part_of(paths[split], as_conllu) for split in splits}
+
+
+def _fields_for(split: str) -> str:
+    return "tagger.valid, or set tagger.hold_out=0.1" if split == "valid" else f"tagger.{split}"
+
+
+def _read_splits(parts: dict[str, sources.Part], config: Config) -> dict[str, _Sentences]:
+    parsed = {split: list(sources.sentences(part, config.data)) for split, part in parts.items()}
     share = config.tagger.hold_out
-    paths = {split: _path(config, split) for split in SPLITS if split != "valid" or not share}
-    for split in paths.keys() - {"train"}:
-        if paths[split].samefile(paths["train"]):
-            raise UserError(
-                f"{paths[split]} is both the train and the {split} split. Name another with "
-                f"tagger.{split}" + ", or set tagger.hold_out=0.1" * (split == "valid") + "."
-            )
-    parsed = {split: list(conllu.read(path, config.data.encoding)) for split, path in paths.items()}
     if share:
         # Evenly spaced, since a treebank is sorted by genre.
         every = parsed["train"]
@@ -157,23 +172,30 @@ def _read_splits(config: Config) -> dict[str, _Sentences]:
         parsed["valid"] = [words for words, held in zip(every, is_held, strict=True) if held]
     for split in SPLITS:
         if all(word.tag == "_" for words in parsed[split] for word in words):
-            place = paths.get(split, f"tagger.hold_out={share} of {paths['train']}")
+            held_out = f"tagger.hold_out={share} of {parts['train'].name}"
+            place = parts[split].name if split in parts else held_out
             raise UserError(f"{place} has no word with a UPOS tag. Give more tagged sentences.")
     return parsed
 
 
-def _path(config: Config, split: str) -> Path:
+def _paths(config: Config, split: str) -> list[Path]:
     source, named = Path(config.data.source), getattr(config.tagger, split)
     sources.require_treebank(config.data.source)
     if named:
-        if not (path := source / Path(named).expanduser()).is_file():
+        paths = shards.matching(source / Path(named).expanduser())
+        if not paths[0].is_file():
             raise UserError(f"tagger.{split}={named} is no file in {source}. Check its name.")
-        return path
-    found = [p for p in sources.files_by_split(source)[split] if text.format_of(p) == "conllu"]
-    if len(found) == 1:
-        return found[0]
-    has = f"several {split} files: {', '.join(path.name for path in found)}"
+        return paths
+    candidates = sources.files_by_split(source)[split]
+    found = [path for path in candidates if text.format_of(path) == "conllu"]
+    found = [path for path in found if text.plain_name(path).endswith(".conllu")] or found
+    if not found and config.data.format == "conllu":
+        found = candidates
+    if len(series := shards.series(found)) == 1:
+        shards.check_complete(series[0])
+        return series[0]
+    several = f"several {split} files: {', '.join(path.name for path in found)}"
     raise UserError(
-        f"data.source={source} has {has if found else f'no *-{_SHIPPED_AS[split]}.conllu'}. Name "
-        f"one with tagger.{split}" + ", or set tagger.hold_out=0.1" * (split == "valid") + "."
+        f"data.source={source} has {several if found else f'no *-{_SHIPPED_AS[split]}.conllu'}. "
+        f"Name one with {_fields_for(split)}."
     )

@@ -1,0 +1,80 @@
+"""The formats that text comes in, and how a file's name or first lines tell them."""
+
+import json
+import re
+from pathlib import Path
+
+from pdlm.data import conllu
+
+# Each format, and what messages call it.
+FORMATS = {
+    "text": "plain text",
+    "jsonl": "JSON Lines",
+    "csv": "CSV",
+    "tsv": "TSV",
+    "parquet": "Parquet",
+    "conllu": "CoNLL-U",
+}
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_SUFFIXES = {
+    "text": (".txt", ".text", ".tokens", ".raw"),
+    "jsonl": (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "parquet": (".parquet", ".parq", ".pq"),
+    "conllu": (".conllu", ".conll", ".conllx", ".conllup", ".cupt"),
+}
+_SAMPLED_CHARACTERS = 2**16
+
+
+def plain_name(path: Path) -> str:
+    """Returns a file's name in lower case, without the suffix of its compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).lower()
+
+
+def named_format(path: Path) -> str | None:
+    """Returns the format that a file's name states, if it states one."""
+    name = plain_name(path)
+    return next((format for format, ends in _SUFFIXES.items() if name.endswith(ends)), None)
+
+
+def format_of(path: Path) -> str:
+    """Returns the format that a file's name states, or else "text"."""
+    return named_format(path) or "text"
+
+
+def evident_format(start: str, text_field: str) -> str:
+    """Returns the format of a text whose first line leaves no doubt, or else "text"."""
+    first, _, rest = start.lstrip().partition("\n")
+    if first.startswith("{") and _is_json_object(first, is_whole=bool(rest) or len(first) < 2**16):
+        return "jsonl"
+    if conllu.opens(start[:_SAMPLED_CHARACTERS]):
+        return "conllu"
+    for format, separator in (("tsv", "\t"), ("csv", ","), ("csv", ";")):
+        headings = [cell.strip('"').lower() for cell in first.split(separator)]
+        # Prose has a space after a comma.
+        are_names = all(re.fullmatch(r"(\w[\w .:-]{0,40})?", cell) for cell in headings)
+        if rest and len(headings) > 1 and are_names and text_field.lower() in headings:
+            return format
+    return "text"
+
+
+def _is_json_object(line: str, is_whole: bool) -> bool:
+    if not is_whole:  # The record is longer than the start that is at hand.
+        return bool(re.match(r'\{\s*"[^"]*"\s*:', line))
+    try:
+        return bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return False
+
+
+def likely_format(start: str, text_field: str) -> str:
+    """Returns the format that a text seems meant to have, even if it is malformed."""
+    if (evident := evident_format(start, text_field)) != "text":
+        return evident
+    # A JSON array is no JSON Lines, but is better refused than read as prose.
+    if re.search(r'^[ \t\[]*\{\s*"[^"\n]*"\s*:', start[:200], re.MULTILINE):
+        return "jsonl"
+    has_comment = re.match(r"\s*# ?((sent_id|text) ?=|newdoc\b)", start)
+    lines = start[:_SAMPLED_CHARACTERS].split("\n")
+    return "conllu" if has_comment or any(map(conllu.resembles, lines)) else "text"
