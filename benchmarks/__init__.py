@@ -1,1 +1,1 @@
-"""Speed beside peers. Not shipped."""
+"""Measures pdlm's speed beside PyTorch, Optax and gensim. This package is not shipped."""

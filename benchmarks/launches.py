@@ -37,7 +37,7 @@ _SPRINT = {
 # The real command, ended when its first step is done.
 _FIRST_STEP = """
 import os
-from pdlm.allocator import keep_freed_memory
+from pdlm.system.allocator import keep_freed_memory
 keep_freed_memory()
 from pdlm.cli.main import main
 from pdlm.training.loop import Loop
@@ -47,7 +47,7 @@ main()
 
 
 def race(machine: Machine) -> Iterator[Row]:
-    """The wall time to a validation perplexity. pdlm runs before the peer and after it."""
+    """Yields the wall time to a validation perplexity. pdlm runs before PyTorch and after it."""
     _, corpus, _ = sides.build("quick", {})
     with tempfile.TemporaryDirectory() as folder:
         files = [f"{folder}/{split}.npy" for split in ("train", "valid")]
@@ -74,7 +74,7 @@ def race(machine: Machine) -> Iterator[Row]:
 
 
 def start_up(machine: Machine) -> Iterator[Row]:
-    """A first launch, with an empty cache, against a second."""
+    """Yields the time of a second launch against that of a first, whose cache is empty."""
     from pdlm.data.named import fetch
 
     source = fetch("ptb")["train"].parent
@@ -95,29 +95,31 @@ def start_up(machine: Machine) -> Iterator[Row]:
 
 
 def precision(machine: Machine) -> Iterator[Row]:
-    """What bfloat16 costs the `quick` preset. Hardware without it emulates the rounding."""
+    """Yields what bfloat16 costs the `quick` preset. Hardware without it emulates the rounding."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         single, half = pool.map(partial(_quick, folder), ("float32", "bfloat16"))
+    emulated = "" if machine.dtype == "bfloat16" else ", emulated"
     yield (
-        "`quick` in bfloat16" + ", emulated" * (machine.dtype != "bfloat16"),
+        f"`quick` in bfloat16{emulated}",
         f"{half / single - 1:+.2%}: validation perplexity {half:.2f} against {single:.2f}",
     )
 
 
 def _quick(folder: str, dtype: str) -> float:
+    """Trains `quick`, and returns its calibrated validation perplexity."""
     flags = ["--json", f"--config.dtype={dtype}", f"--workdir={folder}/{dtype}"]
     return json.loads(output(["-m", "pdlm", "train", *flags]))["valid"]["calibrated_perplexity"]
 
 
 def caching_in(folder: str) -> dict[str, str]:
-    """An environment in which encoded text and compiled programs go to `folder` alone."""
+    """Returns an environment in which encoded text and compiled programs go to `folder` alone."""
     # Without bytecode, every launch would compile every library's source.
     unset = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
     return {k: v for k, v in os.environ.items() if k not in unset} | {"PDLM_CACHE_DIR": folder}
 
 
 def output(arguments: list[str], environment: dict[str, str] | None = None) -> str:
-    """What Python prints, given these arguments."""
+    """Runs Python with these arguments, and returns what it prints."""
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, encoding="utf-8"
     )
@@ -127,7 +129,7 @@ def output(arguments: list[str], environment: dict[str, str] | None = None) -> s
 
 
 def _time_to_goal(module: list[str], **variables: str) -> tuple[float, str]:
-    """Runs a module until a line of its output ends in a perplexity within the goal."""
+    """Runs a module until it prints a perplexity within the goal. Returns when, and which."""
     start, line = time.perf_counter(), ""
     with subprocess.Popen(
         [sys.executable, "-m", *module],

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 
     @property
     def peer_dtypes(self) -> list[str]:
-        """PyTorch's bfloat16 LSTM fails on processors without that arithmetic."""
+        """The types to time PyTorch in. Its bfloat16 LSTM fails on processors that lack it."""
         return sorted({"float32", self.dtype})
 
     def describe(self) -> str:
@@ -40,21 +40,21 @@ class Machine(NamedTuple):
         )
 
     def peak_sides(self) -> dict[str, Side]:
-        """A large product in each library, to take turns with what is measured."""
+        """Returns a large matrix product in each library, to time among the other sides."""
         size, repeats = (2048, 2) if self.device == "cpu" else (8192, 20)
         return {
             f"peak {side.__name__}": functools.partial(side, self, size, repeats)
-            for side in (_jax_product, _torch_product)
+            for side in (_jax_matmul, _torch_matmul)
         }
 
 
 def peak(timed: dict[str, Laps]) -> float:
-    """Operations a second in the best turn of any of `peak_sides`."""
+    """Returns the operations a second in the best turn of any of `peak_sides`."""
     return max(max(laps.rates) for name, laps in timed.items() if name.startswith("peak "))
 
 
 def processor() -> str:
-    """Its name, and its family and model too, since virtual machines blur the name."""
+    """Returns the processor's name, family and model. A virtual machine blurs the name alone."""
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text(encoding="utf-8") if cpuinfo.exists() else ""
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", text, re.MULTILINE))
@@ -64,25 +64,26 @@ def processor() -> str:
     return f"{name}, {os.cpu_count()} cores"
 
 
-def _jax_product(machine: Machine, size: int, repeats: int) -> Turn:
+def _jax_matmul(machine: Machine, size: int, repeats: int) -> Turn:
     import jax
 
-    x, product = (
-        jax.random.normal(jax.random.key(0), (size, size), machine.dtype),
-        jax.jit(jax.numpy.matmul),
-    )
+    x = jax.random.normal(jax.random.key(0), (size, size), machine.dtype)
+    matmul = jax.jit(jax.numpy.matmul)
     return stopwatch(
         2 * size**3 * repeats,
-        lambda: jax.block_until_ready([product(x, x) for _ in range(repeats)]),
+        lambda: jax.block_until_ready([matmul(x, x) for _ in range(repeats)]),
     )
 
 
-def _torch_product(machine: Machine, size: int, repeats: int) -> Turn:
+def _torch_matmul(machine: Machine, size: int, repeats: int) -> Turn:
     import torch
 
     x = torch.randn(size, size, dtype=getattr(torch, machine.dtype), device=machine.device)
     out = torch.empty_like(x)
-    return stopwatch(
-        2 * size**3 * repeats,
-        lambda: [torch.matmul(x, x, out=out) for _ in range(repeats)][-1][0, 0].item(),
-    )
+
+    def multiply() -> None:
+        for _ in range(repeats):
+            torch.matmul(x, x, out=out)
+        out[0, 0].item()  # waits for the device
+
+    return stopwatch(2 * size**3 * repeats, multiply)

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from benchmarks import sides
 from benchmarks.machine import Machine, peak
 from benchmarks.steps import POWERS, Row
 from benchmarks.turns import Turn, stopwatch, take_turns
 
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.stages import Compiled
+
 _TOKENS, _WORDS, _FEATURES = 4096, 33_278, 400
 
 
 def fused(machine: Machine) -> Iterator[Row]:
-    """Each family's speed and temporary memory."""
-    contest = {name: partial(side, machine, name) for name in ("optax", *POWERS)}
-    timed = take_turns({**contest, **machine.peak_sides()}, 12)
-    memory = {
-        name: _compiled(machine, name)[0].memory_analysis().temp_size_in_bytes for name in contest
-    }
+    """Yields each family's speed and temporary memory."""
+    contenders = {name: partial(side, machine, name) for name in ("optax", *POWERS)}
+    timed = take_turns({**contenders, **machine.peak_sides()}, 12)
+    memory = {name: _temporary_bytes(machine, name) for name in contenders}
     for family in POWERS:
         share = timed[family].rate * 6 * _WORDS * _FEATURES / peak(timed)
         yield (
@@ -28,7 +30,15 @@ def fused(machine: Machine) -> Iterator[Row]:
         )
 
 
-def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
+def _temporary_bytes(machine: Machine, name: str) -> int:
+    compiled, _ = _compiled(machine, name)
+    analysis = compiled.memory_analysis()
+    assert analysis, "this back end does not report its memory"
+    return analysis.temp_size_in_bytes
+
+
+def _compiled(machine: Machine, name: str) -> "tuple[Compiled, tuple[Array, ...]]":
+    """Returns a loss with its gradients, compiled, and random arguments for it."""
     import jax
     import numpy as np
     import optax
@@ -36,7 +46,9 @@ def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
     from pdlm import losses
     from pdlm.models.matmul import matmul
 
-    def loss(hidden: Any, table: Any, bias: Any, labels: Any, power: Any) -> Any:
+    def loss(
+        hidden: jax.Array, table: jax.Array, bias: jax.Array, labels: jax.Array, power: jax.Array
+    ) -> jax.Array:
         if name != "optax":
             return losses.fused_loss(hidden, table, labels, bias=bias, divergence=name, power=power)
         logits = matmul(hidden.dtype, hidden, table, (1, 1))  # as narrow as ours, in both passes
@@ -52,7 +64,7 @@ def _compiled(machine: Machine, name: str) -> tuple[Any, tuple[Any, ...]]:
 
 
 def side(machine: Machine, name: str) -> Turn:
-    """One loss with its gradients: a family's, or "optax"."""
+    """Returns a turn that computes a loss and its gradients. `name` is a family, or "optax"."""
     sides.as_the_command()
     import jax
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pdlm
 from benchmarks import output_layer, sides
@@ -19,6 +19,9 @@ from benchmarks.turns import Turn
 from pdlm.errors import UserError
 from pdlm.presets import PRESETS
 from pdlm.system.allocator import keep_freed_memory
+
+if TYPE_CHECKING:
+    from jax.profiler import ProfileData
 
 _STEPS, _SMALL_STEPS = 4, 64
 _EVALUATED = 1024  # tokens a stream
@@ -33,7 +36,7 @@ class Event(NamedTuple):
 
 
 def subject(name: str, fields: sides.Fields) -> tuple[Turn, float]:
-    """What to trace, and the number of time steps that its LSTM takes."""
+    """Returns the turn to trace, and the number of time steps that its LSTM takes."""
     if name in ("fused", "evaluation") and fields:
         raise UserError(f"{name} takes no fields. Leave them out, or profile a preset.")
     if name == "fused":
@@ -49,7 +52,7 @@ def subject(name: str, fields: sides.Fields) -> tuple[Turn, float]:
 
 
 def trace(turn: Turn) -> tuple[list[Event], str]:
-    """The operations of a turn, and the text of the program that took it."""
+    """Returns the operations of a turn, and the text of the program that ran them."""
     import jax.extend
 
     turn()
@@ -62,7 +65,7 @@ def trace(turn: Turn) -> tuple[list[Event], str]:
     return _operations(profile), max(texts, key=lambda text: text.count("op_name"))
 
 
-def _operations(profile: Any) -> list[Event]:
+def _operations(profile: "ProfileData") -> list[Event]:
     devices = [plane for plane in profile.planes if plane.name.startswith("/device:")]
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return [
@@ -76,7 +79,7 @@ def _operations(profile: Any) -> list[Event]:
 
 
 def own_times(events: list[Event]) -> dict[str, float]:
-    """Wall time by name. Operations that overlap share it, and gaps go to the name ""."""
+    """Returns the wall time by name. Overlapping operations share it. Gaps have no name."""
     edges = sorted([(e.start, 1, e.name) for e in events] + [(e.end, -1, e.name) for e in events])
     times: dict[str, float] = collections.defaultdict(float)
     running: collections.Counter[str] = collections.Counter()
@@ -90,6 +93,22 @@ def own_times(events: list[Event]) -> dict[str, float]:
     return times
 
 
+def _part_of_step(name: str, source: str, is_recurrent: bool) -> str:
+    """Returns the row of the table that an operation belongs to."""
+    if not name:
+        return "gaps between operations"
+    is_matmul = re.search("gemm|nvjet|cutlass|dot", name) or (
+        name.startswith("ynn") and re.search("(dot_general|transpose)$", source)
+    )
+    if is_recurrent:
+        return "recurrent products" if is_matmul else "gates, and the rest of the recurrence"
+    if is_matmul:
+        return "large products"
+    if re.search("copy|transpose|wrapped_broadcast|Mem", name):
+        return "transposing, copying and zeroing"
+    return "masks, loss and optimiser"
+
+
 def main(what: str = "ptb", *settings: str) -> None:
     if what not in (*PRESETS, "evaluation", "fused") and not Path(what).is_file():
         sys.exit(f"{__doc__}The presets are {', '.join(PRESETS)}.")
@@ -98,27 +117,14 @@ def main(what: str = "ptb", *settings: str) -> None:
     events, program = trace(turn)
     calls = collections.Counter(event.name for event in events)
     sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', program))
-    kinds: dict[str, float] = collections.defaultdict(float)
+    parts: dict[str, float] = collections.defaultdict(float)
     times = own_times(events)
     for name, time in times.items():
-        product = re.search("gemm|nvjet|cutlass|dot", name) or (
-            name.startswith("ynn") and re.search("(dot_general|transpose)$", sources.get(name, ""))
-        )
-        if not name:
-            kind = "gaps between operations"
-        elif calls[name] >= time_steps:
-            kind = "recurrent products" if product else "gates, and the rest of the recurrence"
-        elif product:
-            kind = "large products"
-        elif re.search("copy|transpose|wrapped_broadcast|Mem", name):
-            kind = "transposing, copying and zeroing"
-        else:
-            kind = "masks, loss and optimiser"
-        kinds[kind] += time
-    total = sum(kinds.values())
+        parts[_part_of_step(name, sources.get(name, ""), calls[name] >= time_steps)] += time
+    total = sum(parts.values())
     print(f"| part of {total / 1e6:,.1f} ms | share |\n|---|---|")
-    for kind in sorted(kinds, key=kinds.__getitem__, reverse=True):
-        print(f"| {kind} | {kinds[kind] / total:.0%} |")
+    for part in sorted(parts, key=parts.__getitem__, reverse=True):
+        print(f"| {part} | {parts[part] / total:.0%} |")
     print("\nThe costliest operations: milliseconds and calls.")
     for name in sorted(filter(None, times), key=times.__getitem__, reverse=True)[:40]:
         source = sources.get(name, "")[-60:]

@@ -1,4 +1,4 @@
-"""pdlm and its PyTorch peer, as sides that train or evaluate a preset.
+"""Training and evaluating a preset in pdlm and in PyTorch, as sides for `take_turns`.
 
 Libraries are imported late: a side must tune its allocator before any of them starts a thread.
 """
@@ -6,18 +6,25 @@ Libraries are imported late: a side must tune its allocator before any of them s
 import itertools
 import tempfile
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pdlm
 from benchmarks.machine import Machine
 from benchmarks.turns import Lap, Turn, stopwatch
 from pdlm.system.allocator import keep_freed_memory
 
-Fields = Mapping[str, Any]
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+    from pdlm.config import Config
+    from pdlm.data import Corpus
+    from pdlm.training.task import Task
+
+Fields = Mapping[str, object]  # a config's values by dotted name
 
 
-def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
-    """The config, as a run would settle it, with its corpus and its task."""
+def build(preset: str, fields: Fields) -> "tuple[Config, Corpus, Task]":
+    """Returns the config as a run would settle it, with its corpus and its task."""
     from pdlm.data.sources import resolve
     from pdlm.training.kind import corpus_for, task_for
     from pdlm.training.resuming import settle
@@ -28,8 +35,8 @@ def build(preset: str, fields: Fields) -> tuple[Any, Any, Any]:
     return config, corpus, task_for(config, corpus)
 
 
-def operations(config: Any, words: int, training: bool = True) -> float:
-    """The floating-point operations of one real token's matrix products."""
+def operations(config: "Config", words: int, training: bool = True) -> float:
+    """Returns the floating-point operations of one real token's matrix products."""
     model = config.model
     widths = [model.features, *[model.hidden] * (model.layers - 1), model.features]
     weights = sum(4 * (a + b) * b for a, b in itertools.pairwise(widths))
@@ -48,7 +55,7 @@ def as_the_command() -> None:
 
 
 def training(preset: str, fields: Fields, steps: int) -> Turn:
-    """The loop of a real run, `steps` at a time, by its own count of tokens and seconds."""
+    """Returns a turn of `steps` steps of the real loop, which counts its own tokens and seconds."""
     as_the_command()
     from pdlm.runs.folder import RunFolder
     from pdlm.system.console import progress_bar
@@ -74,7 +81,7 @@ def training(preset: str, fields: Fields, steps: int) -> Turn:
 def peer_training(
     machine: Machine, dtype: str, preset: str, fields: Fields, steps: int, tuned: bool = False
 ) -> Turn:
-    """PyTorch on the same windows, unpadded. If `tuned`, with the command's allocator."""
+    """Returns PyTorch's turn on the same windows, unpadded. `tuned` gives it pdlm's allocator."""
     if tuned:
         keep_freed_memory()
     from benchmarks.torch_awd_lstm import Peer
@@ -85,16 +92,21 @@ def peer_training(
     windows = [one.words[:, : 1 + one.lengths[0]] for one in examples]
     starts = itertools.cycle(range(0, len(windows) - steps + 1, steps))
 
+    def train_on(own: "list[ndarray]") -> None:
+        losses = [peer.step(window) for window in own]
+        losses[-1].item()  # waits for the device
+
     def turn() -> Lap:
-        own = windows[(start := next(starts)) : start + steps]
+        start = next(starts)
+        own = windows[start : start + steps]
         tokens = sum(window[:, 1:].size for window in own)
-        return stopwatch(tokens, lambda: [peer.step(window) for window in own][-1].item())()
+        return stopwatch(tokens, lambda: train_on(own))()
 
     return turn
 
 
 def evaluation(preset: str, tokens: int | None) -> Turn:
-    """All that a validation measures, on its first `tokens`."""
+    """Returns a turn that measures all that a validation does, on its first `tokens`."""
     as_the_command()
     from pdlm.language.perplexity import measure
     from pdlm.language.readout import Readout
@@ -109,7 +121,7 @@ def evaluation(preset: str, tokens: int | None) -> Turn:
 
 
 def peer_evaluation(machine: Machine, dtype: str, preset: str, tokens: int | None) -> Turn:
-    """PyTorch's plain perplexity of the same text, in as many streams."""
+    """Returns a turn in which PyTorch measures the same text's raw perplexity alone."""
     from benchmarks.torch_awd_lstm import Peer
 
     config, corpus, _ = build(preset, {"dtype": dtype})

@@ -16,11 +16,11 @@ POWERS = {"kl": 1.0, "alpha": 1.1, "beta": 1.1, "gamma": 1.1}
 
 
 def ptb(machine: Machine) -> Iterator[Row]:
-    """The `ptb` step against the peer, and each family against kl."""
+    """Yields the speed of the `ptb` step against PyTorch, and of each family against kl."""
     steps, rounds = (1, 8) if machine.device == "cpu" else (30, 8)
     for estimator in ("exact", "sampled_softmax"):
         fields = {"loss.estimator": estimator}
-        contest: dict[str, Side] = {
+        contenders: dict[str, Side] = {
             family: partial(
                 sides.training,
                 "ptb",
@@ -30,10 +30,10 @@ def ptb(machine: Machine) -> Iterator[Row]:
             for family, power in POWERS.items()
         }
         for dtype in machine.peer_dtypes:
-            contest[dtype] = partial(sides.peer_training, machine, dtype, "ptb", fields, steps)
+            contenders[dtype] = partial(sides.peer_training, machine, dtype, "ptb", fields, steps)
         if machine.device == "cpu":
-            contest["tuned"] = partial(contest[machine.dtype], tuned=True)  # type: ignore[call-arg]
-        timed = take_turns(contest | machine.peak_sides(), rounds)
+            contenders["tuned"] = partial(contenders[machine.dtype], tuned=True)  # type: ignore[call-arg]
+        timed = take_turns(contenders | machine.peak_sides(), rounds)
 
         work = _operations("ptb", fields)
         peer = _faster_peer(machine, timed)
@@ -49,15 +49,15 @@ def ptb(machine: Machine) -> Iterator[Row]:
 
 
 def wt2(machine: Machine) -> Iterator[Row]:
-    """What sampling saves at WikiText-2's vocabulary."""
+    """Yields what sampling saves at WikiText-2's vocabulary."""
     steps, rounds = (1, 4) if machine.device == "cpu" else (30, 8)
     # Both sides would pad alike, so one window length spares 14 compilations.
     fields = {
         estimator: {"loss.estimator": estimator, "random_windows": False}
         for estimator in ("exact", "sampled_softmax")
     }
-    contest = {name: partial(sides.training, "wt2", own, steps) for name, own in fields.items()}
-    timed = take_turns({**contest, **machine.peak_sides()}, rounds)
+    contenders = {name: partial(sides.training, "wt2", own, steps) for name, own in fields.items()}
+    timed = take_turns({**contenders, **machine.peak_sides()}, rounds)
     exact, sampled = (
         _speed(timed[name], _operations("wt2", fields[name]), timed) for name in fields
     )
@@ -69,21 +69,21 @@ def wt2(machine: Machine) -> Iterator[Row]:
 
 
 def importance(machine: Machine) -> Iterator[Row]:
-    """What `importance` costs, in the model of `docs/results.md` at WikiText-2's vocabulary."""
+    """Yields what `importance` costs the `small` model at WikiText-2's vocabulary."""
     shared = {"data.source": "wikitext2", "loss.divergence": "gamma", "loss.power": 1.1}
     steps = 32 if machine.device == "cpu" else 256
-    contest: dict[str, Side] = {
+    contenders: dict[str, Side] = {
         estimator: partial(sides.training, "small", shared | {"loss.estimator": estimator}, steps)
         for estimator in ("importance", "sampled_softmax", "exact")
     }
-    timed = take_turns(contest, 8)
+    timed = take_turns(contenders, 8)
     ours = timed.pop("importance")
     for name, other in timed.items():
         yield f"`small`, importance against {name}", f"{other.against(ours)} the time"
 
 
 def vocabulary(machine: Machine) -> Iterator[Row]:
-    """`quick` with `rows` updates, on a small vocabulary and a huge one."""
+    """Yields the speed of `quick` with `rows` updates, at a small vocabulary and a huge one."""
     with tempfile.TemporaryDirectory() as folder:
         fields = {
             name: {
@@ -93,22 +93,22 @@ def vocabulary(machine: Machine) -> Iterator[Row]:
             for name, size in {"small": 10_000, "huge": 1_000_000}.items()
         }
         steps = 8 if machine.device == "cpu" else 128
-        contest = {
+        contenders = {
             name: partial(sides.training, "quick", own, steps) for name, own in fields.items()
         }
-        timed = take_turns({**contest, **machine.peak_sides()}, 8)
+        timed = take_turns({**contenders, **machine.peak_sides()}, 8)
         speed = _speed(timed["huge"], _operations("quick", fields["small"]), timed)
     ratio = timed["small"].against(timed["huge"])
     yield "`quick` by rows, 1,000,000 words", f"{ratio} the time at 10,000; {speed}"
 
 
 def evaluation(machine: Machine) -> Iterator[Row]:
-    """The `ptb` model on validation text."""
+    """Yields the speed at which the `ptb` model reads validation text, against PyTorch."""
     tokens, rounds = (32_768, 3) if machine.device == "cpu" else (None, 8)
-    contest: dict[str, Side] = {"pdlm": partial(sides.evaluation, "ptb", tokens)}
+    contenders: dict[str, Side] = {"pdlm": partial(sides.evaluation, "ptb", tokens)}
     for dtype in machine.peer_dtypes:
-        contest[dtype] = partial(sides.peer_evaluation, machine, dtype, "ptb", tokens)
-    timed = take_turns(contest | machine.peak_sides(), rounds)
+        contenders[dtype] = partial(sides.peer_evaluation, machine, dtype, "ptb", tokens)
+    timed = take_turns(contenders | machine.peak_sides(), rounds)
     ours, peer = timed["pdlm"], _faster_peer(machine, timed)
     speed = _speed(ours, _operations("ptb", {}, training=False), timed)
     yield "evaluation", f"{ours.against(timed[peer])} PyTorch in {peer}; {speed}"
@@ -129,7 +129,7 @@ def _speed(laps: Laps, operations: float, timed: dict[str, Laps]) -> str:
 
 
 def _zipf_corpus(folder: Path, words: int) -> str:
-    """Two million tokens, shuffled: every word once, and Zipf draws for the rest."""
+    """Writes two million shuffled tokens: every word once, and Zipf draws for the rest."""
     rng = np.random.default_rng(0)
     ids = np.r_[np.arange(words), (words ** rng.random(2_000_000 - words)).astype(int) - 1]
     lines = [" ".join(map(str, line)) + "\n" for line in rng.permutation(ids).reshape(-1, 20)]

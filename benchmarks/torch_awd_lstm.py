@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch.nn import functional
 
 from pdlm.config import Config
 
-State = list[tuple[Tensor, Tensor]]
+State = list[tuple[Tensor, Tensor] | None]  # each layer's output and cell; `None` at the start
 
 # DropConnect makes new weights at each step, so cuDNN has to copy them.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
@@ -31,12 +30,12 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(nn.LSTM(a, b) for a, b in itertools.pairwise(self.widths))
 
     def forward(self, words: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-        """The dropped last layer, the two penalties, and the new state."""
+        """Returns the last layer after dropout, the sum of the penalties, and the new state."""
         config = self.config
         rows = functional.dropout(self.table.new_ones(len(self.table), 1), config.row_dropout)
         x = functional.embedding(words, self.table) * rows[words]
         x = x + config.embedding_noise * torch.randn_like(x)
-        new_state = []
+        new_state: State = []
         for index, layer in enumerate(self.layers):
             x = locked_dropout(x, config.hidden_dropout if index else config.input_dropout)
             dropped = {
@@ -61,10 +60,10 @@ class Peer:
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), weight_decay=config.optimizer.weight_decay
         )
-        self.state: list[Any] = [None] * config.model.layers
+        self.state: State = [None] * config.model.layers
 
     def step(self, window: np.ndarray) -> Tensor:
-        """One update on `[batch, 1 + time]` words, with no padding."""
+        """Takes one step on `[batch, 1 + time]` words with no padding, and returns its loss."""
         words, optimizer = self._words(window), self.config.optimizer
         with self._autocast():
             hidden, penalty, self.state = self.model(words[:-1], self.state)
@@ -80,9 +79,9 @@ class Peer:
 
     @torch.no_grad()
     def cross_entropy(self, streams: np.ndarray) -> float:
-        """The mean over `[streams, 1 + time]` words, read a window at a time."""
+        """Returns the mean over `[streams, 1 + time]` words, read a window at a time."""
         model, text, total = self.model, self._words(streams), torch.zeros((), device=self.device)
-        state: list[Any] = [None] * len(model.layers)
+        state: State = [None] * len(model.layers)
         with self._autocast():
             for start in range(0, len(text) - 1, self.config.window):
                 words = text[start : start + self.config.window + 1]

@@ -26,7 +26,7 @@ class Model(nn.Module):
         self.autocast = dtype == "bfloat16"
 
     def losses(self, streams: Tensor) -> Iterator[tuple[Tensor, int]]:
-        """Each window's mean loss and tokens, with the state carried between windows."""
+        """Yields each window's mean loss and tokens, with the state carried between windows."""
         state = None
         for start in range(0, len(streams) - 1, _WINDOW):
             words = streams[start : start + _WINDOW + 1]

@@ -1,4 +1,7 @@
-"""Timing several sides in turn, so that a machine's drift falls on all of them alike."""
+"""Timing several programs in turn, so that a machine's drift falls on all of them alike.
+
+A side is one of the programs. A turn is one timed piece of its work, and a lap is the result.
+"""
 
 import contextlib
 import dataclasses
@@ -7,11 +10,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Lap(NamedTuple):
-    """One turn of one side."""
+    """The work and the time of one turn."""
 
     work: float  # tokens, as a rule
     seconds: float
@@ -25,7 +28,7 @@ _turn: Turn
 
 @dataclasses.dataclass(frozen=True)
 class Laps:
-    """A side's turns."""
+    """The laps of one side."""
 
     laps: list[Lap]
 
@@ -38,7 +41,7 @@ class Laps:
         return [lap.work / lap.seconds for lap in self.laps]
 
     def against(self, other: "Laps") -> str:
-        """How many times faster this side is, with the quartiles of single turns."""
+        """Returns how many times faster this side is, with the quartiles of single turns."""
         ratios = [ours / theirs for ours, theirs in zip(self.rates, other.rates, strict=True)]
         low, _, high = statistics.quantiles(ratios, method="inclusive")
         return f"{self.rate / other.rate:.2f}× ({low:.2f}-{high:.2f})"
@@ -58,8 +61,8 @@ def take_turns(sides: Mapping[str, Side], rounds: int) -> dict[str, Laps]:
     return timed
 
 
-def stopwatch(work: float, action: Callable[[], Any]) -> Turn:
-    """A turn that is one call of `action`, which must wait for its device."""
+def stopwatch(work: float, action: Callable[[], object]) -> Turn:
+    """Returns a turn that is one call of `action`, which must wait for its device."""
 
     def turn() -> Lap:
         start = time.perf_counter()

@@ -1,1 +1,1 @@
-"""The presets. They are installed as `pdlm._presets`."""
+"""The presets and the named studies. They are installed as `pdlm._presets`."""

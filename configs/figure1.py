@@ -7,14 +7,12 @@ It keeps every training word. Give it a corpus that still has its rare words: th
 paper's is licensed, and those of `ptb` and `wikitext2` were cut before they were published.
 """
 
-from typing import Any
-
 from pdlm.config import Config
 
 _SHARED = {"loss.estimator": "exact", "data.min_count": 1, "data.max_vocabulary": None}
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
+def get_points(config: Config) -> list[dict[str, object]]:
     others = [(family, power) for family in ("alpha", "beta", "gamma") for power in (0.9, 1.1)]
     return [
         _SHARED | {"loss.divergence": family, "loss.power": power}

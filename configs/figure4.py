@@ -7,14 +7,12 @@ steps of 0.025 on each side of it, and kl. `ptb` and `wikitext2` each get their 
 pairings, which is 18 runs. Any other corpus gets all four, which is 34.
 """
 
-from typing import Any
-
 from pdlm._presets.table5 import pairings
 
 from pdlm.config import Config
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
+def get_points(config: Config) -> list[dict[str, object]]:
     return [
         {"loss.estimator": estimator, "loss.divergence": family, "loss.power": power}
         for estimator, family, best in pairings(config)

@@ -14,10 +14,16 @@ def get_config() -> Config:
     config = load_config("quick")
     model, loss, optimizer = config.model, config.loss, config.optimizer
     model.features = 448
-    model.row_dropout, model.embedding_noise, model.input_dropout = 0.04, 0.025, 0.45
-    model.output_dropout, model.weight_dropout = 0.33, 0.125
-    model.activation_penalty, model.temporal_penalty = 1.75, 1.5
-    loss.samples, loss.distortion = 768, 0.7
-    optimizer.learning_rate, optimizer.weight_decay = 0.01, 0.12
+    model.row_dropout = 0.04
+    model.embedding_noise = 0.025
+    model.input_dropout = 0.45
+    model.output_dropout = 0.33
+    model.weight_dropout = 0.125
+    model.activation_penalty = 1.75
+    model.temporal_penalty = 1.5
+    loss.samples = 768
+    loss.distortion = 0.7
+    optimizer.learning_rate = 0.01
+    optimizer.weight_decay = 0.12
     config.epochs = 20
     return config

@@ -5,14 +5,12 @@
 Without `--config` it takes `lbl`, which is their model and their corpus.
 """
 
-from typing import Any
-
 from pdlm.config import Config
 
 PRESET = "lbl"
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
+def get_points(config: Config) -> list[dict[str, object]]:
     kl = {"loss.divergence": "kl", "loss.power": 1.0}
     nce = kl | {"loss.estimator": "nce", "loss.per_token": True, "loss.distortion": 1.0}
     sampled = [

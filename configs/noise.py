@@ -8,8 +8,6 @@ by distortion; the lecture does not list those, so the five here are ours. One m
 what negative sampling does to a language model. Without `--config` it takes `small`.
 """
 
-from typing import Any
-
 from pdlm.config import Config
 
 PRESET = "small"
@@ -24,8 +22,8 @@ _SHARED = {
 _NOISES = [("uniform", 1.0), ("unigram", 1.0), ("unigram", 0.25), ("bigram", 1.0)]
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
-    def point(epochs: int, noise: str, distortion: float, samples: int) -> dict[str, Any]:
+def get_points(config: Config) -> list[dict[str, object]]:
+    def point(epochs: int, noise: str, distortion: float, samples: int) -> dict[str, object]:
         drawn = {"loss.noise": noise, "loss.distortion": distortion, "loss.samples": samples}
         return _SHARED | drawn | {"epochs": epochs}
 

@@ -32,7 +32,7 @@ def get_config() -> Config:
             clip_norm=0.25,
             weight_decay=1.2e-6,
             patience=5,
-            restart_average=True,  # likewise
+            restart_average=True,  # also in their program only
         ),
         monitor="raw",
         epochs=500,

@@ -6,8 +6,6 @@ Its report also gives this corpus's half of Table 4, Figures 2 and 5, and the
 appendix's figures by bucket for sampled objectives.
 """
 
-from typing import Any
-
 from pdlm.config import Config
 
 SOURCE = "ptb"
@@ -16,7 +14,7 @@ _NEAR = (0.9, 0.99, 1.0, 1.01, 1.1)
 _POWERS = {"exact": _NEAR, "sampled_softmax": (0.5, *_NEAR, 1.5), "blackout": (0.5, *_NEAR, 1.5)}
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
+def get_points(config: Config) -> list[dict[str, object]]:
     # The paper's row for power 1 is kl alone, though BlackOut's gamma has another limit.
     return [
         {

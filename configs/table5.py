@@ -6,8 +6,6 @@
 gets all four, which is 35.
 """
 
-from typing import Any
-
 from pdlm.config import Config
 
 _PAIRINGS = {
@@ -17,11 +15,11 @@ _PAIRINGS = {
 
 
 def pairings(config: Config) -> list[tuple[str, str, float]]:
-    """The estimator, family and power that the paper chose for this corpus."""
+    """Returns each estimator, family and power that the paper chose for the config's corpus."""
     return _PAIRINGS.get(config.data.source, [*_PAIRINGS["ptb"], *_PAIRINGS["wikitext2"]])
 
 
-def get_points(config: Config) -> list[dict[str, Any]]:
+def get_points(config: Config) -> list[dict[str, object]]:
     baselines = [(estimator, "kl", 1.0) for estimator in ("exact", "sampled_softmax", "blackout")]
     return [
         {"loss.estimator": estimator, "loss.divergence": family, "loss.power": power, "seed": seed}

@@ -2,7 +2,7 @@
 
     pdlm train --config=tiny --config.data.source=FILE --workdir=runs/tiny
 
-It caps neither steps, vocabulary nor data, and promises no result.
+Only the model is small: it reads the whole corpus, and keeps every word. It is not tuned.
 """
 
 from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig

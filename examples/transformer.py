@@ -6,19 +6,18 @@ Its sentences count upwards modulo 20, by one (70% of the time) or by two. Gamma
 power 1.5 learns those odds flattened, and calibration brings them back.
 """
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.typing import VariableDict
 
 from pdlm import losses
 
 VOCABULARY, LENGTH, FEATURES = 20, 12, 32
 PAD, IGNORE = 0, -100
-OBJECTIVE: dict[str, Any] = {"divergence": "gamma", "power": 1.5}
+FAMILY, POWER = "gamma", 1.5
 
 
 class Transformer(nn.Module):
@@ -30,13 +29,12 @@ class Transformer(nn.Module):
         # Padding comes last, so the causal mask already hides it from real words.
         x += nn.MultiHeadAttention(num_heads=2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(words))
         x += nn.Dense(FEATURES)(nn.gelu(nn.Dense(4 * FEATURES)(nn.LayerNorm()(x))))
-        return nn.LayerNorm()(x), self.param(
-            "table", nn.initializers.normal(0.02), (VOCABULARY, FEATURES)
-        )
+        table = self.param("table", nn.initializers.normal(0.02), (VOCABULARY, FEATURES))
+        return nn.LayerNorm()(x), table
 
 
 def make_batch(rng: np.random.Generator, size: int = 64) -> tuple[np.ndarray, np.ndarray]:
-    """Padded sentences of uneven lengths, and their next words with -100 over the padding."""
+    """Returns padded sentences of uneven lengths, and their next words with -100 as padding."""
     jumps = rng.choice([1, 2], (size, LENGTH + 1), p=[0.7, 0.3])
     words = (rng.integers(VOCABULARY, size=(size, 1)) + jumps.cumsum(1)) % VOCABULARY
     real = np.arange(LENGTH) < rng.integers(3, LENGTH + 1, (size, 1))
@@ -48,15 +46,20 @@ def main(steps: int = 300) -> None:
     optimizer = optax.adam(optax.linear_schedule(0.01, 0, steps))
     params = jax.jit(model.init)(jax.random.key(0), make_batch(rng)[0])
     state = optimizer.init(params)
-    forward: Any = jax.jit(model.apply)
+    forward = jax.jit(model.apply)
 
-    def loss(params: Any, words: jax.Array, labels: jax.Array) -> jax.Array:
+    def loss(params: VariableDict, words: jax.Array, labels: jax.Array) -> jax.Array:
         hidden, table = forward(params, words)
         # A weight of 0 masks its token, whatever the label holds.
-        return losses.fused_loss(hidden, table, labels, weights=labels != IGNORE, **OBJECTIVE)
+        real = labels != IGNORE
+        return losses.fused_loss(
+            hidden, table, labels, weights=real, divergence=FAMILY, power=POWER
+        )
 
     @jax.jit
-    def step(params: Any, state: Any, words: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
+    def step(
+        params: VariableDict, state: optax.OptState, words: jax.Array, labels: jax.Array
+    ) -> tuple[VariableDict, optax.OptState]:
         updates, state = optimizer.update(jax.grad(loss)(params, words, labels), state)
         return optax.apply_updates(params, updates), state
 
@@ -66,7 +69,8 @@ def main(steps: int = 300) -> None:
     words, labels = make_batch(rng, 2000)
     hidden, table = forward(params, words)
     raw, real = hidden @ table.T, labels != IGNORE
-    for name, logits in [("raw", raw), ("calibrated", losses.calibrate_logits(raw, **OBJECTIVE))]:
+    calibrated = losses.calibrate_logits(raw, divergence=FAMILY, power=POWER)
+    for name, logits in [("raw", raw), ("calibrated", calibrated)]:
         cross_entropy = losses.kl_loss(logits, labels, where=real).sum() / real.sum()
         by_one = jnp.exp(-losses.kl_loss(logits, (words + 1) % VOCABULARY)).mean(where=real)
         print(

@@ -1,4 +1,4 @@
-"""`pdlm sweep` as a script, for launchers that want a file to run."""
+"""Runs `pdlm sweep` with this script's arguments, for launchers that need a file."""
 
 import sys
 

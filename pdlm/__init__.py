@@ -1,8 +1,13 @@
 """Power divergences for language modelling, in JAX.
 
-The public interface is the names below and the modules `pdlm.losses`, `pdlm.noise`,
-`pdlm.optim`, `pdlm.testing`, `pdlm.vectors` and `pdlm.encoders`. They load on first use, so
-`import pdlm.losses` stays light.
+- To train and use a language model, see `load_config`, `train`, `load` and `evaluate`.
+- To compare objectives, see `sweep`, `search` and `report`.
+- To add a loss or a model of your own, see `register`, `causal_kind` and `pdlm.testing`.
+- For a training loop of your own, see `read_corpus`, `pdlm.losses`, `pdlm.noise` and `pdlm.optim`.
+- For word vectors, see `pdlm.vectors`. For ELMo, BERT and the tagger, see `pdlm.encoders`.
+
+The public interface is the names in `__all__`, here, in those modules and in `pdlm.config`. Each
+loads on first use, so that `import pdlm.losses` stays light.
 """
 
 import importlib
@@ -54,6 +59,7 @@ __all__ = [
     "vectors",
 ]
 
+# The subpackage or module that defines each name.
 _HOMES = {
     "CausalModel": "models",
     "Config": "config",

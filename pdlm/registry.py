@@ -28,7 +28,7 @@ FIELDS = tuple(_BUILT_IN)
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A record that a config field can name."""
+    """A family, an estimator, a noise or a kind of model: a record that a config field names."""
 
     field: ClassVar[str]
     name: str
@@ -108,14 +108,15 @@ def register(part: _Part, *, replace: bool = False) -> _Part:
                 f"{part.field}={part.name} is already registered, by {earlier.file}. Choose "
                 "another name, or pass replace=True."
             )
-    _entries[part.field, part.name] = _Entry(part, _origin_of(inspect.stack(0)[1].frame))
+    caller = inspect.stack(context=0)[1].frame
+    _entries[part.field, part.name] = _Entry(part, _origin_of(caller))
     return part
 
 
 def names(field: str) -> tuple[str, ...]:
     """Returns the names that a field can take, with the built-in ones first."""
     importlib.import_module(_BUILT_IN[field])
-    return tuple(name for its_field, name in _entries if its_field == field)
+    return tuple(name for entry_field, name in _entries if entry_field == field)
 
 
 def find(field: str, name: str) -> Part:
@@ -162,6 +163,7 @@ def require_arguments(
 
 
 def _origin_of(caller: FrameType) -> Origin | None:
+    """Returns where the code that called `register` lives, or `None` if it is pdlm's own."""
     if caller.f_globals.get("__name__", "").startswith("pdlm."):
         return None
     # The module that is being imported may have left the call to a helper.

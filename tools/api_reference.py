@@ -5,7 +5,6 @@ python -m tools.api_reference FOLDER
 
 import argparse
 import importlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 

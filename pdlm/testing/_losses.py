@@ -1,4 +1,4 @@
-"""The contract of a family and of an estimator."""
+"""The rules that a family and an estimator must keep, as checks."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -47,8 +47,8 @@ def check_family(
 
     Args:
         family: A `Family`, or its registered name.
-        powers: Those to test at. By default they are one below 1 and one above, if it has such.
-        estimators: Those to test under. By default they are all that are registered.
+        powers: The powers to test at. The default is one below 1 and one above, if allowed.
+        estimators: The estimators to test under. The default is all registered ones.
 
     Raises:
         AssertionError: For the first rule that is broken.
@@ -69,7 +69,7 @@ def check_estimator(
 
     Args:
         estimator: An `Estimator`, or its registered name.
-        families: Those to test with. By default they are all that are registered.
+        families: The families to test with. The default is all registered ones.
 
     Raises:
         AssertionError: For the first rule that is broken.
@@ -80,6 +80,7 @@ def check_estimator(
 
 
 def _usual_powers(family: Family) -> list[float]:
+    """Returns one power below 1 and one above, or else one from inside the family's range."""
     if powers := [power for power in (0.7, 1.6) if allows_power(family, power)]:
         return powers
     low, high = family.power_range
@@ -90,7 +91,8 @@ def _usual_powers(family: Family) -> list[float]:
 
 def _check_claims(family: Family, power: Array) -> None:
     """Tests the family's function itself, on one distribution with each word as the target."""
-    name, log_p = f"{family.name} at power {power:g}", jnp.log(jnp.array([0.6, 0.3, 0.08, 0.02]))
+    name = f"{family.name} at power {power:g}"
+    log_p = jnp.log(jnp.array([0.6, 0.3, 0.08, 0.02]))
 
     def losses_of(log_p: Array, power: Array = power) -> Array:
         log_mass = jnp.full_like(log_p, jax.nn.logsumexp(power * log_p))
@@ -123,6 +125,7 @@ def _check_claims(family: Family, power: Array) -> None:
 
 
 def _loss(family: Family, estimator: Estimator, case: _Case) -> Array:
+    """Returns each token's loss."""
     scores, log_q, power, noise_where, where = case
     if not estimator.samples:
         labels = jnp.zeros(len(scores), int)
@@ -152,10 +155,13 @@ def _run(family: Family, estimator: Estimator, case: _Case) -> tuple[Array, Arra
 
 
 def _check_objective(family: Family, estimator: Estimator, powers: Sequence[float]) -> None:
-    rng, shape = np.random.default_rng(0), (_TOKENS, _CANDIDATES)
-    scores, log_q = rng.uniform(-1, 1, shape), -rng.uniform(2, 3, shape)
+    """Tests one family under one estimator, on random scores."""
+    rng = np.random.default_rng(0)
+    scores = rng.uniform(-1, 1, (_TOKENS, _CANDIDATES))
+    log_q = -rng.uniform(2, 3, (_TOKENS, _CANDIDATES))
     scores[:, 0] -= 1  # so that no estimator gives the target a probability above 1
-    every_sample, every_token = np.ones((_TOKENS, _CANDIDATES - 1), bool), np.ones(_TOKENS, bool)
+    every_sample = np.ones((_TOKENS, _CANDIDATES - 1), bool)
+    every_token = np.ones(_TOKENS, bool)
     for power in powers:
         case = _Case(scores, log_q, float(power), every_sample, every_token)
         name = f"{family.name} at power {power:g}, with {estimator.name}"

@@ -1,4 +1,4 @@
-"""The contract of a causal model."""
+"""The rules that a causal model must keep, as checks."""
 
 import copy
 from collections.abc import Callable
@@ -47,26 +47,27 @@ def check_model(
         raise UserError(f"model.kind={kind.name} is no causal language model. Give one that is.")
     try:
         with jax.enable_x64(False), jax.default_matmul_precision("float32"):
-            trial = _Trial(kind, config, "float32")
-            _check_values(trial)
+            probe = _Probe(kind, config, "float32")
+            _check_values(probe)
             for keys in (None, _keys()):
-                _check_causality(trial, keys)
-                _check_independence(trial, keys)
-            _check_state(trial)
-            _check_padding(trial)
-            _check_gradients(trial)
-            _check_values(_Trial(kind, config, "bfloat16"))
+                _check_causality(probe, keys)
+                _check_independence(probe, keys)
+            _check_state(probe)
+            _check_padding(probe)
+            _check_gradients(probe)
+            _check_values(_Probe(kind, config, "bfloat16"))
     except PluginError as error:  # It returned a wrong shape.
         raise AssertionError(str(error)) from None
 
 
-class _Trial:
+class _Probe:
     """A model with its weights, and random tokens for it."""
 
     def __init__(self, kind: LanguageKind, config: Config, dtype: str) -> None:
         config.dtype = dtype
         self.name = f"{kind.name}, with dtype={dtype}"
-        self.rng, self._features = np.random.default_rng(0), config.model.features
+        self.rng = np.random.default_rng(0)
+        self._features = config.model.features
         vocabulary = Vocabulary((EOS, UNK), np.ones(2, np.int64))
         self.network = CausalNetwork(kind, config, Lexicon(vocabulary, None))
         # Weights that start at 0 or at 1 can hide a fault.
@@ -75,6 +76,7 @@ class _Trial:
         self.apply = jax.jit(self.network.apply)
 
     def noise_like(self, x: Array) -> Array:
+        """Returns standard normal noise of the same shape and type."""
         return jnp.asarray(self.rng.standard_normal(x.shape), x.dtype)
 
     def tokens(self, keys: Keys | None = None) -> Tokens:
@@ -95,6 +97,7 @@ def _keys() -> Keys:
 
 
 def _window(tokens: Tokens, start: int, stop: int) -> Tokens:
+    """Returns the tokens from `start` to `stop` as a window of their own."""
     lengths = jnp.full_like(tokens.lengths, stop - start)
     return Tokens(tokens.ids[:, start:stop], tokens.vectors[:, start:stop], lengths, tokens.keys)
 
@@ -103,84 +106,84 @@ def _mode(keys: Keys | None) -> str:
     return "in evaluation" if keys is None else "in training"
 
 
-def _check_values(trial: _Trial) -> None:
-    output = trial.read(trial.tokens(_keys()))
-    require_finite(output, f"{trial.name}: the hidden vectors and the state must be finite.")
+def _check_values(probe: _Probe) -> None:
+    output = probe.read(probe.tokens(_keys()))
+    require_finite(output, f"{probe.name}: the hidden vectors and the state must be finite.")
     is_float = jnp.issubdtype(output.hidden.dtype, jnp.floating)
-    require(is_float, f"{trial.name}: the hidden vectors must be floats.")
+    require(is_float, f"{probe.name}: the hidden vectors must be floats.")
 
 
-def _check_causality(trial: _Trial, keys: Keys | None) -> None:
-    tokens, others = trial.tokens(keys), trial.tokens(keys)
-    hidden = trial.read(tokens).hidden
+def _check_causality(probe: _Probe, keys: Keys | None) -> None:
+    tokens, others = probe.tokens(keys), probe.tokens(keys)
+    hidden = probe.read(tokens).hidden
     for place in range(1, _TIME):
         changed = tokens._replace(
             ids=tokens.ids.at[:, place].set((tokens.ids[:, place] + 1) % _WORDS),
             vectors=tokens.vectors.at[:, place].set(others.vectors[:, place]),
         )
-        found = trial.read(changed).hidden
+        found = probe.read(changed).hidden
         rule = (
-            f"{trial.name}: the model must be causal, but {_mode(keys)} token {place} changes the "
+            f"{probe.name}: the model must be causal, but {_mode(keys)} token {place} changes the "
             "hidden vectors before it."
         )
         require_close(found[:, :place], hidden[:, :place], rule, _TOLERANCE)
-        rule = f"{trial.name}: hidden[:, t] must depend on token t, since it predicts the next."
+        rule = f"{probe.name}: hidden[:, t] must depend on token t, since it predicts the next."
         require(not np.array_equal(found[:, place], hidden[:, place]), rule)
 
 
-def _check_independence(trial: _Trial, keys: Keys | None) -> None:
-    tokens = trial.tokens(keys)
+def _check_independence(probe: _Probe, keys: Keys | None) -> None:
+    tokens = probe.tokens(keys)
     # What a device gets that holds only the last sequence.
     own_keys = None if keys is None else Keys(jnp.stack([keys.shared, keys.sequences[-1]]))
     alone = Tokens(tokens.ids[-1:], tokens.vectors[-1:], tokens.lengths[-1:], own_keys)
-    in_batch = jax.tree.map(lambda x: x[-1:], trial.read(tokens)[:2])
+    in_batch = jax.tree.map(lambda x: x[-1:], probe.read(tokens)[:2])
     rule = (
-        f"{trial.name}: a sequence must not depend on the rest of its batch, but {_mode(keys)} it "
+        f"{probe.name}: a sequence must not depend on the rest of its batch, but {_mode(keys)} it "
         "does. Draw masks with tokens.dropout, and take no mean over the batch."
     )
-    require_close(trial.read(alone)[:2], in_batch, rule, _TOLERANCE)
+    require_close(probe.read(alone)[:2], in_batch, rule, _TOLERANCE)
 
 
-def _check_state(trial: _Trial) -> None:
-    tokens = trial.tokens()
-    whole = trial.read(tokens).hidden
+def _check_state(probe: _Probe) -> None:
+    tokens = probe.tokens()
+    whole = probe.read(tokens).hidden
     for size in (_TIME // 2, 1):
         state, parts = None, []
         for start in range(0, _TIME, size):
-            hidden, state, _ = trial.read(_window(tokens, start, start + size), state)
+            hidden, state, _ = probe.read(_window(tokens, start, start + size), state)
             parts.append(hidden)
         rule = (
-            f"{trial.name}: the state must carry over, but windows of {size} do not give the "
+            f"{probe.name}: the state must carry over, but windows of {size} do not give the "
             f"hidden vectors of one window of {_TIME}."
         )
         require_close(jnp.concatenate(parts, 1), whole, rule, _TOLERANCE)
 
 
-def _check_padding(trial: _Trial) -> None:
-    tokens, following, real = trial.tokens(), trial.tokens(), _TIME // 2
+def _check_padding(probe: _Probe) -> None:
+    tokens, following, real = probe.tokens(), probe.tokens(), _TIME // 2
     padded = tokens._replace(lengths=tokens.lengths.at[0].set(real))
-    found, wanted = trial.read(padded), trial.read(_window(tokens, 0, real))
-    rule = f"{trial.name}: padding must not change the hidden vectors of real tokens."
+    found, wanted = probe.read(padded), probe.read(_window(tokens, 0, real))
+    rule = f"{probe.name}: padding must not change the hidden vectors of real tokens."
     require_close(found.hidden[0, :real], wanted.hidden[0], rule, _TOLERANCE)
     # Two states are the same if they lead to the same hidden vectors.
-    after_found, after_wanted = (trial.read(following, one.state).hidden for one in (found, wanted))
-    rule = f"{trial.name}: padding must not change the state. Stop at tokens.lengths."
+    after_found, after_wanted = (probe.read(following, one.state).hidden for one in (found, wanted))
+    rule = f"{probe.name}: padding must not change the state. Stop at tokens.lengths."
     require_close(after_found[0], after_wanted[0], rule, _TOLERANCE)
     empty = tokens._replace(lengths=tokens.lengths.at[0].set(0))
-    require_finite(trial.read(empty), f"{trial.name}: a sequence of length 0 must give no NaN.")
+    require_finite(probe.read(empty), f"{probe.name}: a sequence of length 0 must give no NaN.")
 
 
-def _check_gradients(trial: _Trial) -> None:
-    tokens, state = trial.tokens(_keys()), trial.network.initial_state(_BATCH)
-    projection = trial.noise_like(tokens.vectors)
-    inputs = {"params": trial.params, "vectors": tokens.vectors}
+def _check_gradients(probe: _Probe) -> None:
+    tokens, state = probe.tokens(_keys()), probe.network.initial_state(_BATCH)
+    projection = probe.noise_like(tokens.vectors)
+    inputs = {"params": probe.params, "vectors": tokens.vectors}
     paths, leaves = zip(*jax.tree.leaves_with_path(inputs), strict=True)
 
     @jax.jit
     @jax.value_and_grad
     def score(leaves: list[Array]) -> Array:
         own = jax.tree.unflatten(jax.tree.structure(inputs), leaves)
-        output = trial.network.apply(own["params"], tokens._replace(vectors=own["vectors"]), state)
+        output = probe.network.apply(own["params"], tokens._replace(vectors=own["vectors"]), state)
         return jnp.sum(output.hidden * projection) + output.penalty
 
     def slope(index: int, direction: Array, step: float) -> float:
@@ -190,10 +193,10 @@ def _check_gradients(trial: _Trial) -> None:
         return float(score(ahead)[0] - score(behind)[0]) / (2 * step)
 
     for index, gradient in enumerate(score(list(leaves))[1]):
-        direction = trial.noise_like(gradient)
+        direction = probe.noise_like(gradient)
         wanted, scale = float(jnp.sum(gradient * direction)), float(jnp.linalg.norm(gradient))
         # In float32 a small step meets rounding, and a large one meets curvature or a kink.
         errors = (abs(slope(index, direction, step) - wanted) for step in (1e-3, 1e-2, 1e-4))
         name = jax.tree_util.keystr(paths[index], simple=True, separator="/")
-        rule = f"{trial.name}: the gradient of {name} must match finite differences."
+        rule = f"{probe.name}: the gradient of {name} must match finite differences."
         require(any(error <= 0.02 * scale + 2e-3 for error in errors), rule)

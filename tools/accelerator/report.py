@@ -2,32 +2,34 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+Content: TypeAlias = dict[str, Any]  # the JSON object in the file
 
 
 class Report:
-    """The check and the running stage both write it, but never at the same time."""
+    """The JSON file. The check and the running stage both write it, but never at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> Content:
         return json.loads(self.path.read_bytes())
 
-    def write(self, content: dict[str, Any]) -> None:
+    def write(self, content: Content) -> None:
         # Renaming is atomic, so a kill leaves the old version or the new one.
         partial = self.path.with_suffix(".partial")
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         partial.replace(self.path)
 
-    def note(self, stage: str, **facts: Any) -> None:
+    def note(self, stage: str, **facts: object) -> None:
         """Adds facts to a stage's entry."""
         content = self.read()
         content["stages"][stage].update(facts)
         self.write(content)
 
     def describe(self, stage: str) -> str:
-        """How a stage went, in one line and one more for each failed test."""
+        """Returns how a stage went: one line, and one more for each failed test."""
         entry = self.read()["stages"][stage]
         seconds = entry.get("seconds", 0)
         lines = [f"{stage:8}{entry['status']:8}{seconds:4.0f} s  {entry.get('summary', '')}"]

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import Any
 
 from tools.accelerator.report import Report
 
@@ -14,9 +13,15 @@ _LINES_KEPT = 30
 
 
 def run_stage(
-    report: Report, name: str, command: list[str], seconds: float, log: Path, **options: Any
+    report: Report,
+    name: str,
+    command: list[str],
+    seconds: float,
+    log: Path,
+    cwd: Path | None = None,
+    env: dict[str, str] | None = None,
 ) -> None:
-    """Notes the stage as `running`, and then as `passed`, `failed` or `cut`."""
+    """Runs a command for at most `seconds`, and notes it as `passed`, `failed` or `cut`."""
     report.note(name, status="running", seconds_allowed=round(seconds))
     status, start = "cut", time.monotonic()
     with log.open("a+b") as output:
@@ -27,7 +32,8 @@ def run_stage(
             stdout=output,
             stderr=output,
             process_group=0,  # so that all that it starts can be ended with it
-            **options,
+            cwd=cwd,
+            env=env,
         )
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from tools.accelerator import toy
 
@@ -18,7 +17,7 @@ def start(workdir: Path, reduced: bool) -> subprocess.Popen[bytes]:
 
 
 def train(workdir: Path, reduced: bool) -> None:
-    """Takes the run to its end."""
+    """Trains the run to its end."""
     if status := start(workdir, reduced).wait():
         sys.exit(f"pdlm train ended with status {status}.")
 
@@ -28,13 +27,13 @@ def is_finished(workdir: Path) -> bool:
 
 
 def perplexities(workdir: Path) -> dict[str, float]:
-    """A finished run's calibrated perplexity on each split."""
+    """Returns a finished run's calibrated perplexity on each split."""
     results = json.loads((workdir / "results.json").read_bytes())
     return {split: results[split]["calibrated_perplexity"] for split in ("valid", "test")}
 
 
-def epochs(workdir: Path) -> list[dict[str, Any]]:
-    """The main figures of each epoch so far."""
+def epochs(workdir: Path) -> list[dict[str, float]]:
+    """Returns the main figures of each epoch so far."""
     path = workdir / "metrics.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
     names = ("step", "train_loss", "valid_calibrated_perplexity", "tokens_per_second")

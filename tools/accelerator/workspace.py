@@ -34,7 +34,7 @@ def unpack_missing(wheels: Path, scratch: Path) -> list[str]:
 
 
 def environment(scratch: Path, on_cpu: bool) -> dict[str, str]:
-    """What the stages run in: the copy, its packages, empty caches and one device."""
+    """Returns the stages' environment: the copy, its packages, empty caches and one device."""
     paths = [str(scratch), str(scratch / "packages"), os.environ.get("PYTHONPATH")]
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

@@ -1,20 +1,19 @@
 """The stages. Each module's `run(stage)` notes what it finds, and fails by `sys.exit(reason)`."""
 
 import dataclasses
-from typing import Any
 
 from tools.accelerator.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """What a stage is told. Its current folder is a scratch copy of the project."""
+    """The settings of a stage, which runs in a scratch copy of the project."""
 
     name: str
     report: Report
     reduced: bool
     picked_tests: str
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **facts: object) -> None:
         """Writes facts to the report at once. `summary` is the one that is printed."""
         self.report.note(self.name, **facts)

@@ -11,18 +11,18 @@ from tools.accelerator.stages import Stage
 
 def run(stage: Stage) -> None:
     # One length of window is one compilation, and is how docs/performance.md measured a GPU.
-    fields = {"random_windows": False}
+    fields: dict[str, object] = {"random_windows": False}
     steps, rounds = 20, 6
     if stage.reduced:
         fields |= toy.fields()
         steps, rounds = 2, 2
 
     machine = Machine.find()
-    contest: dict[str, Side] = {"pdlm": partial(sides.training, "ptb", fields, steps)}
+    contenders: dict[str, Side] = {"pdlm": partial(sides.training, "ptb", fields, steps)}
     for dtype in machine.peer_dtypes:
         peer = partial(sides.peer_training, machine, dtype, "ptb", fields, steps)
-        contest[f"PyTorch in {dtype}"] = peer
-    timed = take_turns(contest, rounds)
+        contenders[f"PyTorch in {dtype}"] = peer
+    timed = take_turns(contenders, rounds)
     stage.note(
         tokens_per_second={name: laps.rate for name, laps in timed.items()},
         turns={name: laps.rates for name, laps in timed.items()},

@@ -5,7 +5,6 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -30,7 +29,7 @@ class Recorder:
         self._collected = len(session.items)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
+    def pytest_xdist_node_collection_finished(self, node: object, ids: list[str]) -> None:
         self._collected = len(ids)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -80,6 +79,6 @@ def run(stage: Stage) -> None:
 
 
 def _marked_files() -> list[str]:
-    """The other files import libraries that are slow to load, and may well be missing."""
+    """Returns the files with device tests. The others import libraries that may be missing."""
     files = sorted(Path("tests").rglob("test_*.py"))
     return [str(path) for path in files if b"pytest.mark.device" in path.read_bytes()]
