@@ -3,7 +3,7 @@ PYTHON ?= $(shell sh tools/find-python.sh 3.14 3.13 3.12 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test test-all lint benchmark accelerator-check accelerator-wheels requirements
+.PHONY: quickstart install test test-all lint docs benchmark accelerator-check accelerator-wheels requirements
 
 quickstart: install
 	$(BIN)/pdlm train --workdir=runs/quick
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m tools.api_reference build/docs
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(if $(ROWS),--rows=$(ROWS))
