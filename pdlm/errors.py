@@ -2,7 +2,14 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
+
+# How Python, XLA and TensorStore say that memory has run out.
+NO_MEMORY = re.compile(
+    "MemoryError|RESOURCE_EXHAUSTED|[Oo]ut of memory|Cannot allocate memory|bad_alloc"
+    "|can't start new thread"
+)
 
 
 class UserError(Exception):

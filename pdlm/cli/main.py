@@ -1,39 +1,80 @@
 """Choosing a command, and turning its errors into one message and an exit status."""
 
+import functools
 import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
 from pdlm import __version__
 from pdlm.cli.commands import COMMANDS
 from pdlm.errors import HostLost, UserError, did_you_mean
-from pdlm.system import keep_freed_memory
+from pdlm.system import (
+    Interrupted,
+    checked_stdout,
+    drop_unwritable,
+    interrupting_signals,
+    keep_freed_memory,
+    say,
+)
+
+_CLOSED_PIPE = 141  # what a shell shows for a program that SIGPIPE ended
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Runs the command that `arguments`, by default the program's, name."""
+    """Runs the command that `arguments` name, and exits. They default to the program's."""
     keep_freed_memory()
+    _handle_unraisable_errors()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
+    status, leaves_hosts_behind = 0, False
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
-        sys.stdout.flush()
+        with interrupting_signals(), checked_stdout():
+            _dispatch(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
-        if isinstance(error, HostLost):
-            os._exit(1)  # An orderly exit would wait minutes for the dead process.
-        sys.exit(1)
+        say(f"Error: {error}")
+        status, leaves_hosts_behind = 1, isinstance(error, HostLost)
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
-        sys.exit(128 + getattr(stop, "signal_number", signal.SIGINT))
-    except BrokenPipeError:
-        # The reader, such as `head`, has left; Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    sys.exit(0)
+        say(str(stop) or "Interrupted.")
+        status = 128 + getattr(stop, "signal_number", signal.SIGINT)
+        leaves_hosts_behind = isinstance(stop, Interrupted) and _has_joined_hosts()
+    except BrokenPipeError:  # The reader, such as `head`, has left.
+        status = _CLOSED_PIPE
+    drop_unwritable(sys.stdout)
+    drop_unwritable(sys.stderr)
+    if leaves_hosts_behind:
+        os._exit(status)  # An orderly exit would wait minutes for the other processes.
+    sys.exit(status)
+
+
+def _has_joined_hosts() -> bool:
+    distributed = sys.modules.get("jax.distributed")  # A signal may have cut its import short.
+    return hasattr(distributed, "is_initialized") and distributed.is_initialized()
+
+
+@functools.cache
+def _handle_unraisable_errors() -> None:
+    """Deals with two errors that arise where Python can only print them.
+
+    The hook holds for the whole process, so only the command sets it, and never the library.
+    """
+    report = sys.unraisablehook
+
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        error = event.exc_value
+        if isinstance(error, Interrupted):
+            # The signal came during a garbage collection. Send it again once that is over.
+            timer = threading.Timer(0.05, os.kill, (os.getpid(), error.signal_number))
+            timer.daemon = True
+            timer.start()
+        elif str(error) != "Event loop is closed":
+            # After one failure, Orbax's other reads and writes report to a loop that is gone.
+            report(event)
+
+    sys.unraisablehook = hook
 
 
 def _dispatch(arguments: Sequence[str], group: str = "") -> None:

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
+import errno
 import json
+import os
 import re
-import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -18,12 +18,18 @@ import orbax.checkpoint as ocp
 from absl import logging
 from flax import traverse_util
 
-from pdlm.errors import UserError
+from pdlm.errors import NO_MEMORY, UserError, os_errors
 from pdlm.system import files, release_freed_memory, say
 
 Arrays = dict[str, Any]  # nested dictionaries of arrays
 PyTree: TypeAlias = Any
 MetricsRow = dict[str, files.Json]  # a line of `metrics.jsonl`
+
+# Failures of the machine, which say nothing against the stored bytes.
+_OUTSIDE_ERRORS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
+    *(errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN),
+)
 
 
 @dataclasses.dataclass
@@ -93,10 +99,14 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, latest first."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        with os_errors(f"read {self.folder}", "Check its permissions."):
+            # Not `glob`, to which a folder that cannot be read looks empty.
+            paths = list(self.folder.iterdir()) if self.folder.is_dir() else []
+        names = (re.fullmatch(r"step-(\d{9}|[1-9]\d{9,})", path.name) for path in paths)
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def path(self, step: int) -> Path:
+        """Returns the folder of a step's checkpoint."""
         return self.folder / f"step-{step:09d}"
 
     def save(self, state: PyTree, progress: Progress, previous: Progress | None) -> None:
@@ -115,19 +125,15 @@ class Checkpoints:
                 with _without_wildcards(scratch.absolute()) as plain:
                     orbax.save(plain / "state", traverse_util.unflatten_dict(arrays))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            cause = re.search(
-                "No space left on device|Disk quota exceeded|File too large|Permission denied",
-                str(error),
-            )
+            cause = _outside_cause(error) or str(error).partition("\n")[0]
             raise UserError(
                 f"Cannot write the checkpoint of step {progress.step} in {self.folder}: "
-                f"{cause[0] if cause else str(error).splitlines()[0]}. Earlier checkpoints are "
-                "whole. Free some space, then run the same command again."
+                f"{cause}. Earlier checkpoints are whole. "
+                "Free some space, then run the same command again."
             ) from error
         kept = {step for p in (progress, previous) if p for step in (p.step, p.best_step)}
         for step in set(self.steps()) - kept:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            files.remove(self.path(step).rename(self.folder / f".step-{step}.old.partial"))
+            self._delete(step)
 
     def latest(self) -> Checkpoint | None:
         """Returns the latest checkpoint that is whole, or `None` if the run has saved none."""
@@ -170,11 +176,17 @@ class Checkpoints:
         files.remove_partials(self.folder)
         for later in self.steps():
             if later > step:
-                aside = self.folder / f"damaged-{self.path(later).name}"
-                files.remove(aside)
-                self.path(later).rename(aside)
+                path = self.path(later)
+                path.rename(files.unused_path(self.folder / f"damaged-{path.name}"))
+
+    def _delete(self, step: int) -> None:
+        """Deletes a checkpoint, unless a user has put something in its folder."""
+        if [path.name for path in self.path(step).iterdir()] == ["state"]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            files.remove(self.path(step).rename(self.folder / f".step-{step}.old.partial"))
 
     def _read(self, step: int) -> Checkpoint | None:
+        """Returns a checkpoint, or `None` if it is damaged or gone."""
         release_freed_memory()
         try:
             with _orbax() as orbax:
@@ -183,12 +195,41 @@ class Checkpoints:
             if arrays.pop(("checksum",)) != _checksum(arrays):
                 return None
             progress = Progress(**json.loads(arrays.pop(("progress",)).tobytes()))
-        except MemoryError:
-            raise
-        except Exception:  # Orbax raises errors of many types, plain `Exception` among them.
+        except Exception as error:  # Orbax raises errors of many types, plain `Exception` too.
+            if cause := _outside_cause(error) or _why_unreadable(self.path(step)):
+                raise UserError(
+                    f"Cannot read the checkpoint {self.path(step)}: {cause}. Nothing was changed. "
+                    "Mend that cause, then run the same command again."
+                ) from error
             return None
         release_freed_memory()
         return Checkpoint(traverse_util.unflatten_dict(arrays), progress)
+
+
+def _outside_cause(error: BaseException) -> str | None:
+    """Returns the cause of a failure, if it lies in the machine and not in the stored bytes."""
+    # Orbax wraps errors, and TensorStore gives the system's error only as text.
+    text = ""
+    link: BaseException | None = error
+    while link is not None:
+        text += f"{type(link).__name__}: {link}\n"
+        link = link.__cause__ or link.__context__
+    if NO_MEMORY.search(text):
+        return "Out of memory"
+    return next((os.strerror(code) for code in _OUTSIDE_ERRORS if os.strerror(code) in text), None)
+
+
+def _why_unreadable(path: Path) -> str | None:
+    """Returns why a file under `path` cannot be opened. Orbax may report it as missing."""
+    try:
+        if path.is_dir():
+            return next(filter(None, map(_why_unreadable, path.iterdir())), None)
+        path.open("rb").close()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
@@ -216,18 +257,6 @@ def _without_wildcards(folder: Path) -> Iterator[Path]:
         yield link
 
 
-@functools.cache
-def _ignore_abandoned_io() -> None:
-    """After one failure, Orbax's other reads and writes report to an event loop that is gone."""
-    report = sys.unraisablehook
-
-    def hook(event: Any) -> None:
-        if str(event.exc_value) != "Event loop is closed":
-            report(event)
-
-    sys.unraisablehook = hook
-
-
 @contextlib.contextmanager
 def _orbax() -> Iterator[ocp.Checkpointer]:
     """Yields a checkpointer that raises its errors without also logging their tracebacks."""
@@ -235,7 +264,6 @@ def _orbax() -> Iterator[ocp.Checkpointer]:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    _ignore_abandoned_io()
     logger = logging.get_absl_logger()
     was_disabled, logger.disabled = logger.disabled, True
     try:

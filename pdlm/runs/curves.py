@@ -1,51 +1,87 @@
 """TensorBoard curves of a run's metrics, written without TensorFlow."""
 
+import contextlib
+import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pdlm.system import files
+from pdlm.runs.checkpoints import MetricsRow
 
-Row = Mapping[str, Any]
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.pdlm")
 
 
 class Curves:
-    """One event file a launch. It replaces the last launch's, so no point stands twice."""
+    """Writes one event file a launch, which goes on where the earlier ones end.
+
+    Those stay as they are, since a running TensorBoard reads each file only once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._writer: Any = None
-        self._written = 0
+        self._writer: RecordWriter | None = None
+        self._next_step = 0  # All rows before this step are in the files.
 
-    def update(self, rows: Sequence[Row]) -> None:
+    def update(self, rows: Sequence[MetricsRow]) -> None:
         """Adds the rows that are new."""
         if self._writer is None:
-            self._folder.mkdir(exist_ok=True)
-            for old in self._folder.glob("events.out.tfevents.*.pdlm"):
-                files.remove(old)
-            path = self._folder / f"events.out.tfevents.{time.time():.0f}.pdlm"
-            self._writer = RecordWriter(path.open("wb"))
-            self._write(file_version="brain.Event:2")
-        for row in rows[self._written :]:
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(row)]
-            self._write(step=row["step"], summary=Summary(value=values))
-        self._written = len(rows)
+            self._writer = self._start_file(rows[-1]["step"] + 1 if rows else 0)
+        for row in rows:
+            if row["step"] >= self._next_step:
+                values = [Summary.Value(tag=tag, simple_value=x) for tag, x in _scalars(row)]
+                _write(self._writer, Event(step=row["step"], summary=Summary(value=values)))
+                self._next_step = row["step"] + 1
         self._writer.flush()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        """Ends this launch's file."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
-    def _write(self, **fields: Any) -> None:
-        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+    def _start_file(self, next_step: int) -> RecordWriter:
+        """Returns the writer of a new file, for a run that has its rows before `next_step`."""
+        self._folder.mkdir(exist_ok=True)
+        names = (_EVENT_FILE.fullmatch(path.name) for path in self._folder.iterdir())
+        earlier = sorted((int(name[1]), name[0]) for name in names if name)
+        ends = (_end_of(self._folder / name) for _, name in reversed(earlier))
+        self._next_step = min(next_step, next((end for end in ends if end is not None), 0))
+        # TensorBoard reads files in the order of their names, and hosts' clocks differ.
+        stamp = max(int(time.time()), earlier[-1][0] + 1 if earlier else 0)
+        writer = RecordWriter((self._folder / f"events.out.tfevents.{stamp}.pdlm").open("xb"))
+        _write(writer, Event(file_version="brain.Event:2"))
+        # This makes TensorBoard forget the points from that step on, if the run has fallen back.
+        _write(writer, Event(step=self._next_step, session_log=SessionLog(status=SessionLog.START)))
+        return writer
 
 
-def _scalars(row: Row) -> Iterator[tuple[str, float]]:
+def _write(writer: RecordWriter, event: Event) -> None:
+    event.wall_time = time.time()
+    writer.write(event.SerializeToString())
+
+
+def _end_of(path: Path) -> int | None:
+    """Returns the first step that an event file lacks, or `None` if it says nothing of steps."""
+    end = None
+    with contextlib.suppress(errors.OpError):  # at the file's end, or where a crash cut it short
+        reader = pywrap_tensorflow.PyRecordReader_New(str(path))
+        while True:
+            reader.GetNext()
+            event = Event.FromString(reader.record())
+            if event.HasField("summary"):
+                end = event.step + 1
+            elif event.HasField("session_log"):
+                end = event.step
+    return end
+
+
+def _scalars(row: MetricsRow) -> Iterator[tuple[str, float]]:
+    """Yields the tag and the value of each of a row's points."""
     for name, value in row.items():
         if name == "valid_buckets":
             for index, bucket in enumerate(value):
@@ -53,11 +89,5 @@ def _scalars(row: Row) -> Iterator[tuple[str, float]]:
                     yield f"buckets/{index}", bucket["cross_entropy"]
                     yield f"calibrated_buckets/{index}", bucket["calibrated_cross_entropy"]
         elif isinstance(value, float):
-            yield (
-                (
-                    f"valid/{name[6:]}"
-                    if name.startswith("valid_")
-                    else f"train/{name.removeprefix('train_')}"
-                ),
-                value,
-            )
+            split = "valid" if name.startswith("valid_") else "train"
+            yield f"{split}/{name.removeprefix(f'{split}_')}", value

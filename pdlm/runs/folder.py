@@ -13,10 +13,11 @@ from pdlm import __version__
 from pdlm.config import Config, by_dotted_name, from_dict, require_registered
 from pdlm.data import Vocabulary
 from pdlm.errors import UserError, os_errors
+from pdlm.runs import edits
 from pdlm.runs.checkpoints import Checkpoints, MetricsRow
 from pdlm.runs.curves import Curves
 from pdlm.runs.migrations import RUN_FORMAT
-from pdlm.system import files
+from pdlm.system import Lock, files
 
 JsonObject = dict[str, files.Json]
 
@@ -24,7 +25,20 @@ STUDY_FILE, VECTORS_FILE = "study.json", "vectors.txt"
 HELD_OUT = ("valid", "test")
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_OUR_FILES = ("vocabulary.json", "metrics.jsonl", "results.json", "checkpoints")
+_OUR_FILES = (
+    "vocabulary.json",
+    "metrics.jsonl",
+    "results.json",
+    "checkpoints",
+    "temperatures.json",
+)
+# The files that a later launch may write again.
+_REWRITTEN_FILES = (
+    *("config.json", "vocabulary.json", "metrics.jsonl", "results.json"),
+    *(VECTORS_FILE, "tokenizer.json", "pretrained.bin"),
+)
+_OUTDATED_FILE = "results.outdated"
+_OUTDATED_NOTE = b"The run has gone on since results.json was written, and has not finished.\n"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +57,27 @@ class RunFolder:
         if not os.fspath(workdir):
             raise UserError("--workdir is empty. Name a folder for the run.")
         self.path = files.local_path(workdir)
+        _require_utf8(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._curves = Curves(self.path / "tensorboard")
+        self._lock: Lock | None = None
+        self._has_started = False
 
-    def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context that turns a failure to write into a `UserError`."""
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into a `UserError`, and refuses to write with a lost lock."""
+        if self._lock and self._lock.is_lost():
+            raise UserError(
+                f"Another process took over {self.path} while this one was suspended or cut off. "
+                "This one has stopped. Let the other finish."
+            )
         fix = "Free some space or choose another --workdir. Its checkpoints, if any, are whole."
-        return os_errors(f"write to {self.path}", fix)
+        with os_errors(f"write to {self.path}", fix):
+            yield
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Refuses a second writer."""
+        """Holds the folder for the block, and refuses a second writer."""
         if self.path.is_file():
             raise UserError(f"--workdir={self.path} is a file. Name a folder for the run.")
         taken = (
@@ -61,14 +85,17 @@ class RunFolder:
             "another --workdir."
         )
         with self.writing():
-            lock = files.exclusive(self.path / ".lock", taken)
-        with lock:
+            self._lock, self._has_started = files.exclusive(self.path / ".lock", taken), False
+        with self._lock as lock:
             try:
-                files.remove_partials(self.path)
+                with self.writing():
+                    files.remove_partials(self.path)
                 yield
             finally:
                 with contextlib.suppress(OSError):  # On a full disk the first error said it all.
                     self._curves.close()
+                    if self._has_started and not lock.is_lost():
+                        edits.record_checksums(self.path, _REWRITTEN_FILES)
 
     def protect(self, *names: str) -> None:
         """Refuses to start a run where it would write over a user's file of one of these names."""
@@ -123,11 +150,26 @@ class RunFolder:
                 f"{self.path / 'vocabulary.json'} is not this run's. Restore it from a copy."
             )
 
+    def holds_work(self) -> bool:
+        """Returns whether any result of training is left, whichever files were deleted."""
+        outputs = ("results.json", VECTORS_FILE, "temperatures.json")
+        metrics = self.path / "metrics.jsonl"
+        return (
+            any((self.path / name).exists() for name in outputs)
+            or (metrics.exists() and metrics.stat().st_size > 0)
+            or bool(self.checkpoints.steps())
+        )
+
     def find_results(self, splits: Sequence[str] = HELD_OUT) -> JsonObject | None:
-        """The results of a finished run. They can be computed again, so damage means `None`."""
+        """Returns the results of a finished run, if they cover `splits`.
+
+        They can be computed again, so a damaged file gives `None`. So do the results of a run that
+        has been extended since.
+        """
         with contextlib.suppress(OSError, ValueError):
             results = json.loads((self.path / "results.json").read_bytes())
-            if isinstance(results, dict) and set(splits) <= results.keys():
+            is_outdated = (self.path / _OUTDATED_FILE).exists()
+            if isinstance(results, dict) and set(splits) <= results.keys() and not is_outdated:
                 return results
         return None
 
@@ -139,7 +181,10 @@ class RunFolder:
             return [json.loads(line) for line in content.splitlines() if line.strip()]
 
     def start(self, config: Config, corpus: JsonObject, vocabulary: Vocabulary) -> None:
-        """Records a new or continued run. Results of its shorter self no longer hold."""
+        """Records a new or continued run.
+
+        Earlier results stay until new ones replace them, but are marked as outdated.
+        """
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         record = {
@@ -149,22 +194,47 @@ class RunFolder:
             "versions": versions,
         }
         with self.writing():
-            files.remove(self.path / "results.json")
-            files.write_json(self.path / "config.json", record)
+            edits.keep_edited(self.path, _REWRITTEN_FILES)
+            self._has_started = True
+            # The mark comes before the new config, but not until there has been room for that.
+            with files.atomically(self.path / "config.json") as scratch:
+                files.write_json(scratch, record)
+                if (self.path / "results.json").exists():
+                    files.write_bytes(self.path / _OUTDATED_FILE, _OUTDATED_NOTE)
             files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
+
+    def restore_missing(self, vocabulary: Vocabulary, rows: Sequence[MetricsRow]) -> None:
+        """Writes a finished run's vocabulary and metrics again, if they were deleted."""
+        if not (self.path / "vocabulary.json").exists():
+            with self.writing():
+                files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
+        if rows and not (self.path / "metrics.jsonl").exists():
+            self.write_metrics(rows)
 
     def write_metrics(self, rows: Sequence[MetricsRow]) -> None:
         """Rewrites `metrics.jsonl` from the state's rows, and extends the curves."""
+        lines = "".join(files.to_json(row) + "\n" for row in rows)
         with self.writing():
-            files.write_bytes(
-                self.path / "metrics.jsonl",
-                "".join(files.to_json(row) + "\n" for row in rows).encode(),
-            )
+            files.write_bytes(self.path / "metrics.jsonl", lines.encode())
             self._curves.update(rows)
 
     def write_results(self, results: JsonObject) -> None:
+        """Records the results, which marks the run as finished."""
         with self.writing():
             files.write_json(self.path / "results.json", results)
+            files.remove(self.path / _OUTDATED_FILE)
+
+
+def _require_utf8(workdir: Path) -> None:
+    """Refuses a path that Orbax cannot open."""
+    try:
+        str(workdir.absolute()).encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(workdir.absolute()).decode(errors="backslashreplace")
+        raise UserError(
+            f"The name of --workdir={shown} is not UTF-8, or the locale is not. Checkpoints need "
+            "both. Rename the folder, or set LC_ALL=C.UTF-8."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -1,22 +1,43 @@
-"""The process and the disk: files, console, signals, allocator, compile cache and devices.
+"""The process and the disk: files, locks, console, signals, allocator, compile cache, devices.
 
 Importing this package loads no JAX, so a command can tune the allocator first. The modules that
 need JAX or Matplotlib load when they are asked for.
 """
 
 from pdlm.system.allocator import keep_freed_memory, release_freed_memory
-from pdlm.system.console import number, progress_bar, reserve_stdout, say
+from pdlm.system.console import (
+    checked_stdout,
+    drop_unwritable,
+    number,
+    progress_bar,
+    reserve_stdout,
+    say,
+)
 from pdlm.system.extras import library
 from pdlm.system.files import to_json
+from pdlm.system.locks import Claim, Lock
 from pdlm.system.plugins import load_plugins, plugin_flags
-from pdlm.system.signals import Stopped, deferred_signals
+from pdlm.system.signals import (
+    Interrupted,
+    Stopped,
+    deferred_signals,
+    fatal_signals,
+    interrupting_signals,
+)
 
 __all__ = [
+    "Claim",
+    "Interrupted",
+    "Lock",
     "Stopped",
+    "checked_stdout",
     "compilation",
     "deferred_signals",
     "drawing",
+    "drop_unwritable",
+    "fatal_signals",
     "files",
+    "interrupting_signals",
     "keep_freed_memory",
     "library",
     "load_plugins",

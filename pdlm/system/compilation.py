@@ -4,6 +4,7 @@ These settings hold for a whole process, so `pdlm.train` leaves them to its call
 """
 
 import contextlib
+import glob
 import hashlib
 import importlib.util
 import os
@@ -15,10 +16,14 @@ from typing import Any
 
 import jax
 
+from pdlm.errors import NO_MEMORY
 from pdlm.system import files
 
 _CACHE_BYTES = 2**31
 _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
+_UNREADABLE = "Error reading persistent compilation cache"
+# The names of the errors that zlib, zstd and XLA raise for bytes that they cannot decode.
+_DAMAGE = ("error", "ZstdError", "JaxRuntimeError")
 
 
 def skip_kernel_search() -> None:
@@ -48,21 +53,27 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
-    _drop_unreadable_entries(folder)
+    _drop_damaged_entries(folder)
 
 
-def _drop_unreadable_entries(folder: Path) -> None:
-    """JAX only warns of a damaged entry and never replaces it, so act on that warning."""
-    unreadable, show = "Error reading persistent compilation cache", warnings.showwarning
+def _drop_damaged_entries(folder: Path) -> None:
+    """Deletes the cache's damaged entries as JAX meets them. JAX itself only warns of them.
+
+    An entry that cannot be read for another reason, such as a busy lock, is only skipped.
+    """
+    show = warnings.showwarning
 
     def drop_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
-        if not (found := re.match(rf"{unreadable} entry for '(\w+)", str(message))):
-            return show(message, *details, **options)
-        with contextlib.suppress(OSError):
-            for entry in folder.glob(f"{found[1]}-*-cache"):  # The warning gives no key.
-                entry.unlink(missing_ok=True)
+        found = re.match(rf"{_UNREADABLE} entry for '([^']+)': (\w+)", str(message))
+        if not found:
+            show(message, *details, **options)
+        elif found[2] in _DAMAGE and not NO_MEMORY.search(str(message)):
+            with contextlib.suppress(OSError):
+                # The warning names only the function, so all of that function's entries go.
+                for entry in folder.glob(f"{glob.escape(found[1])}-*-cache"):
+                    entry.unlink(missing_ok=True)
 
-    warnings.filterwarnings("always", unreadable)
+    warnings.filterwarnings("always", _UNREADABLE)
     warnings.showwarning = drop_or_show
 
 

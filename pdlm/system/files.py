@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -16,10 +17,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-import filelock
 import platformdirs
 
 from pdlm.errors import UserError
+from pdlm.system.locks import exclusive as exclusive
+from pdlm.system.locks import locked as locked
 
 Json: TypeAlias = Any
 
@@ -89,18 +91,10 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
-def exclusive(path: Path, if_taken: str) -> contextlib.AbstractContextManager[Any]:
-    """Takes a lock now, to be held by a `with`. The system frees that of a process that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        return filelock.FileLock(path, blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(if_taken) from None
-
-
-def locked(path: Path) -> contextlib.AbstractContextManager[object]:
-    """Returns a lock that a `with` waits for and holds."""
-    return filelock.FileLock(path)
+def unused_path(path: Path) -> Path:
+    """Returns `path` if nothing is there, and otherwise a path like it with a number added."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not os.path.lexists(one))
 
 
 def remove_partials(folder: Path, name: str = "*") -> None:

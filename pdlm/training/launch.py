@@ -7,8 +7,9 @@ import jax
 
 from pdlm.config import Config, checked, load_config
 from pdlm.data import Corpus, sources
+from pdlm.errors import UserError
 from pdlm.objective import describe_objective
-from pdlm.runs import VECTORS_FILE, RunFolder
+from pdlm.runs import RunFolder
 from pdlm.system import parallel
 from pdlm.training import hosts, notes, pretrained, resuming
 from pdlm.training.kind import Kind
@@ -22,23 +23,30 @@ class Launch:
 
     def __init__(self, config: Config, corpus: Corpus, folder: RunFolder) -> None:
         self._corpus, self._folder = corpus, folder
-        self._resumed = folder.checkpoints.latest()
-        # Count vectors are the one result that has no checkpoint.
-        has_vectors = (folder.path / VECTORS_FILE).exists() and folder.find_record()
-        record = folder.record() if self._resumed or has_vectors else None
+        # A run that has left nothing but its config may start again with other settings.
+        record = folder.record() if folder.holds_work() else None
         self.config = resuming.settle(config, record.config if record else None)
         if record:
             resuming.check_continues(self.config, corpus.checksum, record, folder.path)
+        self._resumed = folder.checkpoints.latest()
         # Hosts may have settled `dtype` differently, or have read different checkpoints.
         step = self._resumed.progress.step if self._resumed else 0
         hosts.require_same_run(self.config, corpus.checksum, step)
-        self.has_no_steps_left = bool(
-            self._resumed and is_finished(self.config, self._resumed.progress)
-        )
+        if self._resumed:
+            self.has_no_steps_left = is_finished(self.config, self._resumed.progress)
+        else:
+            self.has_no_steps_left = bool(record and folder.find_results([]))
+            if record and self.has_no_steps_left:
+                _refuse_to_extend(self.config, record.config, folder)
+        if self.has_no_steps_left and parallel.is_primary():
+            rows = self._resumed.progress.rows if self._resumed else []
+            folder.restore_missing(corpus.vocabulary, rows)
 
     def begin(self) -> None:
         """Records the launch in the folder."""
-        folder, progress = self._folder, self._resumed and self._resumed.progress
+        folder = self._folder
+        progress = self._resumed.progress if self._resumed else None
+        starts_over = not progress and Kind.of(self.config).task and folder.holds_work()
 
         def write() -> None:
             folder.start(self.config, self._corpus.summary(), self._corpus.vocabulary)
@@ -52,6 +60,8 @@ class Launch:
         parallel.on_primary(write)
         if progress:
             notes.tell(f"Resuming from step {progress.step}.")
+        elif starts_over:
+            notes.tell(f"Note: {folder.path} has no checkpoint left, so the run starts again.")
 
     def train(self) -> dict[int, Result]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
@@ -69,6 +79,17 @@ class Launch:
             notes.tell(note)
         loop.run()
         return loop.validated
+
+
+def _refuse_to_extend(config: Config, stored: Config, folder: RunFolder) -> None:
+    """Refuses more steps for a finished run whose checkpoints are gone."""
+    is_longer = (config.epochs, config.max_steps) != (stored.epochs, stored.max_steps)
+    if is_longer and Kind.of(config).task:  # Count vectors take no steps.
+        raise UserError(
+            f"The run in {folder.path} is finished, and has no checkpoint left to continue from. "
+            f"Restore {folder.checkpoints.folder}, or give the larger epochs or max_steps a new "
+            "--workdir."
+        )
 
 
 @contextlib.contextmanager

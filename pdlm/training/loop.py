@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from pdlm import registry
 from pdlm.config import Config
-from pdlm.errors import Diverged
+from pdlm.errors import Diverged, UserError
 from pdlm.losses import Family
 from pdlm.runs import Checkpoint, MetricsRow, Progress, RunFolder
 from pdlm.system import (
+    Interrupted,
     Stopped,
     deferred_signals,
     number,
@@ -81,20 +82,41 @@ class Loop:
             "smoothing": 0,
             "disable": not parallel.is_primary(),
         }
-        with (
-            deferred_signals() as self._signals,
-            progress_bar("", self._last_step(), **options) as bar,
-        ):
-            while not is_finished(config, progress):
-                bar.set_description_str(
-                    f"epoch {progress.epoch + 1}/{config.epochs}", refresh=False
-                )
-                release_freed_memory()
-                self.train_epoch(bar)
-                release_freed_memory()
-                self._validate()
-                release_freed_memory()
-                self._save()
+        try:
+            with (
+                deferred_signals() as self._signals,
+                progress_bar("", self._last_step(), **options) as bar,
+            ):
+                while not is_finished(config, progress) and not self._is_signalled():
+                    self._run_epoch(bar)
+        except UserError as error:
+            if not self._signals:
+                raise
+            # A sweep would go on to its next run after the error, but not after the signal.
+            raise Interrupted(self._signals[0], f"Error: {error}") from error
+        if self._is_signalled():
+            raise self._stopped()
+
+    def _run_epoch(self, bar: tqdm) -> None:
+        epoch = f"epoch {self.progress.epoch + 1}/{self._config.epochs}"
+        bar.set_description_str(epoch, refresh=False)
+        release_freed_memory()
+        self.train_epoch(bar)
+        release_freed_memory()
+        self._validate()
+        release_freed_memory()
+        self._save()
+
+    def _is_signalled(self) -> bool:
+        """Returns whether any host has had a signal. All hosts must ask together."""
+        return parallel.on_any_host([bool(self._signals)])[0]
+
+    def _stopped(self) -> Stopped:
+        return Stopped(
+            f"Stopped at step {self.progress.step}, with nothing lost. Run the same command to "
+            "continue.",
+            self._signals[0] if self._signals else signal.SIGTERM,  # Another host may have had it.
+        )
 
     def _last_step(self) -> int:
         """Returns the step at which the run will end."""
@@ -166,11 +188,7 @@ class Loop:
             self._save()
             self._lap()
         if stop:
-            raise Stopped(
-                f"Stopped at step {progress.step}, with nothing lost. Run the same command to "
-                "continue.",
-                self._signals[0] if self._signals else signal.SIGTERM,
-            )
+            raise self._stopped()
 
     def _validate(self) -> None:
         """Adds a row of metrics, and ends the epoch if all its steps are taken."""

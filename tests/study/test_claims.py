@@ -1,29 +1,33 @@
-"""Claims between hosts whose file locks do not reach each other."""
+"""Claims between the workers of one host, and between hosts that `flock` does not join."""
 
-import contextlib
-import os
+import fcntl
+import socket
 import time
 
 import pytest
 
-from pdlm.study import claims
 from pdlm.study.claims import Claim, Claims
+from pdlm.system import locks
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims.filelock, "FileLock", lambda *a, **k: contextlib.nullcontext())
-
-    def named(name):
-        monkeypatch.setattr(claims.socket, "gethostname", lambda: name)
-        return Claims(tmp_path)
-
-    return named
+def move_to(monkeypatch):
+    """Gives a function that moves this process to the host with that name."""
+    monkeypatch.setattr(fcntl, "flock", lambda descriptor, operation: None)
+    monkeypatch.setattr(locks, "_RENEWAL_SECONDS", 0.01)
+    return lambda name: monkeypatch.setattr(socket, "gethostname", lambda: name)
 
 
 def look(worker):
     with worker.take("point") as claim:
         return claim
+
+
+def look_until_heard(worker):
+    deadline = time.monotonic() + 30
+    while (claim := look(worker)) is Claim.SILENT and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return claim
 
 
 def test_a_lock_keeps_out_workers_of_the_same_host(tmp_path):
@@ -32,33 +36,34 @@ def test_a_lock_keeps_out_workers_of_the_same_host(tmp_path):
     assert look(Claims(tmp_path)) is Claim.MINE
 
 
-def test_a_claim_that_beats_is_held_until_it_is_given_back(host, monkeypatch):
-    monkeypatch.setattr(claims, "_BEAT_SECONDS", 0.01)
-    ours, theirs = host("a"), host("b")
+def test_a_claim_that_is_renewed_is_held_until_it_is_given_back(tmp_path, move_to):
+    ours, theirs = Claims(tmp_path), Claims(tmp_path)
+    move_to("b")
     with theirs.take("point"):
+        move_to("a")
         assert look(ours) is Claim.SILENT
-        deadline = time.monotonic() + 30
-        while (claim := look(ours)) is Claim.SILENT and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert claim is Claim.HELD and ours.is_open("point")
+        assert look_until_heard(ours) is Claim.HELD and look(ours) is Claim.HELD
+        assert ours.is_open("point")
     assert not ours.is_open("point") and look(ours) is Claim.MINE
 
 
-@pytest.mark.parametrize(
-    ("owner", "age", "expected"),
-    [("b", 100, Claim.SILENT), ("b", 200, Claim.MINE), ("a", 0, Claim.MINE)],
-)
-def test_a_killed_workers_claim_expires(host, tmp_path, owner, age, expected):
+def test_a_killed_workers_claim_expires_and_one_worker_follows_it(tmp_path, move_to, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.3)
+    lease = tmp_path / "point" / "lock.lease"
+    move_to("c")
+    with Claims(tmp_path).take("point"):
+        content = lease.read_bytes()
+    lease.write_bytes(content)
+    move_to("a")
+    first, second = Claims(tmp_path), Claims(tmp_path)
+    assert (look(first), look(second), first.is_open("point")) == (Claim.SILENT, Claim.SILENT, True)
+    time.sleep(0.35)
+    with first.take("point") as claim:
+        assert claim is Claim.MINE and look(second) is not Claim.MINE
+
+
+def test_the_claim_files_of_version_0_1_do_not_hold_a_point(tmp_path):
     (tmp_path / "point").mkdir()
-    (tmp_path / "point" / "0").write_text(owner)
-    os.utime(tmp_path / "point" / "0", (time.time() - age,) * 2)
-    assert look(host("a")) is expected
-
-
-def test_only_one_of_two_hosts_follows_an_expired_claim(host, monkeypatch):
-    ours, theirs = host("a"), host("b")
-    look(host("c"))
-    seen = ours._last("point")
-    monkeypatch.setattr(ours, "_last", lambda name: seen)  # It looked just before `theirs` did.
-    with theirs.take("point") as claim:
-        assert (claim, look(ours)) == (Claim.MINE, Claim.SILENT)
+    for name, content in {"lock": "", "clock": "", "0": "elsewhere"}.items():
+        (tmp_path / "point" / name).write_text(content)
+    assert look(Claims(tmp_path)) is Claim.MINE

@@ -1,6 +1,7 @@
 """The command keeps what it compiles, and a bad cache costs only time."""
 
 import os
+import warnings
 
 import jax
 import pytest
@@ -22,6 +23,26 @@ def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, t
     assert second == first and "Error reading" not in log
     assert log.count("Persistent compilation cache hit") >= len(whole) > 0
     assert damaged.stat().st_size > 20
+
+
+@pytest.mark.parametrize(
+    ("error", "is_kept"),
+    [
+        ("Timeout: The file lock '.lockfile' could not be acquired.", True),
+        ("PermissionError: [Errno 13] Permission denied", True),
+        ("JaxRuntimeError: RESOURCE_EXHAUSTED: no room", True),
+        ("error: Error -5 while decompressing data", False),
+    ],
+)
+def test_only_damage_costs_an_entry(tmp_path, error, is_kept):
+    for name in ("jit_step-1a-cache", "jit_other-2b-cache"):
+        (tmp_path / name).touch()
+    with warnings.catch_warnings():
+        compilation._drop_damaged_entries(tmp_path)
+        message = f"Error reading persistent compilation cache entry for 'jit_step': {error}"
+        warnings.warn(message, stacklevel=1)
+    assert (tmp_path / "jit_step-1a-cache").exists() == is_kept
+    assert (tmp_path / "jit_other-2b-cache").exists()
 
 
 @pytest.mark.parametrize("chosen", [None, "elsewhere"])

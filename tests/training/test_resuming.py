@@ -1,5 +1,6 @@
 """Stopping, failing and resuming: nothing is lost, and nothing changes."""
 
+import itertools
 import json
 import os
 import random
@@ -10,9 +11,11 @@ import time
 import pytest
 
 import pdlm
-from pdlm.errors import UserError
+from pdlm.errors import Diverged, UserError
 from pdlm.language.task import LanguageModelTask
+from pdlm.runs.checkpoints import Checkpoints
 from pdlm.runs.folder import RunFolder
+from pdlm.training.loop import Loop
 from tests.conftest import GAMMA
 from tests.support import (
     ON_CPU,
@@ -119,6 +122,46 @@ def test_a_signal_saves_and_the_same_command_continues(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "number"),
+    [
+        (Loop, "compile_ahead", 1, signal.SIGTERM),
+        (Loop, "_validate", 1, signal.SIGINT),
+        (LanguageModelTask, "evaluate", 1, signal.SIGTERM),
+        (Checkpoints, "save", 1, signal.SIGTERM),
+        (LanguageModelTask, "evaluate", 2, signal.SIGTERM),
+    ],
+    ids=["start-up", "last step", "validation", "save", "final evaluation"],
+)
+def test_a_signal_in_the_last_epoch_loses_nothing_and_sets_the_status(
+    run_copy, cli, monkeypatch, owner, method, call, number
+):
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalled(*arguments):
+        if next(calls) == call:
+            signal.raise_signal(number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, signalled)
+    flags = [f"--workdir={run_copy}", f"--config={run_copy / 'config.json'}", "--config.epochs=4"]
+    assert cli("train", *flags)[:2] == (128 + number, "")
+    assert latest(run_copy).progress.epoch == (3 if method == "compile_ahead" else 4)
+    assert cli("train", *flags)[0] == 0
+    assert results(run_copy)["valid"]["step"] == metrics(run_copy)[3]["step"]
+
+
+def test_a_signal_is_not_lost_when_the_run_diverges(corpus, tmp_path, monkeypatch):
+    def diverge(self, bar):
+        signal.raise_signal(signal.SIGTERM)
+        raise Diverged("The loss turned NaN.")
+
+    monkeypatch.setattr(Loop, "train_epoch", diverge)
+    with pytest.raises(KeyboardInterrupt, match="NaN") as stop:
+        pdlm.train(small_config(corpus), tmp_path)
+    assert stop.value.signal_number == signal.SIGTERM
+
+
 @pytest.mark.device
 def test_a_run_extended_twice_is_the_longer_run(corpus, tmp_path):
     fields = {"epochs": 3, "optimizer.schedule": "linear", "optimizer.horizon": 1, "dtype": "auto"}
@@ -196,6 +239,8 @@ def test_a_folder_of_something_else_is_left_alone(corpus, tmp_path):
         assert set(contents(tmp_path).values()) == {b"{}"}
 
 
+# After one failure, Orbax's other reads report to an event loop that is gone.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
 def test_a_damaged_latest_checkpoint_falls_back_and_says_so(trained, run_copy, capsys, damage):
     checkpoints = RunFolder(run_copy).checkpoints
@@ -208,7 +253,7 @@ def test_a_damaged_latest_checkpoint_falls_back_and_says_so(trained, run_copy, c
     largest.unlink()
     if damage != "delete":
         flipped = bytes(byte ^ 1 for byte in content[middle : middle + 8]) + content[middle + 8 :]
-        largest.write_bytes(content[:middle] + flipped * (damage == "flip"))
+        largest.write_bytes(content[:middle] + (flipped if damage == "flip" else b""))
     pdlm.train(pdlm.load_config(run_copy / "config.json"), run_copy)
     assert (
         f"is damaged. Falling back to the checkpoint of step {previous}" in capsys.readouterr().err
@@ -240,9 +285,8 @@ def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(run_copy):
     ]
     # A GPU's compiler writes files of its own, which would meet the limit first.
     process = start(arguments, env=ON_CPU | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
-    resource.prlimit(
-        process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000)
-    )  # Only a checkpoint is larger.
+    # Only a checkpoint is larger than this.
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000))
     err = process.communicate()[1]
     assert (
         process.returncode == 1
@@ -250,3 +294,4 @@ def test_a_full_disk_stops_the_run_with_its_checkpoints_whole(run_copy):
         and "Traceback" not in err
     )
     assert contents(run_copy / "checkpoints") == before
+    assert results(run_copy)["valid"]["step"] == latest(run_copy).progress.best_step
