@@ -51,8 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _has_joined_hosts() -> bool:
-    distributed = sys.modules.get("jax.distributed")  # A signal may have cut its import short.
-    return hasattr(distributed, "is_initialized") and distributed.is_initialized()
+    # JAX is not imported for this, and a signal may have cut its import short.
+    is_initialized = getattr(sys.modules.get("jax.distributed"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
 
 
 @functools.cache

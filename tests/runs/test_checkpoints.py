@@ -53,6 +53,8 @@ def test_a_failure_of_the_machine_is_no_damage(checkpoints, monkeypatch, error, 
         checkpoints.latest()
 
 
+# After one failure, Orbax's other reads report to an event loop that is gone.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", ["..", ".", "state", "state/_METADATA", "state/manifest.ocdbt"])
 def test_a_checkpoint_without_permission_is_no_damage(checkpoints, name):
     path = Path(os.path.normpath(checkpoints.path(2) / name))
