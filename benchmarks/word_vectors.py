@@ -1,4 +1,4 @@
-"""The rows that time skip-gram and CBOW against gensim, on lower-cased WikiText-2."""
+"""Times skip-gram and CBOW against gensim, on lower-cased WikiText-2."""
 
 import tempfile
 import time
@@ -14,7 +14,7 @@ _ROUNDS = 2
 # The real command, which also prints the time of its epochs and checkpoints, less compilation.
 _OURS = """
 import time
-from pdlm.allocator import keep_freed_memory
+from pdlm.system.allocator import keep_freed_memory
 keep_freed_memory()
 from pdlm.cli.main import main
 from pdlm.training.loop import Loop
@@ -36,7 +36,7 @@ print(time.perf_counter() - start)
 
 
 def vectors(machine: Machine) -> Iterator[Row]:
-    """Training, and the whole command with empty caches, against gensim's one call."""
+    """Yields two rows for each preset: its training, and its whole command with empty caches."""
     from pdlm.data.named import fetch
 
     with tempfile.TemporaryDirectory() as folder:
@@ -45,14 +45,21 @@ def vectors(machine: Machine) -> Iterator[Row]:
         for preset in ("skipgram", "cbow"):
             training, command, peer = Laps([]), Laps([]), Laps([])
             for turn in range(_ROUNDS):
-                peer.laps.append(Lap(1, float(launches.output(["-c", _GENSIM, str(text), preset]))))
-                own, start = f"{folder}/{preset}-{turn}", time.perf_counter()
-                flags = [f"--config={preset}", f"--config.data.source={text}", f"--workdir={own}"]
-                printed = launches.output(
-                    ["-c", _OURS, "vectors", "train", *flags], launches.caching_in(f"{own}-cache")
-                )
-                command.laps.append(Lap(1, time.perf_counter() - start))
-                training.laps.append(Lap(1, float(printed.split()[0])))
+                gensim_seconds = float(launches.output(["-c", _GENSIM, str(text), preset]))
+                peer.laps.append(Lap(1, gensim_seconds))
+                training_seconds, seconds = _time_pdlm(preset, text, f"{folder}/{preset}-{turn}")
+                training.laps.append(Lap(1, training_seconds))
+                command.laps.append(Lap(1, seconds))
             for measure, laps in {"training": training, "whole command": command}.items():
-                seconds = f"{1 / laps.rate:.1f} s against {1 / peer.rate:.1f}"
-                yield f"`{preset}`, {measure}", f"{peer.against(laps)} gensim's time: {seconds}"
+                times = f"{1 / laps.rate:.1f} s against {1 / peer.rate:.1f}"
+                yield f"`{preset}`, {measure}", f"{peer.against(laps)} gensim's time: {times}"
+
+
+def _time_pdlm(preset: str, text: Path, workdir: str) -> tuple[float, float]:
+    """Returns the seconds of a run's training, and those of its whole command."""
+    flags = [f"--config={preset}", f"--config.data.source={text}", f"--workdir={workdir}"]
+    start = time.perf_counter()
+    printed = launches.output(
+        ["-c", _OURS, "vectors", "train", *flags], launches.caching_in(f"{workdir}-cache")
+    )
+    return float(printed.split()[0]), time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""What the vector commands print."""
+"""Formats the results of the vector commands for a terminal."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +7,13 @@ from pdlm.cli.tables import Result, table
 
 
 def trained(results: Result, workdir: str) -> str:
+    """Returns a line with the size of the trained vectors, and their file."""
     sizes = "{words:,} vectors of {features} features, from {tokens:,} tokens"
     return f"{sizes.format(**results['train'])}: {Path(workdir, 'vectors.txt')}"
 
 
 def evaluation(results: Sequence[Result]) -> str:
-    """A table for each file: all items, those of each bucket, and those of each section."""
+    """Returns a table for each file, with rows for all items, each bucket and each section."""
     parts = []
     for result in results:
         measure = _measure(result)
@@ -28,11 +29,12 @@ def evaluation(results: Sequence[Result]) -> str:
 
 
 def sweep(groups: Sequence[Result]) -> str:
-    """A table for each file, with a row for each point."""
+    """Returns a table for each file, with a row for each point of the sweep."""
     from pdlm.study import over_seeds  # It brings SciPy.
 
     parts = []
-    for index, first in enumerate(next(iter(groups[0]["results"].values()))):
+    first_run = next(iter(groups[0]["results"].values()))  # Every run has the same files.
+    for index, first in enumerate(first_run):
         measure, rows = _measure(first), []
         for group in groups:
             seeds = [results[index] for results in group["results"].values()]
@@ -46,17 +48,16 @@ def sweep(groups: Sequence[Result]) -> str:
 
 
 def nearest(queries: Sequence[Result]) -> str:
-    return "\n\n".join(
-        table(
-            q["query"],
-            ["word", "cosine"],
-            [[n["word"], f"{n['cosine']:.3f}"] for n in q["nearest"]],
-        )
-        for q in queries
-    )
+    """Returns a table of neighbours for each query."""
+    parts = []
+    for query in queries:
+        rows = [[near["word"], f"{near['cosine']:.3f}"] for near in query["nearest"]]
+        parts.append(table(query["query"], ["word", "cosine"], rows))
+    return "\n\n".join(parts)
 
 
 def alignment(result: Result) -> str:
+    """Returns the dictionary's coverage and, if there was a test, its precision."""
     text = "Dictionary: {covered:,} of {pairs:,} pairs have vectors.".format(**result["dictionary"])
     if "test" not in result:
         return f"{text}\nFor precision, give --test=FILE."
@@ -77,4 +78,5 @@ def _bucket(bucket: Result) -> str:
 
 
 def _coverage(result: Result) -> str:
-    return f"{result['covered']:,}" + (f" of {result['items']:,}" if "items" in result else "")
+    covered = f"{result['covered']:,}"
+    return f"{covered} of {result['items']:,}" if "items" in result else covered

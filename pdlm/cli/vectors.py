@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _READING = [
     Flag("limit", int, None, "read only this many of the most frequent words", "N"),
-    Flag("encoding", str, "utf-8", "that of files which are not plainly Unicode", "NAME"),
+    Flag("encoding", str, "utf-8", "the encoding of files that are not Unicode", "NAME"),
 ]
 _VECTORS = [
     Flag("workdir", str, None, "a run folder, a language model's too", "FOLDER"),
@@ -33,8 +33,9 @@ def _evaluate(flags: FlagValues) -> None:
     from pdlm.runs import STUDY_FILE
     from pdlm.vectors import Benchmarks
 
-    path, edges = _path(flags), numbers_from(flags, "buckets", int)
-    buckets = edges if "," in flags.buckets else edges[0]
+    path = _path(flags)
+    numbers = numbers_from(flags, "buckets", int)
+    buckets = numbers if "," in flags.buckets else numbers[0]
     benchmarks = Benchmarks(flags.similarity or (), flags.analogies or (), buckets, flags.encoding)
     if Path(path, STUDY_FILE).expanduser().exists():
         from pdlm.study.sweep import score_sweep
@@ -91,6 +92,7 @@ def _align(flags: FlagValues) -> None:
 
 
 def _path(flags: FlagValues) -> str:
+    """Returns the value of `--workdir` or of `--vectors`, whichever was given."""
     if bool(flags.workdir) == bool(flags.vectors):
         raise UserError("Give either --workdir=FOLDER, a run's, or --vectors=FILE.")
     return flags.workdir or flags.vectors

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from pdlm.noise._tables import alias_tables, neighbours
 
+StoredArrays = Mapping[str, Any]  # a pytree from a checkpoint
+
 
 class _Bigrams(NamedTuple):
     """The words seen after each word, as the rows of a sparse matrix."""
@@ -50,29 +52,32 @@ class Noise(NamedTuple):
             return words
         previous = jnp.broadcast_to(_required(previous), shape)
         start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
-        seen = pairs.words[_draw(keys[2:4], shape, start, stop, pairs.threshold, pairs.alias)]
-        return jnp.where(jax.random.uniform(keys[4], shape) < pairs.share[previous], seen, words)
+        places = _draw(keys[2:4], shape, start, stop, pairs.threshold, pairs.alias)
+        is_from_bigram = jax.random.uniform(keys[4], shape) < pairs.share[previous]
+        return jnp.where(is_from_bigram, pairs.words[places], words)
 
     def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
-        """The log-probability of each word; for bigram noise, after the `previous` one."""
+        """Returns each word's log-probability. Bigram noise needs the `previous` word too."""
         if (pairs := self.bigrams) is None:
             return self.log_q[jnp.asarray(words)]
         words, previous = jnp.broadcast_arrays(words, _required(previous))
         start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
 
+        # A binary search for each word in the row of its previous word.
+        steps = len(self.log_q).bit_length()
+
         def narrow(step: int, place: Array) -> Array:
             probe = place + (1 << (steps - 1 - step))
             return jnp.where((probe < stop) & (pairs.words[probe] <= words), probe, place)
 
-        steps = len(self.log_q).bit_length()
         place = jax.lax.fori_loop(0, steps, narrow, start)
         seen = jnp.where((place < stop) & (pairs.words[place] == words), pairs.mass[place], 0)
         return jnp.log(seen + (1 - pairs.share[previous]) * jnp.exp(self.log_q[words]))
 
     def log_probs(self, previous: ArrayLike | None = None) -> Array:
-        """Every word's log-probability, the `log_q` that `calibrate_logits` takes.
+        """Returns the log-probability of every word: the `log_q` that `calibrate_logits` takes.
 
-        The shape is `[vocabulary]`; for bigram noise, `previous.shape + [vocabulary]`.
+        The shape is `[vocabulary]`. For bigram noise it is `previous.shape + [vocabulary]`.
         """
         if (pairs := self.bigrams) is None:
             return self.log_q
@@ -101,7 +106,7 @@ def _draw(
     threshold: Array,
     alias: Array,
 ) -> Array:
-    """Walker's method: pick a cell evenly, then keep it or take its alias."""
+    """Draws by Walker's method: picks a cell uniformly, then keeps it or takes its alias."""
     cell_key, coin_key = keys
     cell = jax.random.randint(cell_key, shape, start, stop, jnp.int32)
     return jnp.where(jax.random.uniform(coin_key, shape) < threshold[cell], cell, alias[cell])
@@ -115,7 +120,7 @@ def _non_negative(values: HostArrayLike, name: str) -> NDArray[np.float64]:
 
 
 def from_weights(weights: HostArrayLike) -> Noise:
-    """Noise proportional to `weights`. A word of weight 0 is never drawn."""
+    """Returns noise proportional to `weights`. A word of weight 0 is never drawn."""
     values = _non_negative(weights, "weights")
     if not values.any():
         raise ValueError("weights are all 0: at least one word must be possible")
@@ -128,7 +133,7 @@ def from_weights(weights: HostArrayLike) -> Noise:
 
 
 def unigram(counts: HostArrayLike, *, distortion: float = 1.0) -> Noise:
-    """Noise proportional to training counts, floored at 1, to the power `distortion`.
+    """Returns noise proportional to training counts, floored at 1, to the power `distortion`.
 
     The floor keeps the loss of a word that training never saw finite.
     """
@@ -137,19 +142,22 @@ def unigram(counts: HostArrayLike, *, distortion: float = 1.0) -> Noise:
 
 
 def uniform(size: int) -> Noise:
-    """Every one of `size` words equally."""
+    """Returns noise that gives each of `size` words the same probability."""
     return from_weights(np.ones(size))
 
 
 def log_uniform(size: int) -> Noise:
-    """Zipf-like noise, q(i) = log((i+2)/(i+1)) / log(size+1), for ids sorted by frequency."""
+    """Returns Zipf-like noise, for ids that are sorted by falling frequency.
+
+    q(i) = log((i + 2) / (i + 1)) / log(size + 1)
+    """
     return from_weights(np.log1p(1 / np.arange(1, size + 1)))
 
 
 def bigram(
     tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs: int = 2**22
 ) -> Noise:
-    """Noise that depends on the word before: `weight` × bigram + (1 - `weight`) × `base`.
+    """Returns noise that depends on the word before: `weight` × bigram + (1 - `weight`) × `base`.
 
     Args:
         tokens: The training text, as ids.
@@ -163,24 +171,27 @@ def bigram(
         raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or min(len(ids) - 1, max_pairs) < 1:
         raise ValueError("tokens must be a sequence of two or more ids, and max_pairs above 0")
-    first, second = seen = neighbours(ids, max_pairs)
+    seen = neighbours(ids, max_pairs)
     if seen.min() < 0 or seen.max() >= size:
         raise ValueError(f"tokens must be ids from 0 to {size - 1}, as in `base`")
+    first, second = seen
     pairs, counts = np.unique(first * size + second, return_counts=True)
     previous, words = np.divmod(pairs, size)
     offsets = np.searchsorted(previous, np.arange(size + 1))
     mass = weight * counts / np.bincount(first)[previous]
-    rows = (
-        offsets.astype(np.int32),
-        np.bincount(previous, mass, size),
-        words.astype(np.int32),
-        mass,
-        *alias_tables(counts, offsets),
+    threshold, alias = alias_tables(counts, offsets)
+    bigrams = _Bigrams(
+        offsets=jnp.asarray(offsets.astype(np.int32)),
+        share=jnp.asarray(np.bincount(previous, mass, size)),
+        words=jnp.asarray(words.astype(np.int32)),
+        mass=jnp.asarray(mass),
+        threshold=jnp.asarray(threshold),
+        alias=jnp.asarray(alias),
     )
-    return base._replace(bigrams=_Bigrams(*map(jnp.asarray, rows)))
+    return base._replace(bigrams=bigrams)
 
 
-def restore_noise(arrays: Mapping[str, Any]) -> Noise:
+def restore_noise(arrays: StoredArrays) -> Noise:
     """Returns the noise whose tables a checkpoint holds, by field name."""
     bigrams = _Bigrams(**arrays["bigrams"]) if "bigrams" in arrays else None
     return Noise(arrays["log_q"], arrays["threshold"], arrays["alias"], bigrams)

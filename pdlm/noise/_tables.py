@@ -1,4 +1,4 @@
-"""Building the tables of `pdlm.noise` on the host, without a Python loop over words."""
+"""Builds the tables of `pdlm.noise` on the host, without a Python loop over words."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,15 @@ _STRETCHES = 64
 def alias_tables(
     weights: Integers, offsets: Integers
 ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-    """Thresholds and aliases for the distributions `weights[offsets[r] : offsets[r + 1]]`.
+    """Returns the thresholds and aliases of Walker's alias method, for several distributions.
 
-    Lay the light cells' deficits end to end, and the heavy cells' surpluses beside them.
-    A light cell is topped up by the heavy cell under the start of its deficit; a heavy
-    cell that gives too much is topped up by the next. In integers each row balances
-    exactly, so no row borrows from another and a weight of 0 stays 0.
+    Distribution r is the row `weights[offsets[r] : offsets[r + 1]]`. A cell is light if its
+    weight is below its row's mean, and heavy if it is above.
+
+    The light cells' deficits are laid end to end, and the heavy cells' surpluses beside them.
+    A light cell is topped up by the heavy cell under the start of its deficit. A heavy cell that
+    gives too much is topped up by the next heavy cell. In integers each row balances exactly,
+    so no row borrows from another, and a weight of 0 stays 0.
     """
     sizes = np.diff(offsets)
     running = np.concatenate([[0], np.cumsum(weights)])
@@ -36,7 +39,10 @@ def alias_tables(
 
 
 def neighbours(tokens: NDArray[np.integer], most: int) -> Integers:
-    """Each word beside the next, `[2, pairs]`; of a long text, from evenly spaced stretches."""
+    """Returns up to `most` pairs of consecutive tokens, as `[2, pairs]`.
+
+    If the text has more pairs, they come from evenly spaced stretches of it.
+    """
     pairs = len(tokens) - 1
     firsts = np.arange(min(pairs, most))
     if pairs > most:

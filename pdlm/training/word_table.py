@@ -1,4 +1,4 @@
-"""Reading the word vectors that a file or any run folder holds."""
+"""Reads the word vectors that a file or any run folder holds."""
 
 from pathlib import Path
 

@@ -1,14 +1,15 @@
-"""Aligning two languages' vectors: orthogonal Procrustes, refined and read out with CSLS.
+"""Aligns two languages' vectors by orthogonal Procrustes.
 
-CSLS and the refinement are those of Conneau et al. 2018.
+Nearness is measured by CSLS (cross-domain similarity local scaling), which discounts hubs: words
+that are near to many others. CSLS and the refinement are those of Conneau et al. 2018.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pdlm.config import NOT_NEGATIVE, check_encoding, require
 from pdlm.data import Matrix, word_lists
@@ -16,14 +17,11 @@ from pdlm.errors import UserError
 from pdlm.system import say
 from pdlm.training import Lookup
 from pdlm.vectors import _plots
-from pdlm.vectors._vectors import (
-    PathLike,
-    Vectors,
-    as_vectors,
-    folded,
-    product_blocks,
-    unit_rows,
-)
+from pdlm.vectors._algebra import matmul_blocks, unit_rows
+from pdlm.vectors._vectors import PathLike, Vectors, as_vectors, folded
+
+Report = dict[str, dict[str, float]]  # by dictionary, its coverage and its precision
+RowPairs = NDArray[np.int64]  # `[pairs, 2]`: the rows of a source word and of its translation
 
 _NEIGHBOURS = 10  # that measure how much of a hub a word is
 _REFINING_WORDS = 15_000  # the most frequent of each language
@@ -44,24 +42,31 @@ class Alignment:
     source: Vectors
     target: Vectors
     rotation: Matrix
-    result: dict[str, Any]
-    _pairs: np.ndarray = dataclasses.field(repr=False)
+    result: Report
+    _pairs: RowPairs = dataclasses.field(repr=False)
 
     def plot(self, path: PathLike) -> None:
         """Draws some words and their translations before and after, as .png, .pdf or .svg.
 
         They are from `test`, or else from the dictionary that the rotation was fitted to.
         """
-        ours, theirs = self._pairs.T
-        cosines = np.sum(self.source.matrix[ours] * self.target.matrix[theirs], 1)
-        # Each word's nearest translation, for words evenly spaced by frequency: not the best ones.
-        order = np.lexsort((-cosines, ours))
-        best = order[np.unique(ours[order], return_index=True)[1]]
-        shown = best[np.unique(np.linspace(0, len(best) - 1, _PLOTTED_PAIRS).astype(int))]
-        ours, theirs = ours[shown], theirs[shown]
-        after, target = self.source.matrix[ours], self.target.matrix[theirs]
-        words = [self.source.words[i] for i in ours], [self.target.words[i] for i in theirs]
-        _plots.before_and_after(path, words, after @ self.rotation.T, after, target)
+        sources, targets = self._pairs_to_plot().T
+        after = self.source.matrix[sources]
+        before = after @ self.rotation.T
+        words = [self.source.words[i] for i in sources], [self.target.words[i] for i in targets]
+        _plots.before_and_after(path, words, before, after, self.target.matrix[targets])
+
+    def _pairs_to_plot(self) -> RowPairs:
+        """Returns a few source words, each with the nearest of its translations.
+
+        The words are evenly spaced by frequency, so that the plot does not show only the best.
+        """
+        sources, targets = self._pairs.T
+        cosines = np.sum(self.source.matrix[sources] * self.target.matrix[targets], 1)
+        ranked = self._pairs[np.lexsort((-cosines, sources))]
+        _, firsts = np.unique(ranked[:, 0], return_index=True)
+        spaced = np.linspace(0, len(firsts) - 1, _PLOTTED_PAIRS).astype(int)
+        return ranked[firsts[np.unique(spaced)]]
 
 
 def align(
@@ -85,88 +90,114 @@ def align(
     """
     require("refine", refine, NOT_NEGATIVE)
     check_encoding(encoding, "encoding")
-    paths = [Path(path).expanduser() for path in (dictionary, test) if path is not None]
-    listed = [word_lists.dictionary(path, encoding) for path in paths]
+    # The small files come first, so that a mistake in one shows before the vectors are loaded.
+    training_words = word_lists.dictionary(Path(dictionary).expanduser(), encoding)
+    test_words = [] if test is None else word_lists.dictionary(Path(test).expanduser(), encoding)
     source, target = as_vectors(source), as_vectors(target)
-    if (ours := source.matrix.shape[1]) != (theirs := target.matrix.shape[1]):
+    features = source.matrix.shape[1]
+    if features != target.matrix.shape[1]:
         raise UserError(
-            f"The source has {ours} features and the target {theirs}. Train both with one "
-            "model.features."
+            f"The source has {features} features and the target {target.matrix.shape[1]}. Train "
+            "both with one model.features."
         )
-    known, *tested = (_rows(*one, source, target) for one in zip(paths, listed, strict=True))
-    if len(known) < ours:
+    training_pairs = _row_pairs(dictionary, training_words, source, target)
+    test_pairs = None if test is None else _row_pairs(test, test_words, source, target)
+    if len(training_pairs) < features:
         say(
-            f"Warning: only {len(known)} pairs of {dictionary} have vectors, which is too few to "
-            f"fix a rotation of {ours} features. Add pairs, with the source's word first."
+            f"Warning: only {len(training_pairs)} pairs of {dictionary} have vectors, which is too "
+            f"few to fix a rotation of {features} features. Add pairs, with the source's word "
+            "first."
         )
+
     x, y = _centred(source.matrix), _centred(target.matrix)
-    rotation = _procrustes(x[known[:, 0]], y[known[:, 1]])
-    for _ in range(refine):
-        found = _mutual_neighbours(x[:_REFINING_WORDS] @ rotation, y[:_REFINING_WORDS])
-        pairs = np.unique(np.r_[known, found], axis=0)
-        rotation = _procrustes(x[pairs[:, 0]], y[pairs[:, 1]])
-
+    rotation = _refined_rotation(x, y, training_pairs, refine)
     x = x @ rotation
-    result = {"dictionary": {"pairs": len(set(listed[0])), "covered": len(known)}}
-    if tested:
-        if seen := len(np.intersect1d(tested[0][:, 0], known[:, 0])):
+
+    result: Report = {
+        "dictionary": {"pairs": len(set(training_words)), "covered": len(training_pairs)}
+    }
+    if test_pairs is not None:
+        if seen := len(np.intersect1d(test_pairs[:, 0], training_pairs[:, 0])):
             say(f"Warning: {seen} words of {test} are in {dictionary} too, which flatters them.")
-        words = len({word for word, _ in listed[1]})
-        result["test"] = {"words": words} | _precision(x, y, tested[0])
-    aligned = Vectors(source.words, x, source.counts), Vectors(target.words, y, target.counts)
-    return Alignment(*aligned, rotation, result, [known, *tested][-1])
+        words = len({word for word, _ in test_words})
+        result["test"] = {"words": words, **_precision(x, y, test_pairs)}
+    return Alignment(
+        Vectors(source.words, x, source.counts),
+        Vectors(target.words, y, target.counts),
+        rotation,
+        result,
+        training_pairs if test_pairs is None else test_pairs,
+    )
 
 
-def _rows(path: Path, pairs: list[tuple[str, str]], source: Vectors, target: Vectors) -> np.ndarray:
-    """The pairs that both sides have vectors for, as `[pairs, 2]`."""
-    sides = zip((source, target), zip(*pairs, strict=True), strict=True)
-    found = np.stack([Lookup(vectors.words, folded)(words) for vectors, words in sides], 1)
-    if not len(found := np.unique(found[(found >= 0).all(1)], axis=0)):
+def _row_pairs(
+    path: PathLike, pairs: list[tuple[str, str]], source: Vectors, target: Vectors
+) -> RowPairs:
+    """Returns the rows of the pairs that have a vector on both sides, sorted and each once."""
+    source_rows = Lookup(source.words, folded)([word for word, _ in pairs])
+    target_rows = Lookup(target.words, folded)([translation for _, translation in pairs])
+    rows = np.stack([source_rows, target_rows], 1)
+    covered = rows[(rows >= 0).all(1)]
+    if not len(covered):
         raise UserError(
             f"No pair of {path}, such as {' '.join(pairs[0])!r}, has vectors on both sides. Put "
             "the source's word first, or swap --source and --target."
         )
-    return found
+    return np.unique(covered, axis=0)
 
 
 def _centred(matrix: Matrix) -> Matrix:
-    """Without its mean, which no translation shares."""
+    """Returns unit vectors less their mean, which two languages do not share, at unit length."""
     unit = unit_rows(matrix)
     return unit_rows(unit - unit.mean(0, dtype=float).astype(np.float32))
 
 
-def _procrustes(x: Matrix, y: Matrix) -> Matrix:
-    """The orthogonal W with the least ‖xW - y‖."""
-    left, _, right = np.linalg.svd(x.T.astype(float) @ y)
+def _refined_rotation(x: Matrix, y: Matrix, known: RowPairs, rounds: int) -> Matrix:
+    """Returns the rotation of the known pairs, fitted again with mutual neighbours each round."""
+    rotation = _procrustes(x, y, known)
+    for _ in range(rounds):
+        found = _mutual_neighbours(x[:_REFINING_WORDS] @ rotation, y[:_REFINING_WORDS])
+        rotation = _procrustes(x, y, np.unique(np.concatenate([known, found]), axis=0))
+    return rotation
+
+
+def _procrustes(x: Matrix, y: Matrix, pairs: RowPairs) -> Matrix:
+    """Returns the orthogonal W with the least ‖xW - y‖ over those pairs of rows."""
+    left, _, right = np.linalg.svd(x[pairs[:, 0]].T.astype(float) @ y[pairs[:, 1]])
     return (left @ right).astype(np.float32)
 
 
 def _csls(queries: Matrix, own: Matrix, other: Matrix) -> Iterator[tuple[slice, Matrix]]:
-    """Blocks of 2 cos(query, word) - the word's mean cosine to its neighbours in `own`.
+    """Yields the CSLS scores of queries from the language `own` against `other`, in blocks.
 
+    A word's score is 2 cos(query, word), less the word's mean cosine to its neighbours in `own`.
     The query's own mean is left out, since it changes no ranking.
     """
     count = min(_NEIGHBOURS, len(own))
-    hubness = np.concatenate(
-        [np.partition(s, -count, 1)[:, -count:].mean(1) for _, s in product_blocks(other, own)]
-    )
-    return ((part, 2 * scores - hubness) for part, scores in product_blocks(queries, other))
+    hubness = np.empty(len(other), np.float32)
+    for block, cosines in matmul_blocks(other, own):
+        hubness[block] = np.partition(cosines, -count, 1)[:, -count:].mean(1)
+    for block, cosines in matmul_blocks(queries, other):
+        yield block, 2 * cosines - hubness
 
 
-def _mutual_neighbours(x: Matrix, y: Matrix) -> np.ndarray:
-    there, back = (
-        np.concatenate([scores.argmax(1) for _, scores in _csls(a, a, b)])
-        for a, b in ((x, y), (y, x))
-    )
-    (ours,) = np.nonzero(back[there] == np.arange(len(x)))
-    return np.stack([ours, there[ours]], 1)
+def _nearest(own: Matrix, other: Matrix) -> NDArray[np.int64]:
+    """Returns, for each row of `own`, the row of `other` with the highest CSLS score."""
+    return np.concatenate([scores.argmax(1) for _, scores in _csls(own, own, other)])
 
 
-def _precision(x: Matrix, y: Matrix, pairs: np.ndarray) -> dict[str, Any]:
-    """The share of words that have any of their translations among the first 1, or 5."""
+def _mutual_neighbours(x: Matrix, y: Matrix) -> RowPairs:
+    """Returns the pairs of rows that are each other's nearest."""
+    forward, backward = _nearest(x, y), _nearest(y, x)
+    sources = np.flatnonzero(backward[forward] == np.arange(len(x)))
+    return np.stack([sources, forward[sources]], 1)
+
+
+def _precision(x: Matrix, y: Matrix, pairs: RowPairs) -> dict[str, float]:
+    """Returns the share of words that have a translation among their first 1, or 5, candidates."""
     words, ranks = np.unique(pairs[:, 0]), []
-    for part, scores in _csls(x[words], x, y):
-        for word, own in zip(words[part], scores, strict=True):
+    for block, scores in _csls(x[words], x, y):
+        for word, own in zip(words[block], scores, strict=True):
             right = own[pairs[pairs[:, 0] == word, 1]]
             # A tie with a wrong word counts against it.
             ranks.append((own >= right.max()).sum() - (right == right.max()).sum())

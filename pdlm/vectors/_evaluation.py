@@ -13,19 +13,14 @@ from pdlm.config import BUCKETS, check_encoding, require
 from pdlm.data import word_lists
 from pdlm.errors import UserError
 from pdlm.language import between
-from pdlm.vectors._vectors import (
-    PathLike,
-    Vectors,
-    as_vectors,
-    folded,
-    product_blocks,
-    rows_in_any_case,
-    unit_rows,
-)
+from pdlm.vectors._algebra import matmul_blocks, unit_rows
+from pdlm.vectors._vectors import PathLike, Vectors, as_vectors, folded, rows_in_any_case
 
 Paths = PathLike | Sequence[PathLike]
 Buckets = int | Sequence[int]
-Score = Callable[[Any], dict[str, float | None]]  # of the items that an index picks
+Result = dict[str, Any]  # one file's figures, as JSON
+Selection = slice | np.ndarray  # picks some of the covered items
+Score = Callable[[Selection], dict[str, float | None]]
 
 
 def evaluate(
@@ -35,7 +30,7 @@ def evaluate(
     analogies: Paths = (),
     buckets: Buckets = 3,
     encoding: str = "utf-8",
-) -> list[dict[str, Any]]:
+) -> list[Result]:
     """Scores vectors on benchmark files. Case is ignored, and so is an item with an unknown word.
 
     Args:
@@ -53,7 +48,10 @@ def evaluate(
 
 
 class Benchmarks:
-    """Benchmark files, read once, and before any vectors that take long to load."""
+    """Benchmark files that have been read, and can score any number of vectors.
+
+    Reading them first shows a mistake in one before the vectors, which take long, are loaded.
+    """
 
     def __init__(
         self, similarity: Paths, analogies: Paths, buckets: Buckets, encoding: str
@@ -69,55 +67,67 @@ class Benchmarks:
                 "--analogies=FILE, such as word2vec's questions."
             )
 
-    def score(self, vectors: Vectors) -> list[dict[str, Any]]:
+    def score(self, vectors: Vectors) -> list[Result]:
+        """Returns a result for each file, as `evaluate` does."""
         if isinstance(self._buckets, list) and vectors.counts is None:
             raise UserError(
                 f"buckets={','.join(map(str, self._buckets))} are training counts, which a vector "
                 "file lacks. Give a number of buckets, or the run's folder."
             )
-        known, unit, results = rows_in_any_case(vectors), unit_rows(vectors.matrix), []
+        known, unit = rows_in_any_case(vectors), unit_rows(vectors.matrix)
+        results = []
         for path, pairs in self._pairs:
-            covered, rows = _covered([pair[:2] for pair in pairs], known)
+            covered, rows = _covered([(pair.first, pair.second) for pair in pairs], known)
             cosines = np.sum(unit[rows[:, 0]] * unit[rows[:, 1]], 1)
-            given = np.array([pair.score for pair in pairs])[covered]
-            score = functools.partial(_spearman, cosines, given)
+            judged = np.array([pair.score for pair in pairs])[covered]
+            score = functools.partial(_spearman, cosines, judged)
             results.append(self._result(path, covered, rows, score, vectors))
         for path, questions in self._analogies:
             covered, rows = _covered([question.words for question in questions], known)
-            spelling = np.array([known[folded(word)] for word in vectors.words])
-            score = functools.partial(_accuracy, _answered(unit, rows, spelling))
-            sections = _by_section([question.section for question in questions], covered, score)
-            results.append(self._result(path, covered, rows, score, vectors) | sections)
+            main_rows = np.array([known[folded(word)] for word in vectors.words])
+            score = functools.partial(_accuracy, _answered(unit, rows, main_rows))
+            result = self._result(path, covered, rows, score, vectors)
+            names = [question.section for question in questions]
+            results.append({**result, "sections": _by_section(names, covered, score)})
         return results
 
     def _result(
         self, path: Path, covered: np.ndarray, rows: np.ndarray, score: Score, vectors: Vectors
-    ) -> dict[str, Any]:
-        rarest, counts = rows.max(1), vectors.counts
+    ) -> Result:
+        """Returns a file's score over all covered items, and in each frequency bucket."""
+        rarest, counts = rows.max(1), vectors.counts  # Rows are in order of falling frequency.
         if isinstance(self._buckets, list) and counts is not None:
             bucket = between(self._buckets, counts[rarest])
             groups = [np.flatnonzero(bucket == index) for index in range(len(self._buckets) + 1)]
         else:
             groups = np.array_split(np.argsort(rarest, kind="stable"), self._buckets)
         buckets = [
-            {"covered": len(group), **score(group), "ranks": _range(rarest[group] + 1)}
-            | {"counts": None if counts is None else _range(counts[rarest[group]])}
+            {
+                "covered": len(group),
+                **score(group),
+                "ranks": _range(rarest[group] + 1),
+                "counts": None if counts is None else _range(counts[rarest[group]]),
+            }
             for group in groups
         ]
-        sizes = {"items": len(covered), "covered": len(rows)}
-        return {"file": str(path), **sizes, **score(slice(None)), "buckets": buckets}
+        return {
+            "file": str(path),
+            "items": len(covered),
+            "covered": len(rows),
+            **score(slice(None)),
+            "buckets": buckets,
+        }
 
 
 def _paths(paths: Paths) -> list[Path]:
-    return [
-        Path(p).expanduser() for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [Path(path).expanduser() for path in several]
 
 
 def _covered(
     items: Sequence[Sequence[str]], known: dict[str, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which items have a vector for each word, and those items' rows."""
+    """Returns a mask of the items whose words all have vectors, and the rows of those words."""
     rows = np.array([[known.get(folded(word), -1) for word in item] for item in items])
     covered = (rows >= 0).all(1)
     return covered, rows[covered]
@@ -127,39 +137,53 @@ def _range(values: np.ndarray) -> list[int] | None:
     return [int(values.min()), int(values.max())] if len(values) else None
 
 
-def _spearman(cosines: np.ndarray, given: np.ndarray, index: Any) -> dict[str, float | None]:
+def _spearman(cosines: np.ndarray, judged: np.ndarray, items: Selection) -> dict[str, float | None]:
+    """Returns the rank correlation over those items, or `None` if either side is constant."""
     from scipy.stats import spearmanr  # It takes a second, which training should not pay.
 
-    ours, theirs = cosines[index], given[index]
-    if min(len(set(ours)), len(set(theirs))) < 2:
+    cosines, judged = cosines[items], judged[items]
+    if len(set(cosines)) < 2 or len(set(judged)) < 2:
         return {"spearman": None}
-    return {"spearman": float(spearmanr(ours, theirs).statistic)}
+    return {"spearman": float(spearmanr(cosines, judged).statistic)}
 
 
-def _answered(unit: np.ndarray, rows: np.ndarray, spelling: np.ndarray) -> np.ndarray:
-    """Whether the word nearest b - a + c, other than those three in any case, is d."""
-    (a, b, c, d), right = rows.T, np.zeros(len(rows), bool)
-    (variants,) = np.nonzero(spelling != np.arange(len(spelling)))
-    for part, scores in product_blocks(unit[b] - unit[a] + unit[c], unit):
-        asked = rows[part, :3]
+def _answered(unit: np.ndarray, rows: np.ndarray, main_rows: np.ndarray) -> np.ndarray:
+    """Returns, for each question a : b :: c : d, whether the word nearest b - a + c is d.
+
+    No spelling of a, b or c counts as an answer.
+
+    Args:
+        unit: All vectors, at unit length.
+        rows: `[questions, 4]`, the rows of a, b, c and d.
+        main_rows: For each row, that of the word's most frequent spelling in any case.
+    """
+    a, b, c, d = rows.T
+    is_right = np.zeros(len(rows), bool)
+    other_spellings = np.flatnonzero(main_rows != np.arange(len(main_rows)))
+    for block, scores in matmul_blocks(unit[b] - unit[a] + unit[c], unit):
+        asked = rows[block, :3]
         np.put_along_axis(scores, asked, -math.inf, 1)
         guesses = scores.argmax(1)
-        for index in np.flatnonzero((spelling[guesses, None] == asked).any(1)):
-            scores[index, variants[np.isin(spelling[variants], asked[index])]] = -math.inf
-            guesses[index] = scores[index].argmax()
-        right[part] = spelling[guesses] == d[part]
-    return right
+        # Masking the other spellings is slow, so it is done only where one of them won.
+        for question in np.flatnonzero((main_rows[guesses, None] == asked).any(1)):
+            is_asked = np.isin(main_rows[other_spellings], asked[question])
+            scores[question, other_spellings[is_asked]] = -math.inf
+            guesses[question] = scores[question].argmax()
+        is_right[block] = main_rows[guesses] == d[block]
+    return is_right
 
 
-def _accuracy(right: np.ndarray, index: Any) -> dict[str, float | None]:
-    return {"accuracy": float(right[index].mean()) if len(right[index]) else None}
+def _accuracy(is_right: np.ndarray, items: Selection) -> dict[str, float | None]:
+    is_right = is_right[items]
+    return {"accuracy": float(is_right.mean()) if len(is_right) else None}
 
 
-def _by_section(names: list[str], covered: np.ndarray, score: Score) -> dict[str, Any]:
-    each = np.array(names)
-    sections = [
-        {"name": name, "items": int((each == name).sum())}
-        | {"covered": int((each[covered] == name).sum()), **score(each[covered] == name)}
-        for name in dict.fromkeys(names)
-    ]
-    return {"sections": sections}
+def _by_section(names: list[str], covered: np.ndarray, score: Score) -> list[Result]:
+    """Returns the score of each section. `names` has the section of each question."""
+    section_of, sections = np.array(names), []
+    for name in dict.fromkeys(names):
+        is_in_section = section_of == name
+        items = is_in_section[covered]
+        sizes = {"items": int(is_in_section.sum()), "covered": int(items.sum())}
+        sections.append({"name": name, **sizes, **score(items)})
+    return sections

@@ -18,19 +18,20 @@ _NEVER_READ = (
     *("data.word_dropout", "data.valid_share", "data.test_share"),
     *("random_windows", "eval.", "monitor"),
 )
-_OF_COUNTING = (
+_ONLY_FOR_COUNTING = (
     "vectors.contexts",
     "vectors.weighting",
     "vectors.smoothing",
     "vectors.singular_power",
 )
-_OF_PREDICTING = (
+_ONLY_FOR_PREDICTING = (
     *("loss.", "optimizer.", "epochs", "max_steps", "batch_size"),
     *("model.unigram_bias", "model.vectors", "vectors.subsample"),
 )
 
 
 def _whole_text(config: Config) -> Corpus:
+    """Returns the corpus as one training split, with no text held out."""
     return load_corpus(config.data, ("train",))
 
 
@@ -60,7 +61,7 @@ def _kind(name: str, task: MakeTask | None, ignores: tuple[str, ...]) -> VectorK
 
 
 VECTOR_KINDS = (
-    _kind("skipgram", SkipGramTask, _OF_COUNTING),
-    _kind("cbow", CBOWTask, _OF_COUNTING),
-    _kind("counts", None, _OF_PREDICTING),
+    _kind("skipgram", SkipGramTask, _ONLY_FOR_COUNTING),
+    _kind("cbow", CBOWTask, _ONLY_FOR_COUNTING),
+    _kind("counts", None, _ONLY_FOR_PREDICTING),
 )

@@ -15,11 +15,11 @@ from pdlm.config import POSITIVE, check_encoding, require
 from pdlm.data import Matrix, vector_files
 from pdlm.errors import UserError
 from pdlm.training import read_word_table
+from pdlm.vectors._algebra import unit_rows
 
 PathLike = str | os.PathLike[str]
 
 _SIGNS = {"+": 1, "-": -1, "−": -1}
-_BLOCK_SCORES = 2**24
 
 
 class Vectors:
@@ -38,7 +38,8 @@ class Vectors:
     def __init__(
         self, words: Sequence[str], matrix: ArrayLike, counts: ArrayLike | None = None
     ) -> None:
-        self.words, self.matrix = tuple(words), np.array(matrix, np.float32)
+        self.words = tuple(words)
+        self.matrix = np.array(matrix, np.float32)
         self.counts = None if counts is None else np.asarray(counts)
         self.matrix.flags.writeable = False
         if self.matrix.ndim != 2 or len(self.matrix) != len(self.words) or not self.matrix.size:
@@ -66,14 +67,16 @@ class Vectors:
         return word in self._rows or unicodedata.normalize("NFC", word) in self._rows
 
     def __getitem__(self, word: str) -> Matrix:
-        """The word's vector. An unknown word is a `UserError` that offers near spellings."""
+        """Returns the word's vector. An unknown word raises `UserError`, with near spellings."""
         return self.matrix[self._row(word)]
 
     def __repr__(self) -> str:
         return f"<Vectors: {len(self):,} words, {self.matrix.shape[1]} features>"
 
     def nearest(self, query: str, *, top: int = 10) -> list[tuple[str, float]]:
-        """The words with the highest cosine to a word or a sum, less the query's own.
+        """Returns the words nearest to a word or to a sum of words, each with its cosine.
+
+        The query's own words are left out.
 
         Args:
             query: Such as `king - man + woman`, with spaces around the signs. Each word
@@ -82,7 +85,8 @@ class Vectors:
         """
         require("top", top, POSITIVE)
         signs, rows = zip(*self._terms(query), strict=True)
-        if not (wanted := np.array(signs, np.float32) @ self._unit[list(rows)]).any():
+        wanted = np.array(signs, np.float32) @ self._unit[list(rows)]
+        if not wanted.any():
             raise UserError(f"The vector of {query!r} is 0, so it has no neighbours. Try another.")
         cosines = self._unit @ unit_rows(wanted)
         order = np.argsort(-cosines, kind="stable")[: top + len(rows)]
@@ -114,55 +118,48 @@ class Vectors:
         raise UserError(f"{word!r} has no vector. {hint}")
 
     def _terms(self, query: str) -> list[tuple[int, int]]:
-        """Signs and rows. A sign where a word is due is that word."""
+        """Returns the sign and the row of each word in a query.
+
+        A `+` or `-` that stands where a word is due is read as that word.
+        """
         if query in self:
             return [(1, self._row(query))]
         parts = [part for part in query.replace("\t", " ").split(" ") if part]
         if len(parts) % 2:
             parts.insert(0, "+")
-        if not parts or not _SIGNS.keys() >= set(parts[::2]):
+        signs, words = parts[::2], parts[1::2]
+        if not words or any(sign not in _SIGNS for sign in signs):
             raise UserError(
                 f"query={query!r} is not valid: give a word, or a sum such as "
                 "'king - man + woman', with spaces around the signs."
             )
-        return [(_SIGNS[s], self._row(w)) for s, w in zip(parts[::2], parts[1::2], strict=True)]
+        return [(_SIGNS[sign], self._row(word)) for sign, word in zip(signs, words, strict=True)]
 
 
 def load(path: PathLike, *, limit: int | None = None, encoding: str = "utf-8") -> Vectors:
-    """Opens a vector file, or the vectors of a run folder: a language model's input table too.
+    """Returns the vectors of a file or of a run folder. A language model gives its input table.
 
     Args:
         path: A file is word2vec's text or binary, GloVe's or fastText's `.vec`, compressed or not.
         limit: Reads only the first words, which are the most frequent.
         encoding: That of a text file which is not plainly Unicode.
     """
-    require("limit", 1 if limit is None else limit, POSITIVE)
+    if limit is not None:
+        require("limit", limit, POSITIVE)
     check_encoding(encoding, "encoding")
     return Vectors(*read_word_table(Path(path).expanduser(), limit=limit, encoding=encoding))
 
 
 def as_vectors(vectors: Vectors | PathLike) -> Vectors:
+    """Returns `Vectors` as they are, and loads those of a path."""
     return vectors if isinstance(vectors, Vectors) else load(vectors)
 
 
-def unit_rows(matrix: np.ndarray) -> Matrix:
-    """Each row at length 1, but for a row of zeros."""
-    lengths = np.sqrt(np.einsum("...d,...d->...", matrix, matrix, dtype=float))[..., None]
-    return np.divide(matrix, np.where(lengths > 0, lengths, 1), out=np.empty(matrix.shape, "f4"))
-
-
-def product_blocks(queries: Matrix, table: Matrix) -> Iterator[tuple[slice, Matrix]]:
-    """`queries @ table.T`, some rows at a time."""
-    size = max(_BLOCK_SCORES // len(table), 1)
-    for start in range(0, len(queries), size):
-        yield slice(start, start + size), queries[start : start + size] @ table.T
-
-
 def folded(word: str) -> str:
-    """What two spellings share if they differ only in case or in how accents are encoded."""
+    """Returns a key that is the same for spellings that differ only in case or Unicode form."""
     return unicodedata.normalize("NFC", word.casefold())
 
 
 def rows_in_any_case(vectors: Vectors) -> dict[str, int]:
-    """By `folded` word, the row of its most frequent spelling."""
+    """Returns a map from each `folded` word to the row of its most frequent spelling."""
     return {folded(vectors.words[row]): row for row in reversed(range(len(vectors)))}

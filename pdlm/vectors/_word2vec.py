@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,25 +18,28 @@ from pdlm.training import Batch, Prediction, Weights, initial_bias
 
 STRETCH = 32  # centre words in an example, whose windows share the rows that they read
 _BLOCK = 2**22  # tokens that are thinned out and shuffled together; no window spans two blocks
-_FASTEST_SHARE = 0.002
+_FASTEST_SHARE = 0.002  # of the text or the noise; a more frequent word's gradient is scaled down
+
+HostOrDeviceArray = np.ndarray | Array
 
 
 class Stretches(NamedTuple):
-    """Consecutive words of the thinned text."""
+    """Examples: each is a stretch of consecutive words of the subsampled text."""
 
-    words: Any  # [batch, window + STRETCH + window]
-    before: Any  # [batch, STRETCH] how far each centre's context reaches; 0 for padding
-    after: Any
+    words: HostOrDeviceArray  # [batch, window + STRETCH + window]
+    # [batch, STRETCH] how far each centre's context reaches on each side; 0 for padding
+    before: HostOrDeviceArray
+    after: HostOrDeviceArray
 
 
 def keep_rates(counts: np.ndarray, subsample: float) -> np.ndarray:
-    """The share of each word's tokens that the word2vec tool keeps."""
+    """Returns the share of each word's tokens that the word2vec tool's subsampling keeps."""
     ratio = subsample * counts.sum() / np.maximum(counts, 1)
     return np.minimum(np.sqrt(ratio) + ratio, 1) if subsample else np.ones(len(counts))
 
 
 def _within_reach(examples: Stretches, offsets: Array) -> Array:
-    """`[batch, STRETCH, offsets]`: 1 where the word at that offset is in the centre's context."""
+    """Returns `[batch, STRETCH, offsets]`, with 1 where that offset is in the centre's context."""
     near = (-examples.before[..., None] <= offsets) & (offsets <= examples.after[..., None])
     return (near & (offsets != 0)).astype(jnp.float32)
 
@@ -47,8 +50,10 @@ class Word2VecTask(abc.ABC):
     output = ("outputs", "bias")
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
-        self._config, self._vocabulary = config, corpus.vocabulary
-        self._text, self._window = np.asarray(corpus.splits["train"]), config.window
+        self._config = config
+        self._vocabulary = corpus.vocabulary
+        self._text = np.asarray(corpus.splits["train"])
+        self._window = config.window
         self.positions: int | None = config.batch_size * STRETCH
         # Line ends and rare words are neither centres, contexts nor noise.
         self._counts = self._vocabulary.counts.copy()
@@ -67,7 +72,7 @@ class Word2VecTask(abc.ABC):
         }
         return {"tables": tables, "model": {}}
 
-    def fresh_carry(self) -> Any:
+    def fresh_carry(self) -> tuple[()]:
         return ()
 
     def noise(self) -> Noise:
@@ -83,8 +88,8 @@ class Word2VecTask(abc.ABC):
             if cursor < steps:
                 stretches = self._stretches(seed, epoch, start)
                 for first in range(cursor * size, steps * size, size):
-                    own = Stretches(*(x[first : first + size] for x in stretches))
-                    yield Batch(own, np.ones(size, np.float32))
+                    examples = Stretches(*(array[first : first + size] for array in stretches))
+                    yield Batch(examples, np.ones(size, np.float32))
             cursor = max(cursor - steps, 0)
 
     @abc.abstractmethod
@@ -108,7 +113,7 @@ class Word2VecTask(abc.ABC):
         return range(0, len(self._text), _BLOCK)
 
     def _damping(self) -> np.ndarray:
-        """Slows a word that is read more often than `_FASTEST_SHARE` down to that word's pace.
+        """Returns each word's gradient factor, which is below 1 past `_FASTEST_SHARE`.
 
         The word2vec tool updates after each pair. A batch adds up the steps of all its pairs, and
         would overshoot on frequent words, or on every word of a small vocabulary.
@@ -118,10 +123,10 @@ class Word2VecTask(abc.ABC):
         return _FASTEST_SHARE / np.maximum(shares, _FASTEST_SHARE)
 
     def _centres(self, examples: Stretches) -> Array:
-        return examples.words[:, self._window : -self._window]
+        return jnp.asarray(examples.words[:, self._window : -self._window])
 
     def _thinned(self, seed: int, epoch: int, start: int) -> tuple[Ids, np.ndarray]:
-        """A block, and which of its tokens this epoch keeps."""
+        """Returns the block at `start`, and a mask of the tokens that this epoch keeps."""
         block = self._text[start : start + _BLOCK]
         draws = np.random.default_rng([seed, epoch, start]).random(len(block), np.float32)
         return block, draws < self._keep[block]
@@ -131,20 +136,31 @@ class Word2VecTask(abc.ABC):
         return max(-(-kept // (self._config.batch_size * STRETCH)), 1)
 
     def _stretches(self, seed: int, epoch: int, start: int) -> Stretches:
+        """Returns all examples of the block at `start`, shuffled and padded to whole batches."""
         block, kept = self._thinned(seed, epoch, start)
-        rng, window = np.random.default_rng([seed, epoch, start, 1]), self._window
-        words, lines = block[kept], np.cumsum(block == self._vocabulary.eos, dtype=np.int32)[kept]
+        rng = np.random.default_rng([seed, epoch, start, 1])
+        window = self._window
+        words = block[kept]
+
+        # A context has a random width, and ends where its line does.
+        lines = np.cumsum(block == self._vocabulary.eos, dtype=np.int32)[kept]
         lengths = np.bincount(lines).astype(np.int32)
-        after = np.cumsum(lengths, dtype=np.int32)[lines] - np.arange(1, len(words) + 1, dtype="i4")
+        line_ends = np.cumsum(lengths, dtype=np.int32)[lines]
+        words_after = line_ends - np.arange(1, len(words) + 1, dtype=np.int32)
+        words_before = lengths[lines] - 1 - words_after
         widths = rng.integers(1, window + 1, len(words), np.int32)
-        reaches = np.minimum(widths, lengths[lines] - 1 - after), np.minimum(widths, after)
 
         count = self._block_steps(seed, epoch, start) * self._config.batch_size
-        spare, order = count * STRETCH - len(words), rng.permutation(count)
-        padded = np.pad(words, (window, spare + window))
-        wide = np.lib.stride_tricks.sliding_window_view(padded, STRETCH + 2 * window)[::STRETCH]
-        before, after = (np.pad(x, (0, spare)).reshape(count, STRETCH)[order] for x in reaches)
-        return Stretches(wide[order], before, after)
+        padding = count * STRETCH - len(words)
+        order = rng.permutation(count)
+
+        def reach(available: np.ndarray) -> np.ndarray:
+            padded = np.pad(np.minimum(widths, available), (0, padding))
+            return padded.reshape(count, STRETCH)[order]
+
+        padded = np.pad(words, (window, padding + window))
+        spans = np.lib.stride_tricks.sliding_window_view(padded, STRETCH + 2 * window)[::STRETCH]
+        return Stretches(spans[order], reach(words_before), reach(words_after))
 
 
 class SkipGramTask(Word2VecTask):
@@ -163,14 +179,21 @@ class SkipGramTask(Word2VecTask):
     ) -> Prediction:
         weights = _within_reach(examples, jnp.arange(-self._window, self._window + 1))
         centres = self._centres(examples)
-        return Prediction(vectors["words"], examples.words, weights, centres, jnp.zeros(()), ())
+        return Prediction(
+            hidden=vectors["words"],
+            targets=jnp.asarray(examples.words),
+            weights=weights,
+            previous=centres,
+            extra_loss=jnp.zeros(()),
+            carry=(),
+        )
 
 
 class CBOWTask(Word2VecTask):
     """Predicts a word from the mean of its neighbours."""
 
     def rows(self, examples: Stretches) -> dict[str, Array]:
-        return {"words": examples.words}
+        return {"words": jnp.asarray(examples.words)}
 
     def apply(
         self,
@@ -184,6 +207,11 @@ class CBOWTask(Word2VecTask):
         bags = _within_reach(examples, places - jnp.arange(STRETCH)[:, None])
         sizes = bags.sum(-1)
         hidden = (bags / jnp.maximum(sizes, 1)[..., None]) @ vectors["words"]
-        centres = self._centres(examples)
-        previous = examples.words[:, self._window - 1 :][:, :STRETCH]
-        return Prediction(hidden, centres, jnp.minimum(sizes, 1), previous, jnp.zeros(()), ())
+        return Prediction(
+            hidden=hidden,
+            targets=self._centres(examples),
+            weights=jnp.minimum(sizes, 1),
+            previous=jnp.asarray(examples.words[:, self._window - 1 :][:, :STRETCH]),
+            extra_loss=jnp.zeros(()),
+            carry=(),
+        )
