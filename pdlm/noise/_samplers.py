@@ -59,8 +59,8 @@ class Noise(NamedTuple):
     def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
         """Returns each word's log-probability. Bigram noise needs the `previous` word too."""
         if (pairs := self.bigrams) is None:
-            return self.log_q[jnp.asarray(words)]
-        words, previous = jnp.broadcast_arrays(words, _required(previous))
+            return self.log_q[_as_ids(words)]
+        words, previous = jnp.broadcast_arrays(_as_ids(words), _required(previous))
         start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
 
         # A binary search for each word in the row of its previous word.
@@ -95,7 +95,13 @@ class Noise(NamedTuple):
 def _required(previous: ArrayLike | None) -> Array:
     if previous is None:
         raise ValueError("bigram noise depends on the word before: pass `previous`")
-    return jnp.asarray(previous)
+    return _as_ids(previous)
+
+
+def _as_ids(ids: ArrayLike) -> Array:
+    """Returns integers as int32, since `id + 1` overflows at the top of a narrower type."""
+    array = jnp.asarray(ids)
+    return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
 
 def _draw(
@@ -151,7 +157,7 @@ def log_uniform(size: int) -> Noise:
 
     q(i) = log((i + 2) / (i + 1)) / log(size + 1)
     """
-    return from_weights(np.log1p(1 / np.arange(1, size + 1)))
+    return from_weights(np.log1p(1 / (np.arange(size) + 1.0)))
 
 
 def bigram(
@@ -171,7 +177,7 @@ def bigram(
         raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or min(len(ids) - 1, max_pairs) < 1:
         raise ValueError("tokens must be a sequence of two or more ids, and max_pairs above 0")
-    seen = neighbours(ids, max_pairs)
+    seen = neighbours(ids, int(min(max_pairs, len(ids))))
     if seen.min() < 0 or seen.max() >= size:
         raise ValueError(f"tokens must be ids from 0 to {size - 1}, as in `base`")
     first, second = seen

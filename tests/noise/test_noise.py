@@ -96,6 +96,31 @@ def test_bigram_noise_is_the_interpolated_count_table():
         built.sample(KEY, (3,))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.uint64])
+def test_ids_may_have_any_integer_type(dtype):
+    size = 2**16
+    last = min(np.iinfo(dtype).max, size - 1)
+    tokens = np.array([last, 3] * 50, dtype)
+    built = noise.bigram(tokens, noise.uniform(size), max_pairs=dtype(127))
+    expected = pytest.approx(0.5 + 0.5 / size, rel=1e-5)
+
+    @jax.jit
+    def ask(built, word, previous):
+        samples = built.sample(KEY, (2000,), previous)
+        return built.log_prob(word, previous), built.log_probs(previous), samples
+
+    log_prob, log_probs, samples = jax.device_get(ask(built, dtype(3), dtype(last)))
+    assert np.exp(log_prob) == expected and np.exp(log_probs[3]) == expected
+    assert np.mean(samples == 3) == pytest.approx(0.5, abs=0.05)
+
+
+def test_sizes_may_have_a_narrow_integer_type():
+    expected = np.log(np.log(256 / 255) / np.log(256))
+    assert noise.log_uniform(np.uint8(255)).log_prob(np.uint8(254)) == pytest.approx(expected)
+    built = noise.bigram(np.arange(1000) % 2, noise.uniform(2), max_pairs=np.uint8(200))
+    assert np.exp(built.log_prob(1, 0)) == pytest.approx(0.75)
+
+
 def test_bigram_noise_of_part_of_a_text_is_still_a_distribution():
     tokens = np.random.default_rng(1).integers(9, size=300)
     built = noise.bigram(tokens, noise.uniform(9), max_pairs=10)
