@@ -1,78 +1,169 @@
-"""Recognising word2vec's binary format, and its entries."""
+"""Recognises word2vec's binary format, and reads its entries.
 
+An entry is a word, a space, the vector's floats, and with most tools a line end.
+"""
+
+import codecs
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from pdlm.data import decoding
-from pdlm.data.vector_text import NUMBER, Entries, split
+from pdlm import limits
+from pdlm.data import cells, decoding, vector_text
+from pdlm.data.vector_text import Entry
 from pdlm.errors import UserError
 
 FLOAT = np.dtype("<f4")
-_WIDEST, _LONGEST_WORD = 4096, 40_000  # features that are guessed, and a word's bytes
+
+_WORD_BYTES = 4 * limits.TOKEN_CHARACTERS
+_WIDEST_GUESS, _GUESSED_ENTRIES = 4096, 100  # for a file without a line of sizes
 _HEADER = re.compile(rb"(\d{1,12}) (\d{1,9}) ?\r?\n")
-_WORD = re.compile(rb"\n?([^\x00-\x20]{1,%d}) " % _LONGEST_WORD)
+_WORD = re.compile(rb"\n?( |[^ ]{1,%d}) " % _WORD_BYTES)
+_NEXT_PART = re.compile(rb"[^\x00-\x20]{1,100} ")  # of a word that holds spaces
+_MOST_PARTS = 20
+# Numbers as text never hold these bytes, and more than a few floats all but always do.
+_FLOAT_BYTES = re.compile(rb"[\0-\x08\x0e-\x19]| [^ \n]{0,3}[\x80-\xff]")
+# The format has no room for a space in a word. No UTF-8 text holds these longer codes.
+_ESCAPES = {b" ": b"\xc0\xa0", b"\n": b"\xc0\x8a"}
 
 
-def layout(head: bytes, is_likely: bool) -> tuple[int, int | None, int] | None:
-    """Where the entries start, their number and their width; `None` for text."""
+class Layout(NamedTuple):
+    """What the first bytes of a binary file say about it."""
+
+    start: int  # where the first entry is
+    count: int | None  # of its entries, if it has a line of sizes
+    features: int
+
+
+def layout(head: bytes, encoding: str, is_named_binary: bool) -> Layout | None:
+    """Returns the layout of a file that starts with `head`, or `None` if it is not binary."""
     header = _HEADER.match(head)
-    start = header.end() if header else 0
-    # Numbers as text never hold these bytes, and more than a few floats all but always do.
-    odd = re.search(rb"[\0-\x08\x0e-\x19]| [^ \n]{0,3}[\x80-\xff]", head[start : start + 4096])
-    if not (odd or (header and is_likely)) or (
-        not header and decoding.is_wide(decoding.sniff(head, "utf-8"))
-    ):
-        return None
-    line = re.split(r"[\r\n]", head[start:].decode("latin-1").lstrip("\r\n"), maxsplit=1)[0]
-    line = line.replace("\t", " ")
-    fields = split(line.strip(" "))
-    width = int(header[2]) if header else 1
-    if len(fields) > width and all(map(NUMBER.fullmatch, fields[-width:])):
+    start, features = (header.end(), int(header[2])) if header else (0, 1)
+    may_be_binary = _FLOAT_BYTES.search(head[start : start + 4096]) or (header and is_named_binary)
+    if not may_be_binary or _has_text_entry(head[start:], features):
         return None
     if header:
-        return (start, int(header[1]), width) if width else None
-    return next(((0, None, n) for n in range(1, _WIDEST + 1) if _fits(head, n)), None)
+        return Layout(start, int(header[1]), features) if features else None
+    if decoding.is_wide(decoding.detect(head, encoding).encoding):
+        return None
+    widths = range(1, _WIDEST_GUESS + 1)
+    return next((Layout(0, None, width) for width in widths if _fits(head, width)), None)
+
+
+def _has_text_entry(head: bytes, features: int) -> bool:
+    """Returns whether one of the first lines is a word with that many numbers as text."""
+    lines = filter(None, head.splitlines())
+    for index, line in enumerate(itertools.islice(lines, vector_text.MOST_HEADINGS + 1)):
+        numbers = vector_text.trailing_numbers(cells.split_literally(line.decode("latin-1"), " "))
+        # Further on, the bytes of floats could spell one number by chance.
+        if numbers >= (features if index == 0 else max(features, 2)):
+            return True
+    return False
 
 
 def _fits(head: bytes, features: int) -> bool:
-    """Whether the first entries of a binary file without a header could be this wide."""
-    place = 0
-    for _ in range(100):
-        if not (word := _WORD.match(head, place)):
+    """Returns whether the first entries of a file without a line of sizes could be this wide."""
+    place, size, odd_words = 0, FLOAT.itemsize * features, 0
+    for entry in range(_GUESSED_ENTRIES):
+        if not (found := _word_at(head, place, size)):
             return False
-        try:
-            word[1].decode()
-        except UnicodeDecodeError:
+        word, start = found
+        odd_words += not _is_plain(word)
+        if odd_words > 1 + entry // 10:
             return False
-        place = word.end() + 4 * features
+        place = start + size
         if head[place : place + 2] in (b"", b"\n"):
-            return place <= len(head) or len(head) >= decoding.BLOCK_BYTES
+            is_whole = place <= len(head) or len(head) >= decoding.BLOCK_BYTES
+            return is_whole and odd_words <= entry
     return True
 
 
-def entries(
-    blocks: Iterator[bytes], name: str, encoding: str, place: int, count: int | None, features: int
-) -> Entries:
-    held, size = b"", 4 * features
+def _is_plain(word: bytes) -> bool:
+    """Returns whether a word is UTF-8 without control characters. Its end may be cut off."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(word)
+    except UnicodeDecodeError:
+        return False
+    return min(word) >= ord(" ")
+
+
+def _word_at(data: bytes, place: int, size: int) -> tuple[bytes, int] | None:
+    """Returns the word of the entry at `place`, and where its vector of `size` bytes starts.
+
+    A word ends at its first space, unless only a later space is followed by a likely vector.
+    """
+    word = _WORD.match(data, place)
+    if not word:
+        return None
+    start = word.end()
+    is_followed_by_line_end = data[start + size : start + size + 1] == b"\n"
+    if not is_followed_by_line_end:
+        for _ in range(_MOST_PARTS):
+            part = _NEXT_PART.match(data, start)
+            if not part or _is_likely_vector(data, start, size):
+                break
+            start = part.end()
+        if start > word.end() and not _is_likely_vector(data, start, size):
+            start = word.end()
+    return data[word.start(1) : start - 1], start
+
+
+def _is_likely_vector(data: bytes, start: int, size: int) -> bool:
+    """Returns whether floats start here. Read from the wrong byte, they are huge or tiny."""
+    if start + size > len(data):
+        return False
+    values = np.abs(np.frombuffer(data[start : start + size], FLOAT))
+    with np.errstate(invalid="ignore"):
+        return bool(((values == 0) | ((values > 1e-15) & (values < 1e6))).all())
+
+
+def entries(blocks: Iterator[bytes], layout: Layout, name: str, encoding: str) -> Iterator[Entry]:
+    """Yields the entries of a file. `encoding` is that of the words which are not UTF-8."""
+    size = FLOAT.itemsize * layout.features
+    if size > limits.LINE_CHARACTERS:
+        raise UserError(
+            f"{name}, line 1: a vector of {layout.features:,} features is longer than "
+            f"{limits.LINE_CHARACTERS:,} bytes. Check that this is the right file."
+        )
+    data, place = next(blocks, b""), layout.start
     for number in itertools.count(1):
-        while len(held) < place + _LONGEST_WORD + size + 2 and (block := next(blocks, b"")):
-            held, place = held[place:] + block if held else block, 0 if held else place
-        word = _WORD.match(held, place)
-        if not word or word.end() + size > len(held):
-            if count in (None, number - 1) and not held[place:].strip():
+        while len(data) - place < 2 * _WORD_BYTES + size and (block := next(blocks, b"")):
+            data, place = data[place:] + block, 0
+        found = _word_at(data, place, size)
+        if not found or found[1] + size > len(data):
+            if layout.count in (None, number - 1) and not data[place:].strip():
                 return
-            promise = "" if count is None else f" of {count:,}"
+            promise = "" if layout.count is None else f" of {layout.count:,}"
             raise UserError(
-                f"{name}, entry {number:,}{promise}: expected a word and {features} binary floats. "
-                "The file is cut short or damaged: copy or download it again."
+                f"{name}, entry {number:,}{promise}: expected a word of at most {_WORD_BYTES:,} "
+                f"bytes and {layout.features} binary floats. The file is cut short or damaged: "
+                "copy or download it again."
             )
-        place = word.end() + size
-        vector = np.frombuffer(held[word.end() : place], FLOAT)
-        try:
-            text = word[1].decode()
-        except UnicodeDecodeError:  # No error, as the C tool cuts long words within a character.
-            text = word[1].decode(encoding, "replace")
-        yield f"entry {number:,}", text, vector
+        word, start = found
+        place = start + size
+        vector = np.frombuffer(data[start:place], FLOAT)
+        yield Entry(f"entry {number:,}", _decoded(word, encoding), vector)
+
+
+def encoded(word: str) -> bytes:
+    """Returns a word's bytes. Only pdlm reads them back if it holds a space or a line end."""
+    data = word.encode()
+    for plain, escape in _ESCAPES.items():
+        data = data.replace(plain, escape)
+    return data
+
+
+def _decoded(word: bytes, encoding: str) -> str:
+    try:
+        return word.decode()
+    except UnicodeDecodeError:
+        unescaped = word
+        for plain, escape in _ESCAPES.items():
+            unescaped = unescaped.replace(escape, plain)
+    try:
+        return unescaped.decode()
+    except UnicodeDecodeError:  # No error, since the word2vec tool cuts words inside a character.
+        return word.decode(encoding, "replace")

@@ -1,138 +1,128 @@
-"""Reading the small tables that judge word vectors: similarities, analogies and dictionaries."""
+"""Reads the small tables that judge word vectors: similarities, analogies and dictionaries."""
 
-import csv
 import math
 import re
-import unicodedata
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from pdlm.data.decoding import decode_file, numbered_lines
+from pdlm.data import cells, word_rows
+from pdlm.data.word_rows import Row, Shape, Table
 from pdlm.errors import UserError
-from pdlm.system import say
-
-_Record = TypeVar("_Record")
-_SEPARATORS = ("\t", ";", ",", "|", " ")
-_MOST_HEADINGS = 3
-_SAMPLED_LINES = 200
 
 
 class Pair(NamedTuple):
+    """Two words, and how similar people judged them to be."""
+
     first: str
     second: str
     score: float
 
 
 class Analogy(NamedTuple):
+    """A question: a is to b as c is to d."""
+
     section: str
-    words: tuple[str, ...]  # a is to b as c is to d
+    words: tuple[str, ...]  # a, b, c and d
 
 
-def similarities(path: Path, encoding: str) -> list[Pair]:
-    """Two words on each line; the score is the first number after them."""
+def similarities(path: Path, encoding: str, decimal_mark: str | None = None) -> list[Pair]:
+    """Returns the pairs of a file with two words and a score on each line.
 
-    def parse(fields: list[str]) -> Pair | None:
-        # SimLex-999 and SimVerb have a part of speech before the score.
-        scores = [_number(field) for field in fields[2:4] if not re.fullmatch("[A-Za-z]", field)]
-        if scores and scores[0] is not None and all(fields[:2]):
-            return Pair(fields[0], fields[1], scores[0])
-        return None
-
-    return _records(path, encoding, parse, "two words and a score, as in: tiger cat 7.35", True)
+    Args:
+        path: The score is the first number after the words.
+        encoding: That of a file which is not plainly Unicode.
+        decimal_mark: `point` or `comma`: whether the score of `tiger,cat,7,35` is 7 or 7.35.
+            Without it, such a row is refused unless the rest of the file settles the matter.
+    """
+    shape = Shape("two words and a score, as in: tiger cat 7.35", 2, _is_pair, has_score=True)
+    table = word_rows.read(path, encoding, shape)
+    doubtful = [row for row in table.rows if table.separator == "," and _may_be_cut(row)]
+    if doubtful and decimal_mark is None:
+        decimal_mark = _evident_decimal_mark(path, table, doubtful)
+    cut_lines = {row.line for row in doubtful} if decimal_mark == "comma" else set()
+    pairs = []
+    for line, row in table.rows:
+        score = ".".join(_from_score(row)[:2]) if line in cut_lines else _from_score(row)[0]
+        pairs.append(Pair(row[0], row[1], float(cells.plain_number(score))))
+    return pairs
 
 
 def analogies(path: Path, encoding: str) -> list[Analogy]:
-    """Four words on each line. A line `: NAME` starts a section."""
-
-    def parse(fields: list[str]) -> str | tuple[str, ...] | None:
-        if fields[0].startswith(":"):
-            return " ".join(fields)[1:].strip()
-        return tuple(fields) if len(fields) == 4 and all(fields) else None
-
-    section, found = "", []
-    shape = "four words, as in: man king woman queen"
-    for record in _records(path, encoding, parse, shape, False):
-        if isinstance(record, str):
-            section = record
+    """Returns the questions of a file with four words on each line. `: NAME` starts a section."""
+    description = "four words, as in: man king woman queen"
+    shape = Shape(description, 4, _is_question, is_section=_is_section)
+    section, questions = "", []
+    for _, row in word_rows.read(path, encoding, shape).rows:
+        if _is_section(row):
+            section = " ".join(row).removeprefix(":").strip()
         else:
-            found.append(Analogy(section, record))
-    if not found:
-        raise UserError(f"{path} holds no analogy. Each line needs {shape}.")
-    return found
+            questions.append(Analogy(section, tuple(row)))
+    if not questions:
+        raise UserError(f"{path} holds no analogy. Each line needs {description}.")
+    return questions
 
 
 def dictionary(path: Path, encoding: str) -> list[tuple[str, str]]:
-    """A word and one of its translations on each line; numbers after them are ignored."""
+    """Returns the pairs of a file with a word and one of its translations on each line.
 
-    def parse(fields: list[str]) -> tuple[str, str] | None:
-        fits = len(fields) >= 2 and all(fields[:2]) and None not in map(_number, fields[2:])
-        return (fields[0], fields[1]) if fits else None
-
-    return _records(path, encoding, parse, "a word and its translation, as in: cat chat", False)
-
-
-def _records(
-    path: Path,
-    encoding: str,
-    parse: Callable[[list[str]], _Record | None],
-    shape: str,
-    has_headings: bool,
-) -> list[_Record]:
-    """Splits the lines at whichever separator suits most of them."""
-    lines = [
-        (number, unicodedata.normalize("NFC", line))
-        for number, line in numbered_lines(decode_file(path, encoding, "--encoding"))
-        if not re.fullmatch(r'[\s;,"]*|\s*"?#.*|sep=.', line)
-    ]
-    # pandas and R write a column of row numbers, under an empty heading.
-    numbered = bool(lines and re.match(r'("")?[,;\t]"?[^\W\d]', lines[0][1]))
-
-    def read(line: str, separator: str) -> _Record | None:
-        fields = _split(line, separator)[numbered:]
-        return parse(fields) if fields else None
-
-    sample = [line for _, line in lines[:_SAMPLED_LINES]]
-    separator = max(_SEPARATORS, key=lambda s: sum(read(line, s) is not None for line in sample))
-    records: list[_Record] = []
-    skipped: list[int] = []
-    for number, line in lines[numbered:]:
-        record = read(line, separator)
-        if record is None and separator == "\t":  # Typed tables mix tabs and spaces.
-            record = read(line, " ")
-        if record is not None:
-            records.append(record)
-        elif has_headings and not records and len(skipped) < _MOST_HEADINGS:
-            skipped.append(number)
-        else:
-            number, line = (number, line) if records else lines[numbered]
-            raise UserError(f"{path}, line {number}: expected {shape}. Found {line[:60]!r}.")
-    if not records:
-        place = f", line {skipped[0]}" if skipped else " is empty"
-        raise UserError(f"{path}{place}: expected {shape}.")
-    for number in skipped:
-        say(f"Note: {path}, line {number} has no score, so it is read as a heading.")
-    return records
+    Numbers after the two words are ignored.
+    """
+    shape = Shape("a word and its translation, as in: cat chat", 2, _is_translation)
+    return [(row[0], row[1]) for _, row in word_rows.read(path, encoding, shape).rows]
 
 
-def _split(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        fields = re.findall(r"[^ \t]+", line)
-        fields = [f[1:-1] if len(f) > 2 and f[0] == f[-1] == '"' else f for f in fields]
-    else:
-        try:
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            return []
-    fields = [field.strip() for field in fields]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
+def _is_pair(row: list[str]) -> bool:
+    rest = _from_score(row)
+    return bool(rest) and all(row[:2]) and _is_finite(rest[0])
 
 
-def _number(text: str) -> float | None:
-    try:
-        value = float(text.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+def _is_question(row: list[str]) -> bool:
+    return len(row) == 4 and all(row)
+
+
+def _is_section(row: list[str]) -> bool:
+    """Returns whether a row names a section. A question may start with a word such as `:)`."""
+    if not row or not row[0].startswith(":"):
+        return False
+    name = " ".join(row).removeprefix(":").lstrip()
+    return not _is_question(row) or name[0].isalnum()
+
+
+def _is_translation(row: list[str]) -> bool:
+    return len(row) >= 2 and all(row[:2]) and all(map(_is_finite, row[2:]))
+
+
+def _is_finite(cell: str) -> bool:
+    return cells.is_number(cell) and math.isfinite(float(cells.plain_number(cell)))
+
+
+def _from_score(row: list[str]) -> list[str]:
+    """Returns a pair's cells from its score on. SimLex-999 has a part of speech before that."""
+    has_part_of_speech = len(row) > 2 and re.fullmatch("[A-Za-z]", row[2])
+    return row[3:] if has_part_of_speech else row[2:]
+
+
+def _may_be_cut(row: Row) -> bool:
+    """Returns whether a row's score and the next cell could be one number with a decimal comma."""
+    return re.fullmatch(r"[-+−]?\d+,\d+", ",".join(_from_score(row.cells)[:2])) is not None
+
+
+def _evident_decimal_mark(path: Path, table: Table, doubtful: list[Row]) -> str:
+    """Returns the decimal mark that the number of columns shows, and refuses the file otherwise."""
+    if len(table.header) >= 3:
+        widths = {len(table.header)}
+        ends_with_score = len(table.header) == 3
+    else:  # A row whose score has a fraction was not cut.
+        widths = {len(row) for _, row in table.rows if re.search("[.,]", _from_score(row)[0])}
+        ends_with_score = False
+    if all(len(row.cells) in widths for row in doubtful):
+        return "point"
+    if ends_with_score and all(len(row.cells) == 4 for row in doubtful):
+        return "comma"
+    line, row = next(row for row in doubtful if len(row.cells) not in widths)
+    whole, fraction = _from_score(row)[:2]
+    raise UserError(
+        f"{path}, line {line}: the score may be {whole}.{fraction} with a decimal comma, or "
+        f"{whole} with another column after it. Give --decimal_mark=comma for the first reading, "
+        "or --decimal_mark=point for the second."
+    )

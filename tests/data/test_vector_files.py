@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from pdlm import limits
 from pdlm.data import vector_files
 from pdlm.errors import UserError
 
@@ -40,7 +41,9 @@ def test_gensim_and_pdlm_read_each_others_files(tmp_path, name, header):
 
 
 @given(
-    st.data(), st.lists(WORD, min_size=1, max_size=5, unique=True), st.sampled_from(["txt", "bin"])
+    st.data(),
+    st.lists(WORD, min_size=1, max_size=5, unique=True),
+    st.sampled_from(["txt", "bin", "bin.zst"]),
 )
 def test_what_is_written_is_read_back_exactly(tmp_path_factory, data, words, suffix):
     floats = st.floats(width=32, allow_nan=False, allow_infinity=False)
@@ -59,6 +62,14 @@ def test_what_is_written_is_read_back_exactly(tmp_path_factory, data, words, suf
         TEXT.replace(" ", "\t").encode("utf-16"),
         TEXT.replace("\n", "\n\n").replace(" ", "  ").encode(),
         TEXT[4:].replace("café", '"café"').replace("b", '"b"').encode(),
+        TEXT.replace(" ", ",").encode(),
+        TEXT.replace(" ", ";").replace(".", ",").replace("-", "−").encode(),
+        f"Vectors of 2024\n\n{TEXT}".encode(),
+        f"GloVe with 2 words\n{TEXT[4:]}".encode(),
+        f"word d0 d1\n{TEXT[4:]}".encode(),
+        f"Mes mots é\n{TEXT[4:]}".encode(),
+        'sep=,\nReport,,\n,,\nWORD,X,Y\n"café","0.5","-1",\n,,\nb, 2, 3\n'.encode(),
+        ",0,1\ncafé,0.5,-1\nb,2,3\n".encode(),
         gzip.compress(TEXT[4:-1].encode(), mtime=0),  # Workers must collect the same names.
     ],
 )
@@ -84,9 +95,69 @@ def test_a_binary_files_words_take_the_encoding(tmp_path, capsys):
     assert "Set --encoding" in capsys.readouterr().err
 
 
-def test_gloves_words_may_hold_spaces(tmp_path):
-    (tmp_path / "v").write_text("a 1 2\n. . . 3 4\n")
-    assert_holds(tmp_path / "v", ["a", ". . ."], [[1, 2], [3, 4]])
+def test_gloves_line_of_sizes_does_not_count_its_unknown_word(tmp_path, capsys):
+    (tmp_path / "v").write_text("2 2\na 1 2\nb 3 4\n<unk> 5 6\n")
+    assert_holds(tmp_path / "v", ["a", "b", "<unk>"], [[1, 2], [3, 4], [5, 6]])
+    assert not capsys.readouterr().err
+
+
+def test_vectors_past_the_stated_number_are_read_with_a_note(tmp_path, capsys):
+    (tmp_path / "v").write_text("1 2\na 1 2\nb 3 4\n")
+    assert_holds(tmp_path / "v", ["a", "b"], [[1, 2], [3, 4]])
+    assert "2 vectors, not the 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("word", [". . .", "route 66", " ", "a\x01b", "\x85"])
+@pytest.mark.parametrize("place", [0, 2])
+def test_an_odd_word_in_text_is_read_and_counted(tmp_path, capsys, word, place):
+    words = ["a", ",", '"']
+    words.insert(place, word)
+    lines = [" ".join([word, *map(str, row)]) for word, row in zip(words, MATRIX, strict=False)]
+    (tmp_path / "v").write_text("\n".join(lines), encoding="utf-8")
+    assert_holds(tmp_path / "v", words, MATRIX[:4])
+    assert "Note: 1 of the words" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("written", [b"new york", b"a b c d", b"a\x01\tb", "語語".encode()[:-1]])
+@pytest.mark.parametrize("header", [b"7 6\n", b""])
+@pytest.mark.parametrize("line_end", [b"\n", b""])
+@pytest.mark.parametrize("place", [0, 3, 6])
+def test_an_odd_word_in_binary_is_read_and_counted(
+    tmp_path, capsys, written, header, line_end, place
+):
+    names = [word.encode() for word in WORDS]
+    names[place] = written
+    entries = [name + b" " + row.tobytes() for name, row in zip(names, MATRIX, strict=True)]
+    (tmp_path / "v").write_bytes(header + line_end.join(entries) + line_end)
+    assert_holds(tmp_path / "v", [name.decode(errors="replace") for name in names], MATRIX)
+    assert "Note: 1 of the words" in capsys.readouterr().err
+
+
+@given(st.lists(st.text("a \n\t\0\x1aé\ufffd", min_size=1), min_size=1, max_size=7, unique=True))
+def test_a_taggers_binary_copy_keeps_any_word(tmp_path_factory, words):
+    path = tmp_path_factory.mktemp("vectors") / "pretrained.bin"
+    vector_files.write(path, words, MATRIX[: len(words)])
+    assert_holds(path, words, MATRIX[: len(words)])
+
+
+def test_a_binary_file_for_other_tools_has_no_word_with_a_space(tmp_path):
+    with pytest.raises(UserError, match=r"'a b' cannot be written.*\.txt"):
+        vector_files.write(tmp_path / "v.bin", ["a b"], MATRIX[:1], for_other_tools=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("start", "filling", "message"),
+    [
+        (b"a 1 2\n", b"b", f"line 2: .* {limits.LINE_CHARACTERS:,} characters"),
+        (b"2 1\na \0\0\x80?\n", b"b", "entry 2 of 2: .* at most 40,000 bytes"),
+        (b"1 999999999\na ", b"\0", f"line 1: .* {limits.LINE_CHARACTERS:,} bytes"),
+    ],
+)
+def test_a_line_of_gigabytes_is_refused_at_the_limit(tmp_path, start, filling, message):
+    (tmp_path / "v.gz").write_bytes(gzip.compress(start) + gzip.compress(filling * 2**20) * 2048)
+    with pytest.raises(UserError, match=message):
+        vector_files.read(tmp_path / "v.gz")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +167,12 @@ def test_gloves_words_may_hold_spaces(tmp_path):
         (b"0.5 1 2\n-1.5 3 4\n", "numbers but no words"),
         (b"a 1 2\nb 3\n", "line 2: expected a word and 2 numbers"),
         (b"a 1 2\nb 3 4 5\n", "line 2: expected a word and 2 numbers"),
-        (b"a 1 2\nb 3 4,5\n", "line 2: '4,5' is no number"),
+        (b"a 1 2\nb 3 4x\n", "line 2: '4x' is no number"),
+        (b"a 1 x\nb 3 4\n", "line 1: 'x' is no number"),
+        (b"a 0.5 1.5\nb 2.5 3.5 4.5\n", "line 2: expected a word and 2 numbers"),
+        (b"a,0,5,-1,25\nb,2,0,3,5\n", "line 1: the commas may be decimal commas"),
+        (b"a\t0.5,1.5,2.5\nb\t0.5,1.5,2.5\n", "line 1: expected a word"),
+        (b"0,a,0.5,1.5\n1,b,2.5,3.5\n", "line 1: expected a word"),
         (b"a 1 2\n\nb nan 4\n", "line 3: 'b' has a NaN"),
         (b"3 2\na 1 2\n", "line 2: the file ends after 1 vectors"),
         (b"a 1 2\ncaf\xe9 1 2\n", "line 2: byte 0xe9"),
