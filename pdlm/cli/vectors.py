@@ -1,5 +1,8 @@
 """The commands for word vectors."""
 
+import contextlib
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,12 +11,13 @@ from absl.flags import FlagValues
 import pdlm
 from pdlm.cli import vector_tables
 from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from, numbers_from
-from pdlm.errors import UserError
-from pdlm.system import say, to_json
+from pdlm.errors import UserError, os_errors
+from pdlm.system import files, say, to_json
 
 if TYPE_CHECKING:
     from pdlm.vectors import Vectors
 
+_RUN_FILES = re.compile(r"vectors\.txt|pretrained\.bin|checkpoints|encoder|.*\.jsonl?")
 _READING = [
     Flag("limit", int, None, "read only this many of the most frequent words", "N"),
     Flag("encoding", str, "utf-8", "the encoding of files that are not Unicode", "NAME"),
@@ -36,7 +40,9 @@ def _evaluate(flags: FlagValues) -> None:
     path = _path(flags)
     numbers = numbers_from(flags, "buckets", int)
     buckets = numbers if "," in flags.buckets else numbers[0]
-    benchmarks = Benchmarks(flags.similarity or (), flags.analogies or (), buckets, flags.encoding)
+    benchmarks = Benchmarks(
+        flags.similarity or (), flags.analogies or (), buckets, flags.encoding, flags.decimal_mark
+    )
     if Path(path, STUDY_FILE).expanduser().exists():
         from pdlm.study.sweep import score_sweep
 
@@ -58,23 +64,21 @@ def _nearest(flags: FlagValues) -> None:
 
 
 def _plot(flags: FlagValues) -> None:
-    pdlm.vectors.plot(_load(flags, _path(flags)), flags.words, flags.output)
-    print(flags.output)
+    source = _path(flags)
+    _refuse_to_replace(files.local_path(flags.output, "--output"), [source])
+    pdlm.vectors.plot(_load(flags, source), flags.words, flags.output)
+    _print_name(flags.output)
 
 
 def _export(flags: FlagValues) -> None:
-    _refuse_to_replace(flags.output, [_path(flags)])
-    _load(flags, _path(flags)).save(flags.output, header=flags.header)
-    print(flags.output)
+    source = _path(flags)
+    _refuse_to_replace(files.local_path(flags.output, "--output"), [source])
+    _load(flags, source).save(flags.output, header=flags.header)
+    _print_name(flags.output)
 
 
 def _align(flags: FlagValues) -> None:
-    names = ("source.txt", "target.txt", "alignment.png")
-    written = [Path(flags.output, name).expanduser() for name in names] if flags.output else []
-    for path in written:
-        _refuse_to_replace(path, [flags.source, flags.target, flags.dictionary, flags.test])
-        if path.exists() and not written[-1].exists():
-            raise UserError(f"{path} is not from an alignment, and would be lost. Change --output.")
+    outputs = _alignment_files(flags) if flags.output else None
     alignment = pdlm.vectors.align(
         _load(flags, flags.source),
         _load(flags, flags.target),
@@ -84,11 +88,24 @@ def _align(flags: FlagValues) -> None:
         encoding=flags.encoding,
     )
     print(to_json(alignment.result) if flags.json else vector_tables.alignment(alignment.result))
-    writers = (alignment.source.save, alignment.target.save, alignment.plot)
-    # The plot first, since it is what marks the folder as an alignment's.
-    for write, path in reversed(list(zip(writers, written, strict=False))):
-        write(path)
-        say(f"Wrote {path}.")
+    if outputs:
+        plot, source, target = outputs
+        alignment.plot(plot)  # First, since it is what marks the folder as an alignment's.
+        alignment.source.save(source)
+        alignment.target.save(target)
+        say(f"Wrote {source}, {target} and {plot}.")
+
+
+def _alignment_files(flags: FlagValues) -> tuple[Path, Path, Path]:
+    """Returns where the plot and the two languages go, once it is sure that nothing is lost."""
+    folder = files.local_path(flags.output, "--output")
+    plot, source, target = folder / "alignment.png", folder / "source.txt", folder / "target.txt"
+    inputs = [flags.source, flags.target, flags.dictionary, flags.test]
+    for path in (source, target, plot):
+        _refuse_to_replace(path, [given for given in inputs if given])
+        if path.is_file() and not plot.exists():
+            raise UserError(f"{path} is not from an alignment, and would be lost. Change --output.")
+    return plot, source, target
 
 
 def _path(flags: FlagValues) -> str:
@@ -102,12 +119,30 @@ def _load(flags: FlagValues, path: str) -> "Vectors":
     return pdlm.vectors.load(path, limit=flags.limit, encoding=flags.encoding)
 
 
-def _refuse_to_replace(output: str | Path, inputs: list[str | None]) -> None:
-    path, *given = (Path(one).expanduser().resolve() for one in [output, *inputs] if one)
-    if path in given:
-        raise UserError(f"{output} is one of the inputs, and would be lost. Change --output.")
-    if path.name == "vectors.txt" and (path.parent / "vocabulary.json").exists():
-        raise UserError(f"{output} is a run's result, and would be lost. Change --output.")
+def _refuse_to_replace(output: Path, inputs: list[str]) -> None:
+    """Refuses an output that is an input or a part of a run, under any name or through a link."""
+    with os_errors(f"write {output}", "Check the path, or change --output."):
+        given = [Path(name).expanduser() for name in inputs]
+        if output.is_file() and any(path.exists() and output.samefile(path) for path in given):
+            raise UserError(f"{output} is one of the inputs, and would be lost. Change --output.")
+        if _belongs_to_a_run(Path(os.path.realpath(output))):
+            raise UserError(f"{output} is a run's own file, and would be lost. Change --output.")
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    """Returns whether a path is one that training writes. Other files in a run are the user's."""
+    for folder in path.parents:
+        if (folder / "vocabulary.json").exists():
+            return _RUN_FILES.fullmatch(path.relative_to(folder).parts[0]) is not None
+    return False
+
+
+def _print_name(output: str) -> None:
+    """Prints the name of a written file, unless that file is standard output itself."""
+    with contextlib.suppress(OSError):
+        if os.path.samestat(Path(output).expanduser().stat(), os.fstat(1)):
+            return
+    print(output)
 
 
 ALL = [
@@ -132,6 +167,9 @@ ALL = [
             Flag("similarity", list, None, "two words and a score a line; may repeat", "FILE"),
             Flag("analogies", list, None, "four words a line; may repeat", "FILE"),
             Flag("buckets", str, "3", "a number of buckets, or counts at their edges", "N|A,B"),
+            Flag(
+                "decimal_mark", str, None, "whether tiger,cat,7,35 scores 7 or 7.35", "point|comma"
+            ),
             *_READING,
             JSON,
         ],
@@ -165,7 +203,9 @@ ALL = [
         _export,
         [
             *_VECTORS,
-            Flag("output", str, None, "text, or .bin; may end in .gz, .bz2, .xz", "FILE", True),
+            Flag(
+                "output", str, None, "text, or .bin; may end in .gz, .bz2, .xz, .zst", "FILE", True
+            ),
             Flag("header", bool, True, "--noheader leaves out the line of sizes, as GloVe does"),
             *_READING,
         ],

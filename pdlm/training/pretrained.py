@@ -28,10 +28,15 @@ def located_model(name: str | None) -> str | None:
     return located(name) if os.path.lexists(name.split("/")[0]) else name
 
 
+def _lower_case(word: str) -> str:
+    """Returns a word in lower case. Turkish İ gives i, where `str.lower` adds a second dot."""
+    return word.lower().replace("i\N{COMBINING DOT ABOVE}", "i")
+
+
 class Lookup:
     """Finds a word among vectors: as it is written, or else in any case."""
 
-    def __init__(self, words: Sequence[str], fold: Callable[[str], str] = str.lower) -> None:
+    def __init__(self, words: Sequence[str], fold: Callable[[str], str] = _lower_case) -> None:
         # In reverse, so that the first of several spellings, which is the most frequent, wins.
         rows = reversed(range(len(words)))
         self._exact = {unicodedata.normalize("NFC", words[row]): row for row in rows}

@@ -195,11 +195,15 @@ def _mutual_neighbours(x: Matrix, y: Matrix) -> RowPairs:
 
 def _precision(x: Matrix, y: Matrix, pairs: RowPairs) -> dict[str, float]:
     """Returns the share of words that have a translation among their first 1, or 5, candidates."""
-    words, ranks = np.unique(pairs[:, 0]), []
+    # The pairs are sorted, so each word's translations stand together.
+    words, starts = np.unique(pairs[:, 0], return_index=True)
+    translations = np.split(pairs[:, 1], starts[1:])
+    ranks = []
     for block, scores in _csls(x[words], x, y):
-        for word, own in zip(words[block], scores, strict=True):
-            right = own[pairs[pairs[:, 0] == word, 1]]
+        for candidates, rows in zip(scores, translations[block], strict=True):
+            right = candidates[rows]
+            best = right.max()
             # A tie with a wrong word counts against it.
-            ranks.append((own >= right.max()).sum() - (right == right.max()).sum())
+            ranks.append(np.count_nonzero(candidates >= best) - np.count_nonzero(right == best))
     shares = {f"precision_at_{k}": float(np.mean(np.array(ranks) < k)) for k in (1, 5)}
     return {"covered": len(words), **shares}

@@ -1,6 +1,8 @@
 """Intrinsic evaluation: word similarity and analogies, overall and by word frequency."""
 
+import collections
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -30,6 +32,7 @@ def evaluate(
     analogies: Paths = (),
     buckets: Buckets = 3,
     encoding: str = "utf-8",
+    decimal_mark: str | None = None,
 ) -> list[Result]:
     """Scores vectors on benchmark files. Case is ignored, and so is an item with an unknown word.
 
@@ -40,11 +43,14 @@ def evaluate(
         buckets: Items are grouped by their rarest word: into this many groups of equal size,
             or at these training counts.
         encoding: That of the files which are not plainly Unicode.
+        decimal_mark: `point` or `comma`. It is needed only for a similarity file with rows like
+            `tiger,cat,7,35`, where the score may be 7 or 7.35.
 
     Returns:
         For each file its `file`, `items`, the number `covered`, its score, and `buckets`.
     """
-    return Benchmarks(similarity, analogies, buckets, encoding).score(as_vectors(vectors))
+    benchmarks = Benchmarks(similarity, analogies, buckets, encoding, decimal_mark)
+    return benchmarks.score(as_vectors(vectors))
 
 
 class Benchmarks:
@@ -54,12 +60,22 @@ class Benchmarks:
     """
 
     def __init__(
-        self, similarity: Paths, analogies: Paths, buckets: Buckets, encoding: str
+        self,
+        similarity: Paths,
+        analogies: Paths,
+        buckets: Buckets,
+        encoding: str,
+        decimal_mark: str | None = None,
     ) -> None:
         check_encoding(encoding, "encoding")
         self._buckets = np.asarray(buckets).tolist()
         require("buckets", self._buckets, BUCKETS)
-        self._pairs = [(p, word_lists.similarities(p, encoding)) for p in _paths(similarity)]
+        if decimal_mark not in (None, "point", "comma"):
+            raise UserError(f"decimal_mark={decimal_mark} is not valid: give point or comma.")
+        self._pairs = [
+            (path, word_lists.similarities(path, encoding, decimal_mark))
+            for path in _paths(similarity)
+        ]
         self._analogies = [(p, word_lists.analogies(p, encoding)) for p in _paths(analogies)]
         if not self._pairs and not self._analogies:
             raise UserError(
@@ -180,10 +196,11 @@ def _accuracy(is_right: np.ndarray, items: Selection) -> dict[str, float | None]
 
 def _by_section(names: list[str], covered: np.ndarray, score: Score) -> list[Result]:
     """Returns the score of each section. `names` has the section of each question."""
-    section_of, sections = np.array(names), []
-    for name in dict.fromkeys(names):
-        is_in_section = section_of == name
-        items = is_in_section[covered]
-        sizes = {"items": int(is_in_section.sum()), "covered": int(items.sum())}
-        sections.append({"name": name, **sizes, **score(items)})
-    return sections
+    covered_items: dict[str, list[int]] = {name: [] for name in names}
+    for item, name in enumerate(itertools.compress(names, covered)):
+        covered_items[name].append(item)
+    sizes = collections.Counter(names)
+    return [
+        {"name": name, "items": sizes[name], "covered": len(items), **score(np.array(items, int))}
+        for name, items in covered_items.items()
+    ]

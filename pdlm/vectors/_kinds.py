@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pdlm.config import Config
-from pdlm.data import Corpus, WordTable, load_corpus, vector_files
+from pdlm.data import WordTable, vector_files
 from pdlm.errors import UserError
 from pdlm.runs import VECTORS_FILE, RunFolder
 from pdlm.training import MakeTask, input_table, rows_for
+from pdlm.vectors._inputs import corpus_for_counting, corpus_for_predicting
 from pdlm.vectors._training import VectorKind, train
 from pdlm.vectors._word2vec import CBOWTask, SkipGramTask
 
@@ -30,11 +30,6 @@ _ONLY_FOR_PREDICTING = (
 )
 
 
-def _whole_text(config: Config) -> Corpus:
-    """Returns the corpus as one training split, with no text held out."""
-    return load_corpus(config.data, ("train",))
-
-
 def _word_table(folder: RunFolder, limit: int | None) -> WordTable | None:
     """Returns a finished run's `vectors.txt`, and otherwise the table of its checkpoint."""
     if folder.find_results([]) and (folder.path / VECTORS_FILE).exists():
@@ -52,7 +47,7 @@ def _kind(name: str, task: MakeTask | None, ignores: tuple[str, ...]) -> VectorK
         name,
         train=train,
         task=task,
-        corpus=_whole_text,
+        corpus=corpus_for_predicting if task else corpus_for_counting,
         initial_values=rows_for,
         word_table=_word_table,
         sections=("vectors",),

@@ -12,7 +12,7 @@ import numpy as np
 from pdlm.errors import UserError, os_errors
 from pdlm.system import files, say
 from pdlm.vectors._algebra import unit_rows
-from pdlm.vectors._vectors import PathLike, Vectors, as_vectors
+from pdlm.vectors._vectors import PathLike, Vectors, as_vectors, known_spelling
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def plot(vectors: Vectors | PathLike, words: Sequence[str], path: PathLike) -> N
         raise UserError(f"A plot needs two or more words, not {words}. Add some.")
     with _figure(path, 1) as (axes,):
         vectors = as_vectors(vectors)
-        matrix = np.stack([vectors[word] for word in words])
+        matrix = np.stack([vectors[known_spelling(vectors, word)] for word in words])
         points = _project(axes, unit_rows(matrix))
         axes.plot(*points.T, "o", color=_BLUE)
         _label(axes, points, words, [_BLUE] * len(words))

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from pdlm.config import POSITIVE, check_encoding, require
 from pdlm.data import Matrix, vector_files
 from pdlm.errors import UserError
+from pdlm.system import say
 from pdlm.training import read_word_table
 from pdlm.vectors._algebra import unit_rows
 
@@ -76,7 +77,8 @@ class Vectors:
     def nearest(self, query: str, *, top: int = 10) -> list[tuple[str, float]]:
         """Returns the words nearest to a word or to a sum of words, each with its cosine.
 
-        The query's own words are left out.
+        The query's own words are left out. A word that has no vector as it is written is looked
+        up in any case.
 
         Args:
             query: Such as `king - man + woman`, with spaces around the signs. Each word
@@ -96,10 +98,11 @@ class Vectors:
         """Writes word2vec's text format, or its binary one if the name ends in `.bin`.
 
         Args:
-            path: A further `.gz`, `.bz2` or `.xz` compresses the file.
+            path: A further `.gz`, `.bz2`, `.xz` or `.zst` compresses the file.
             header: False leaves out the line of sizes, which is GloVe's format.
         """
-        vector_files.write(Path(path).expanduser(), self.words, self.matrix, header=header)
+        file = Path(path).expanduser()
+        vector_files.write(file, self.words, self.matrix, header=header, for_other_tools=True)
 
     @functools.cached_property
     def _unit(self) -> Matrix:
@@ -108,7 +111,7 @@ class Vectors:
     def _row(self, word: str) -> int:
         if word in self:
             return self._rows[word if word in self._rows else unicodedata.normalize("NFC", word)]
-        near = [other for other in self.words if other.lower() == word.lower()]
+        near = _spellings(self, word)
         near += difflib.get_close_matches(word, self.words)
         hint = f"Did you mean {' or '.join(map(repr, list(dict.fromkeys(near))[:3]))}?"
         if not near:
@@ -133,7 +136,8 @@ class Vectors:
                 f"query={query!r} is not valid: give a word, or a sum such as "
                 "'king - man + woman', with spaces around the signs."
             )
-        return [(_SIGNS[sign], self._row(word)) for sign, word in zip(signs, words, strict=True)]
+        rows = [self._row(known_spelling(self, word)) for word in words]
+        return [(_SIGNS[sign], row) for sign, row in zip(signs, rows, strict=True)]
 
 
 def load(path: PathLike, *, limit: int | None = None, encoding: str = "utf-8") -> Vectors:
@@ -155,9 +159,24 @@ def as_vectors(vectors: Vectors | PathLike) -> Vectors:
     return vectors if isinstance(vectors, Vectors) else load(vectors)
 
 
+def known_spelling(vectors: Vectors, word: str) -> str:
+    """Returns `word`, unless it has a vector only in another case. A note then names that one."""
+    if word in vectors or not (spellings := _spellings(vectors, word)):
+        return word
+    say(f"Note: {word!r} has no vector, so {spellings[0]!r} stands for it.")
+    return spellings[0]
+
+
+def _spellings(vectors: Vectors, word: str) -> list[str]:
+    """Returns the words that differ from `word` only in case, the most frequent first."""
+    key = folded(word)
+    return [other for other in vectors if folded(other) == key]
+
+
 def folded(word: str) -> str:
     """Returns a key that is the same for spellings that differ only in case or Unicode form."""
-    return unicodedata.normalize("NFC", word.casefold())
+    # Turkish İ folds to an i with a second dot.
+    return unicodedata.normalize("NFC", word.casefold().replace("i\N{COMBINING DOT ABOVE}", "i"))
 
 
 def rows_in_any_case(vectors: Vectors) -> dict[str, int]:

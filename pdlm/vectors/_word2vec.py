@@ -41,7 +41,7 @@ def keep_rates(counts: np.ndarray, subsample: float) -> np.ndarray:
 def _within_reach(examples: Stretches, offsets: Array) -> Array:
     """Returns `[batch, STRETCH, offsets]`, with 1 where that offset is in the centre's context."""
     near = (-examples.before[..., None] <= offsets) & (offsets <= examples.after[..., None])
-    return (near & (offsets != 0)).astype(jnp.float32)
+    return jnp.asarray(near & (offsets != 0), jnp.float32)
 
 
 class Word2VecTask(abc.ABC):
@@ -86,9 +86,11 @@ class Word2VecTask(abc.ABC):
         for start in self._starts:
             steps = self._block_steps(seed, epoch, start)
             if cursor < steps:
-                stretches = self._stretches(seed, epoch, start)
+                stretches, order = self._stretches(seed, epoch, start)
                 for first in range(cursor * size, steps * size, size):
-                    examples = Stretches(*(array[first : first + size] for array in stretches))
+                    # Only a batch is copied, so a wide window costs no memory for the block.
+                    chosen = order[first : first + size]
+                    examples = Stretches(*(array[chosen] for array in stretches))
                     yield Batch(examples, np.ones(size, np.float32))
             cursor = max(cursor - steps, 0)
 
@@ -135,8 +137,8 @@ class Word2VecTask(abc.ABC):
         kept = int(self._thinned(seed, epoch, start)[1].sum())
         return max(-(-kept // (self._config.batch_size * STRETCH)), 1)
 
-    def _stretches(self, seed: int, epoch: int, start: int) -> Stretches:
-        """Returns all examples of the block at `start`, shuffled and padded to whole batches."""
+    def _stretches(self, seed: int, epoch: int, start: int) -> tuple[Stretches, np.ndarray]:
+        """Returns all examples of the block at `start`, padded to whole batches, and an order."""
         block, kept = self._thinned(seed, epoch, start)
         rng = np.random.default_rng([seed, epoch, start, 1])
         window = self._window
@@ -156,11 +158,11 @@ class Word2VecTask(abc.ABC):
 
         def reach(available: np.ndarray) -> np.ndarray:
             padded = np.pad(np.minimum(widths, available), (0, padding))
-            return padded.reshape(count, STRETCH)[order]
+            return padded.reshape(count, STRETCH)
 
         padded = np.pad(words, (window, padding + window))
         spans = np.lib.stride_tricks.sliding_window_view(padded, STRETCH + 2 * window)[::STRETCH]
-        return Stretches(spans[order], reach(words_before), reach(words_after))
+        return Stretches(spans, reach(words_before), reach(words_after)), order
 
 
 class SkipGramTask(Word2VecTask):

@@ -1,6 +1,7 @@
 """`pdlm vectors`: what it prints, what it writes, and what it refuses."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -56,6 +57,46 @@ def test_align_writes_both_languages_and_a_plot(here, cli):
     assert (here / "aligned" / "alignment.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_decimal_mark_is_a_flag(here, cli):
+    (here / "commas").write_text("a0,a1,1,9\nb0,b1,1,9\na0,b1,1,1\nb0,c1,1,1\n")
+    flags = ["--workdir=run", "--similarity=commas", "--decimal_mark=comma"]
+    assert "all 4 of 4 0.894" in " ".join(cli("vectors", "evaluate", *flags)[1].split())
+
+
+def test_an_output_is_written_through_a_link(here, cli):
+    (here / "link.txt").symlink_to("real.txt")
+    assert cli("vectors", "export", "--workdir=run", "--output=link.txt")[0] == 0
+    assert (here / "link.txt").is_symlink()
+    assert (here / "real.txt").read_bytes() == (here / "run/vectors.txt").read_bytes()
+
+
+def test_an_output_is_written_through_a_named_pipe(here, cli):
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    assert cli("vectors", "export", "--workdir=run", "--output=pipe")[0] == 0
+    with os.fdopen(reader, "rb") as pipe:
+        assert pipe.read() == (here / "run/vectors.txt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "link", "target"),
+    [
+        ("plot --vectors=v.txt --words=a1,a2 --output=out/plot.png", "plot.png", "v.txt"),
+        ("plot --workdir=run --words=a1,a2 --output=out/plot.png", "plot.png", "run/config.json"),
+        ("export --vectors=v.txt --output=out/copy.txt", "copy.txt", "v.txt"),
+        ("align --source=run --target=run --dictionary=same --output=out", "alignment.png", "same"),
+    ],
+)
+def test_an_output_never_replaces_an_input_through_a_link(here, cli, arguments, link, target):
+    shutil.copy("run/vectors.txt", "v.txt")
+    (here / "out").mkdir()
+    (here / "out" / link).symlink_to(here / target)
+    before = (here / target).read_bytes()
+    status, _, err = cli("vectors", *arguments.split())
+    assert status == 1 and "would be lost" in err
+    assert (here / target).read_bytes() == before
+
+
 def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
     flags = ["--workdir=grid", "--config=ppmi_svd", "--config.data.source=topics.txt"]
     assert cli("sweep", *flags, "--grid=window=1,2", "--grid=seed=0,1")[0] == 0
@@ -68,7 +109,14 @@ def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
     ("arguments", "message"),
     [
         ("vectors neerest", "Did you mean nearest?"),
-        ("vectors nearest --workdir=run --query=A1", "Did you mean 'a1'"),
+        ("vectors nearest --workdir=run --query=aa1", "Did you mean 'a1'"),
+        ("vectors evaluate --workdir=run --similarity=pairs --decimal_mark=,", "point or comma"),
+        ("vectors export --workdir=run --output=gs://bucket/v.txt", "Mount the bucket"),
+        ("vectors train --workdir=new --config.window=10000000", "window=10000000"),
+        (
+            "vectors train --workdir=new --config=run/config.json --config.model.features=1000000",
+            "model.features=1000000",
+        ),
         ("vectors nearest --workdir=run --query=a1+a2", "put spaces around"),
         ("vectors nearest --query=a1", "Give either --workdir"),
         ("vectors nearest --vectors=missing --query=a1", "Cannot read missing"),
@@ -77,7 +125,8 @@ def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
         ("vectors evaluate --workdir=run --analogies=pairs", "pairs, line 1: expected four words"),
         ("vectors plot --workdir=run --words=a1,a2 --output=plot.doc", "one of .png"),
         ("vectors export --workdir=run --output=run/vectors.txt", "would be lost"),
-        ("vectors export --workdir=run --output=run/config.json", "End its name in .txt"),
+        ("vectors export --workdir=run --output=run/config.json", "would be lost"),
+        ("vectors export --workdir=run --output=v.npy", "End its name in .txt"),
         ("vectors align --source=run --target=run --dictionary=same --output=.", "would be lost"),
         ("vectors align --source=run --target=run --dictionary=topics.txt", "topics.txt, line 1"),
         ("vectors train --workdir=new --config=tiny", "gives a language model"),

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import pdlm
 from pdlm.config import VectorsConfig
 from pdlm.training.kind import corpus_for
-from pdlm.vectors import _counting
+from pdlm.vectors import _contexts, _counting
 
 LINES = st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=9), min_size=1, max_size=5)
 
@@ -24,12 +24,12 @@ def counts_of(path, fields):
     return _counting.cooccurrences(config, corpus), corpus.vocabulary.words
 
 
-@given(LINES, st.sampled_from([1, 2, 4, None]))
+@given(LINES, st.sampled_from([1, 2, 4, 10**7, None]))
 def test_counts_are_those_of_a_loop(tmp_path_factory, lines, window):
     path = tmp_path_factory.mktemp("text") / "text"
     path.write_text("".join(" ".join(line) + "\n" for line in lines))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_counting, "_BLOCK", 3)
+        patch.setattr(_contexts, "_BLOCK", 3)
         fields = {"window": window} if window else {"vectors.contexts": "sentence"}
         counts, words = counts_of(path, fields)
     expected = collections.Counter(
@@ -41,15 +41,34 @@ def test_counts_are_those_of_a_loop(tmp_path_factory, lines, window):
     assert {(words[i], words[j]): n for (i, j), n in counts.todok().items()} == expected
 
 
-def test_an_arc_is_a_context_with_its_relation_and_direction(tmp_path):
+def test_a_window_past_the_limit_is_refused_only_if_a_line_is_that_long(tmp_path):
+    (tmp_path / "text").write_text("a " * 1001)
+    assert counts_of(tmp_path / "text", {"window": 10**7})[0].sum() == 1001 * 1000
+    (tmp_path / "text").write_text("a " * 1002)
+    with pytest.raises(pdlm.UserError, match=r"window=10000000 .* 1,000 words"):
+        counts_of(tmp_path / "text", {"window": 10**7})
+
+
+def test_sentence_contexts_cut_a_line_of_thousands_of_words(tmp_path, capsys):
+    long_line = " ".join(f"w{i}" for i in range(9242))
+    (tmp_path / "text").write_text(f"{'a b ' * 1500}\n{long_line}\n")
+    counts, words = counts_of(tmp_path / "text", {"vectors.contexts": "sentence"})
+    assert counts.nnz == 4 + 9 * 1000 * 999 + 242 * 241
+    assert counts[words.index("a"), words.index("b")] == 1500**2  # Few distinct words stay whole.
+    assert "parts of 1,000 words" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["en-ud-train.conllu", "."])
+def test_an_arc_is_a_context_with_its_relation_and_direction(tmp_path, source):
     sentences = [("cats", "nsubj"), ("dogs", "nsubj"), ("nights", "obl")]
-    (tmp_path / "a.conllu").write_text(
+    (tmp_path / "en-ud-train.txt").write_text("Cats sleep. Dogs sleep. Nights sleep.\n")
+    (tmp_path / "en-ud-train.conllu").write_text(
         "".join(
             f"1\t{word}\t_\t_\t_\t_\t2\t{relation}\t_\t_\n2\tsleep\t_\t_\t_\t_\t0\troot\t_\t_\n\n"
             for word, relation in sentences
         )
     )
-    counts, words = counts_of(tmp_path / "a.conllu", {"vectors.contexts": "dependency"})
+    counts, words = counts_of(tmp_path / source, {"vectors.contexts": "dependency"})
     rows = counts.toarray()[[words.index(w) for w in ("cats", "dogs", "nights", "sleep")]]
     assert (rows @ rows.T).tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 3]]
 
@@ -72,6 +91,21 @@ def test_the_factors_are_numpys(features):
     assert found.shape == (40, features)
     expected = (left * values)[:, :features] @ left[:, :features].T
     np.testing.assert_allclose(found @ found.T, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("largest", [900, 0.0011])
+def test_a_singular_power_that_leaves_float32_is_refused(largest):
+    matrix = scipy.sparse.csr_array(np.diag(largest / np.arange(1, 9)))
+    with pytest.raises(pdlm.UserError, match=r"vectors\.singular_power=50 .* at most 12,"):
+        _counting.factorized(matrix, 2, 50, 0)
+    assert _counting.factorized(matrix, 2, 12, 0)[0, 0] == pytest.approx(largest**12, 1e-4, 0)
+
+
+def test_smoothing_that_makes_pmi_infinite_is_refused():
+    with pytest.raises(pdlm.UserError, match=r"vectors\.smoothing=1000"):
+        _counting.weighted(
+            scipy.sparse.csr_array([[15.0, 1], [1, 0]]), VectorsConfig(smoothing=1000)
+        )
 
 
 def test_ppmi_over_100_000_words_stays_sparse(tmp_path):

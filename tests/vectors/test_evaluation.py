@@ -7,7 +7,8 @@ import scipy.stats
 from gensim.models import KeyedVectors
 
 import pdlm
-from pdlm.vectors import Vectors
+from pdlm.training import Lookup
+from pdlm.vectors import Vectors, _alignment
 
 
 def peer_of(vectors):
@@ -59,6 +60,19 @@ def test_neighbours_of_a_sum_are_gensims(random_vectors):
     assert cosines == pytest.approx(list(expected.values()), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("stored", "typed"),
+    [("İstanbul", "istanbul"), ("istanbul", "İSTANBUL"), ("İstanbul".lower(), "istanbul")],
+)
+def test_a_dotted_capital_i_is_a_difference_of_case(tmp_path, capsys, stored, typed):
+    vectors = Vectors([stored, "ankara", "sık"], [[1, 0], [1, 1], [0, 1]])
+    assert [word for word, _ in vectors.nearest(typed)] == ["ankara", "sık"]
+    assert repr(stored) in capsys.readouterr().err
+    (tmp_path / "p").write_text(f"{typed} Ankara 9\nsik ankara 1\n", encoding="utf-8")
+    assert pdlm.vectors.evaluate(vectors, similarity=tmp_path / "p")[0]["covered"] == 1
+    assert Lookup(vectors.words)([typed, "sik"]).tolist() == [0, -1]
+
+
 def languages(noise):
     rng = np.random.default_rng(0)
     x, rotation = rng.normal(size=(400, 16)), scipy.stats.ortho_group.rvs(16, random_state=0)
@@ -83,6 +97,22 @@ def test_alignment_is_procrustes_read_out_with_csls(tmp_path):
     hits = ranked == np.arange(99, 400)[:, None]
     shares = {f"precision_at_{k}": hits[:, :k].any(1).mean() for k in (1, 5)}
     assert found.result["test"] == {"words": 302, "covered": 301} | shares
+
+
+def test_precision_takes_one_pass_over_the_dictionary():
+    class Counted(np.ndarray):
+        compared = 0
+
+        def __eq__(self, other):
+            Counted.compared += self.size
+            return np.asarray(self) == other
+
+    x = np.eye(300, dtype=np.float32)
+    # Each word has two translations. For two words of three, one of those is its nearest.
+    pairs = np.array([(i, j) for i in range(300) for j in ((i + 1) % 300, i if i % 3 else 1)])
+    found = _alignment._precision(x, x, np.unique(pairs, axis=0).view(Counted))
+    assert found["precision_at_1"] == pytest.approx(2 / 3)
+    assert Counted.compared <= 10 * len(pairs)
 
 
 def test_refinement_makes_up_for_a_small_dictionary(tmp_path):

@@ -1,0 +1,54 @@
+"""The text that word vectors are trained on, and the limits on their contexts and their size."""
+
+import dataclasses
+from pathlib import Path
+
+from pdlm.config import Config, DataConfig
+from pdlm.data import Corpus, load_corpus, sources, text
+from pdlm.errors import UserError
+
+CONTEXT_WORDS = 1_000  # on one side of a word; the word2vec tool cuts a line at as many
+COUNT_FEATURES = 10_000
+
+
+def corpus_for_predicting(config: Config) -> Corpus:
+    """Returns the corpus of skip-gram or CBOW: one training split, with no text held out."""
+    if config.window > CONTEXT_WORDS:
+        raise window_too_wide(config.window)
+    return load_corpus(config.data, ("train",))
+
+
+def corpus_for_counting(config: Config) -> Corpus:
+    """Returns the corpus of count vectors: one training split, with no text held out."""
+    needs_arcs = config.vectors.contexts == "dependency"
+    corpus = load_corpus(treebank_of(config.data) if needs_arcs else config.data, ("train",))
+    features, words = config.model.features, len(corpus.vocabulary)
+    if features > COUNT_FEATURES:
+        raise UserError(
+            f"model.features={features} is too many for count vectors: {words:,} of them would "
+            f"take {4 * features * words / 1e9:,.2f} GB. Use at most {COUNT_FEATURES:,}."
+        )
+    return corpus
+
+
+def window_too_wide(window: int) -> UserError:
+    """Returns the error for a window past `CONTEXT_WORDS`."""
+    return UserError(
+        f"window={window} is too wide: time and memory grow with it. Word vectors take at most "
+        f"{CONTEXT_WORDS:,} words on each side; 2 to 10 are usual."
+    )
+
+
+def treebank_of(data: DataConfig) -> DataConfig:
+    """Returns `data` narrowed to a folder's training file in CoNLL-U, if it has just one.
+
+    A published treebank has the same sentences as plain text beside it.
+    """
+    folder = Path(data.source).expanduser()
+    if not folder.is_dir():
+        return data
+    training = sources.files_by_split(folder)["train"]
+    treebanks = [path for path in training if text.format_of(path) == "conllu"]
+    if len(treebanks) != 1:
+        return data
+    return dataclasses.replace(data, source=str(treebanks[0]))
