@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     """What the first bytes of a binary file say about it."""
 
     start: int  # where the first entry is
-    count: int | None  # of its entries, if it has a line of sizes
+    promised: int | None  # the number of entries, if it has a line of sizes
     features: int
 
 
@@ -134,9 +134,9 @@ def entries(blocks: Iterator[bytes], layout: Layout, name: str, encoding: str) -
             data, place = data[place:] + block, 0
         found = _word_at(data, place, size)
         if not found or found[1] + size > len(data):
-            if layout.count in (None, number - 1) and not data[place:].strip():
+            if layout.promised in (None, number - 1) and not data[place:].strip():
                 return
-            promise = "" if layout.count is None else f" of {layout.count:,}"
+            promise = "" if layout.promised is None else f" of {layout.promised:,}"
             raise UserError(
                 f"{name}, entry {number:,}{promise}: expected a word of at most {_WORD_BYTES:,} "
                 f"bytes and {layout.features} binary floats. The file is cut short or damaged: "

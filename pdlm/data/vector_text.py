@@ -39,7 +39,7 @@ class _Layout(NamedTuple):
 
     separator: str
     features: int
-    count: int | None  # of its vectors, if it has a line of sizes
+    promised: int | None  # the number of vectors, if it has a line of sizes
     start: int  # how many lines stand above the first vector
 
 
@@ -51,7 +51,7 @@ def entries(lines: Iterable[_Line], name: str) -> Iterator[Entry]:
     if not sample:
         return
     layout = _layout(sample, name)
-    titles = sample[: layout.start if layout.count is None else layout.start - 1]
+    titles = sample[: layout.start if layout.promised is None else layout.start - 1]
     for number, line in titles:
         say(f"Note: {name}, line {number} is read as a heading: {line[:60]!r}.")
 
@@ -61,17 +61,17 @@ def entries(lines: Iterable[_Line], name: str) -> Iterator[Entry]:
         found += 1
         yield Entry(f"line {number}", word, vector)
 
-    if layout.count is None:
+    if layout.promised is None:
         return
-    if found < layout.count:
+    if found < layout.promised:
         raise UserError(
             f"{name}, line {number}: the file ends after {found:,} vectors, and its first line "
-            f"promises {layout.count:,}. Copy it again, or mend or remove its first line."
+            f"promises {layout.promised:,}. Copy it again, or mend or remove its first line."
         )
     # GloVe adds a vector for unknown words, which its line of sizes does not count.
-    expected = layout.count + 1 if word == "<unk>" else layout.count
+    expected = layout.promised + 1 if word == "<unk>" else layout.promised
     if found > expected:
-        say(f"Note: {name} has {found:,} vectors, not the {layout.count:,} of its first line.")
+        say(f"Note: {name} has {found:,} vectors, not the {layout.promised:,} of its first line.")
 
 
 def trailing_numbers(row: list[str]) -> int:
@@ -97,7 +97,7 @@ def _layout(sample: list[_Line], name: str) -> _Layout:
             f"{name}, line {sample[0][0]}: expected a word and its numbers, with spaces between. "
             "Give a word2vec, GloVe or fastText .vec file."
         )
-    if separator == "," and layout.count is None and _may_be_cut(rows, layout):
+    if separator == "," and layout.promised is None and _may_be_cut(rows, layout):
         raise UserError(
             f"{name}, line {sample[layout.start][0]}: the commas may be decimal commas, or may "
             "separate whole numbers. Save the file with tabs or spaces between the numbers."

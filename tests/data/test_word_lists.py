@@ -95,6 +95,7 @@ def test_a_dictionary_may_have_headings(tmp_path, capsys, text):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_a_dictionary_is_read_as_csv_wrote_it(tmp_path_factory, pairs, delimiter, quoting):
+    pairs = [*pairs, ("cat", "chat")]  # Alone, `a ,a` could have either separator.
     path = tmp_path_factory.mktemp("lists") / "f"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(pairs)
