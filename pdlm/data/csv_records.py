@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _SEPARATORS = (",", ";", "\t", "|")
 # For a table of one column, whose commas belong to its text. Decoded text has no such character.
 _NO_SEPARATOR = "\x1a"
 _HEADER_LINES = 50  # The header is among this many lines, from the first that is not blank.
+_FENCE = "```"  # Markdown puts it around a table.
 
 _Line = tuple[int, str]
 
@@ -72,8 +74,30 @@ def read(blocks: Iterable[str], name: str, column: Column, format_option: str) -
         )
     index = column.index_in(header.cells, f"{name}, line {header.number}")
     assert index is not None
-    lines.put_back([line for line in start if line[0] > header.number])
-    return Records(header.cells[index].strip(), _texts(lines, header, index, name))
+    above = [line for line in start if line[0] < header.number]
+    _check_titles(above, header, name, column)
+    lines.put_back(start[len(above) + 1 :])
+    rows = _texts(lines, header, index, name)
+    if any(line.startswith(_FENCE) for _, line in above):
+        rows = (row for row in rows if row[1] != _FENCE)
+    note = f"Note: the header of {name} is line {header.number}. What is above it is skipped."
+    return Records(header.cells[index].strip(), rows, (note,) if above else ())
+
+
+def _check_titles(above: list[_Line], header: _Header, name: str, column: Column) -> None:
+    """Refuses a header that could be a row, which holds the wanted word, of a table above it."""
+    for number, line in above:
+        cells = [cell.strip('"') for cell in line.split(header.separator)]
+        # A title has a space after its comma, and a spreadsheet pads it with empty cells.
+        are_names = all(
+            re.fullmatch(r"[^\W\d][\w .-]*", cell) for cell in [cells[0] or "id", *cells[1:]]
+        )
+        if are_names and len(cells) == len(header.cells) > 1:
+            raise UserError(
+                f"{name}: the header could be line {number}, with {listed(cells)}, or line "
+                f"{header.number}, with {listed(header.cells)}. Set {column.option} to a heading "
+                f"of line {number}, or remove the lines above line {header.number}."
+            )
 
 
 def _is_blank(line: str) -> bool:

@@ -136,10 +136,12 @@ def open_document(path: Path | None, options: ReadOptions) -> Document:
     if format in ("text", "conllu"):
         return dataclasses.replace(document, blocks=blocks)
     if format == "jsonl":
-        heading, rows = records.read_json(blocks, name, column)
+        found = records.read_json(blocks, name, column)
     else:
-        heading, rows = csv_records.read(blocks, name, column, format_option)
-    return dataclasses.replace(document, heading=heading, rows=rows)
+        found = csv_records.read(blocks, name, column, format_option)
+    return dataclasses.replace(
+        document, heading=found.heading, rows=found.rows, notes=(*notes, *found.notes)
+    )
 
 
 def _format_by_content(
@@ -191,7 +193,7 @@ def _open_parquet(file: IO[bytes], name: str, column: Column) -> Document:
 
     def heading_then_rows() -> Iterator[Record]:
         with file:
-            heading, rows = parquet_records.read(file, name, column)
+            heading, rows, _ = parquet_records.read(file, name, column)
             yield 0, heading
             yield from rows
 

@@ -43,6 +43,7 @@ class Records(NamedTuple):
 
     heading: str  # as the file spells it
     rows: Iterator[Record]
+    notes: tuple[str, ...] = ()
 
 
 def listed(headings: Sequence[str]) -> str:
@@ -57,7 +58,7 @@ def is_whole(text: str) -> bool:
 
 
 def read_json(blocks: Iterable[str], name: str, column: Column) -> Records:
-    """Returns one field of each object in JSON Lines."""
+    """Returns one field of each object in JSON Lines. A null is an empty text."""
     lines = ((number, line) for number, line in numbered_lines(blocks, name) if line.strip())
     fields = ((n, *_json_field(line, f"{name}, line {n}", column)) for n, line in lines)
     first = list(itertools.islice(fields, 1))
@@ -86,7 +87,7 @@ def _json_field(line: str, place: str, column: Column) -> tuple[str, str]:
                 f"{place}: there is no field {key!r}, which {column.option} names. {has}"
             )
         key = keys[index]
-    text = record[key]
+    text = "" if record[key] is None else record[key]
     if not isinstance(text, str):
         raise UserError(
             f"{place}: the field {key!r} holds no text. Mend the line, or set {column.option}."

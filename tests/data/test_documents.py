@@ -26,6 +26,7 @@ SAVED = {
     "pandas.csv": as_csv(LINES, ("", "text"), lineterminator="\n"),
     "sheet.csv": "\ufeffsep=;\r\nCards, by text;;\r\n;;\r\n" + SHEET + ";;\r\n\r\n",
     "titled.csv": "Text,\n\n" + as_csv(LINES),
+    "fenced.csv": "```csv\n" + as_csv(LINES, ("text", "id")) + "```\n",
     "bars.CSV": as_csv(LINES, delimiter="|"),
     "joined.csv": as_csv(LINES[:1]) + "\ufeff" + as_csv(LINES[1:]),
     "one_column.csv": as_csv(LINES, ("TEXT",)),
@@ -82,7 +83,7 @@ def test_prose_on_standard_input_stays_prose(read, first):
 
 
 def test_the_format_and_the_column_can_be_stated(read, capsys):
-    assert read("a.txt", SAVED["sheet.csv"], format="csv") == WORDS
+    assert read("a.txt", SAVED["plain.csv"], format="csv") == WORDS
     assert read("a.csv", "a,b c\n", format="text") == [["a,b", "c"]]
     assert read("-", as_json_lines(LINES, "body"), format="json", text_field="body") == WORDS
     assert not capsys.readouterr().err
@@ -121,12 +122,19 @@ def test_a_long_cell_is_read_and_the_limit_of_the_csv_module_is_restored(read):
 
 def test_a_missing_value_is_an_empty_text(read):
     assert read("a.parquet", as_parquet({"text": ["a", None, "b"]})) == [["a"], ["b"]]
+    assert read("a.jsonl", as_json_lines(["a", None, "b"])) == [["a"], ["b"]]
+
+
+def test_a_skipped_title_gets_a_note(read, capsys):
+    assert read("a.csv", "Cards, lost\n\nid,text\n1,a\n") == [["a"]]
+    assert "is line 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.csv", "premise,hypothesis\na,b\n", "'premise', 'hypothesis'.* --text_field"),
+        ("a.csv", "body,kind\na,image\nb,text\nc,text\n", "line 1, .* or line 3, .* --text_field"),
         ("a.csv", "a sentence\nanother\n", "--format=text"),
         ("a.csv", "Text,TEXT\na,b\n", "'Text'.* and 'TEXT'.* --text_field"),
         ("a.csv", "text,label\na,1\nb, c,2\n", "line 3: the row has 3 cells"),

@@ -154,7 +154,7 @@ def test_one_line_of_millions_of_words_comes_in_bounded_chunks():
             b'{"texts": "a"}',
             "no field 'text', which data.text_field names.* Did you mean texts",
         ),
-        ("a.jsonl", b'{"text": null}', "holds no text"),
+        ("a.jsonl", b'{"text": 7}', "holds no text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "half a Unicode character"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
