@@ -34,6 +34,7 @@ def source(request, corpus, run_copy, tmp_path):
     return source
 
 
+@pytest.mark.slow
 def test_it_evaluates_and_resumes_with_the_same_command(source, run_copy):
     before = results(run_copy)["test"]["perplexity"]
     assert pdlm.evaluate(run_copy, split="test")["perplexity"] == pytest.approx(before)
