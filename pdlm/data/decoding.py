@@ -125,11 +125,6 @@ def is_wide(encoding: str) -> bool:
     return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
 
 
-def sniff(head: bytes, stated: str) -> str:
-    """Returns the encoding of a text that starts with `head`."""
-    return detect(head, stated).encoding
-
-
 def decode_as(
     detected: Detected, head: bytes, rest: Iterator[bytes], name: str, encoding_option: str
 ) -> Iterator[str]:
@@ -203,7 +198,7 @@ def without_marks(text: str, before: str = "") -> str:
     return re.sub("(?<! )\ufeff", "", space + text)[len(space) :]
 
 
-def numbered_lines(blocks: Iterable[str], name: str = "The file") -> Iterator[tuple[int, str]]:
+def numbered_lines(blocks: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
     """Yields each line without its end, and its number from 1.
 
     A line longer than `limits.LINE_CHARACTERS` is refused before the rest of it is read.
