@@ -47,7 +47,9 @@ def layout(head: bytes, encoding: str, is_named_binary: bool) -> Layout | None:
         return None
     if header:
         return Layout(start, int(header[1]), features) if features else None
-    if decoding.is_wide(decoding.detect(head, encoding).encoding):
+    # Text in UTF-16 has zero bytes too.
+    text = head.decode(decoding.detect(head, encoding).encoding, "replace")
+    if _has_text_entry(text.encode(errors="replace"), features):
         return None
     widths = range(1, _WIDEST_GUESS + 1)
     return next((Layout(0, None, width) for width in widths if _fits(head, width)), None)
@@ -77,7 +79,7 @@ def _fits(head: bytes, features: int) -> bool:
         place = start + size
         if head[place : place + 2] in (b"", b"\n"):
             is_whole = place <= len(head) or len(head) >= decoding.BLOCK_BYTES
-            return is_whole and odd_words <= entry
+            return is_whole and 2 * odd_words <= entry
     return True
 
 

@@ -142,7 +142,8 @@ def _read_arcs(data: DataConfig, vocabulary: Vocabulary) -> np.ndarray:
     if part.kind != "conllu":
         raise UserError(
             f"vectors.contexts=dependency needs a .conllu file, not data.source={data.source}. "
-            "Give a treebank whose name ends so, or use vectors.contexts=window."
+            "Give a treebank, with data.format=conllu if its name ends otherwise, or use "
+            "vectors.contexts=window."
         )
     word_ids = WordIds(vocabulary.words)
     relations: dict[str, int] = {}

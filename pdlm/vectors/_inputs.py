@@ -40,15 +40,13 @@ def window_too_wide(window: int) -> UserError:
 
 
 def treebank_of(data: DataConfig) -> DataConfig:
-    """Returns `data` narrowed to a folder's training file in CoNLL-U, if it has just one.
+    """Returns `data` set to read CoNLL-U, if it names a folder with such training files.
 
-    A published treebank has the same sentences as plain text beside it.
+    A published treebank has the same sentences as plain text beside those.
     """
     folder = Path(data.source).expanduser()
-    if not folder.is_dir():
+    if data.format != "auto" or not folder.is_dir():
         return data
     training = sources.files_by_split(folder)["train"]
-    treebanks = [path for path in training if text.format_of(path) == "conllu"]
-    if len(treebanks) != 1:
-        return data
-    return dataclasses.replace(data, source=str(treebanks[0]))
+    has_treebank = any(text.format_of(path) == "conllu" for path in training)
+    return dataclasses.replace(data, format="conllu") if has_treebank else data

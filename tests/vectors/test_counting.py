@@ -73,6 +73,15 @@ def test_an_arc_is_a_context_with_its_relation_and_direction(tmp_path, source):
     assert (rows @ rows.T).tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 3]]
 
 
+def test_a_treebank_in_shards_gives_the_arcs_of_all(tmp_path):
+    sentence = "1\tcats\t_\t_\t_\t_\t2\tnsubj\t_\t_\n2\tsleep\t_\t_\t_\t_\t0\troot\t_\t_\n\n"
+    for shard in (1, 2):
+        (tmp_path / f"en-ud-train-{shard}.conllu").write_text(sentence)
+        (tmp_path / f"en-ud-train-{shard}.txt").write_text("Cats sleep.\n")
+    counts, _ = counts_of(tmp_path, {"vectors.contexts": "dependency"})
+    assert counts.data.tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("weighting", ["raw", "pmi", "ppmi"])
 def test_weights_by_hand(weighting):
     counts = scipy.sparse.csr_array([[15.0, 1], [1, 0]])
