@@ -29,7 +29,7 @@ CACHE_FIX = "Free some space, or set PDLM_CACHE_DIR to a folder that you can wri
 
 # One slash is enough, since `Path` makes one of two. One letter would be a Windows drive.
 _ADDRESS = re.compile(r"[A-Za-z][\w+.:@-]+:/")
-_SCRATCH_NAME = re.compile(r"\..+\.([0-9a-f]{8}|old)\.partial")
+_SCRATCH_NAME = re.compile(r"\..+\.([0-9a-f]{8,}|old)\.partial")
 
 
 def cache_folder() -> Path:
