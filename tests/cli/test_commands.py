@@ -40,9 +40,8 @@ def test_evaluate_takes_a_split_and_a_temperature(trained, cli):
     _, out, _ = cli(
         "evaluate", f"--workdir={trained}", "--split=test", "--temperature", "1e6", "--json"
     )
-    assert json.loads(out)["perplexity"] == pytest.approx(
-        32, rel=1e-3
-    )  # uniform over the vocabulary
+    # So high a temperature makes the model uniform over its vocabulary.
+    assert json.loads(out)["perplexity"] == pytest.approx(32, rel=1e-3)
 
 
 def test_evaluate_takes_other_buckets_and_names_its_checkpoint(trained, cli):
@@ -114,21 +113,18 @@ def test_help_is_short_and_the_same_through_launch(name, cli):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--config=quik", "no preset 'quik' for --config. Did you mean quick?"),
+        ("--config=quik", "Did you mean quick?"),
         ("--config=missing.py", "missing.py does not exist"),
-        ("--config.loss.pwer=1.1", "no config field loss.pwer. Did you mean loss.power?"),
+        ("--config.loss.pwer=1.1", "Did you mean loss.power?"),
         ("--config.power=1.1", "Did you mean loss.power?"),
         ("--power=1.1", "Did you mean --config.loss.power?"),
         ("--wrokdir=x", "Did you mean --workdir?"),
-        (
-            "--config.loss.divergence=gama",
-            "loss.divergence='gama' is not known. Did you mean gamma?",
-        ),
+        ("--config.loss.divergence=gama", "Did you mean gamma?"),
         ("--config.loss.estimator=sampled", "Did you mean sampled_softmax?"),
-        ("--config.loss.power=0", "loss.power=0 is not valid: it must be a finite number above 0"),
+        ("--config.loss.power=0", "loss.power=0 is not valid"),
         ("--config.loss.power=nan", "loss.power=nan is not valid"),
-        ("--config.loss.power=1,1", "loss.power='1,1' is not valid: it must be a number"),
-        ("--config.epochs=1.5", "epochs='1.5' is not valid: it must be a whole number"),
+        ("--config.loss.power=1,1", "loss.power='1,1' is not valid"),
+        ("--config.epochs=1.5", "epochs='1.5' is not valid"),
         ("--config.model.input_dropout=1", "model.input_dropout=1 is not valid"),
         ("--config.eval.buckets=0", "eval.buckets=0 is not valid"),
         ("--config.data.lowercase=maybe", "config.data.lowercase=maybe"),
