@@ -18,7 +18,11 @@ class _Layout(NamedTuple):
 
     title: str
     columns: dict[str, str]  # a result's keys, by heading
-    to_text: Callable[[float], str]
+    to_text: Callable[[float | None], str]
+
+
+def _per_cent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"
 
 
 # By the key that marks a result as being of that kind. The first that fits is taken.
@@ -33,7 +37,7 @@ _LAYOUTS = {
         {"raw": "cross_entropy", "calibrated": "calibrated_cross_entropy"},
         lambda value: number(value, 3),
     ),
-    "accuracy": _Layout("Validation accuracy", {"all words": "accuracy"}, "{:.2%}".format),
+    "accuracy": _Layout("Validation accuracy", {"all words": "accuracy"}, _per_cent),
 }
 _VECTORS_LAYOUT = _Layout("Word vectors", {}, str)
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import filelock
-
 from pdlm.config import by_dotted_name, require_registered
 from pdlm.errors import Diverged, UserError, os_errors
 from pdlm.runs import STUDY_FILE, STUDY_FORMAT, RunFolder, reading
@@ -39,8 +37,9 @@ class StudyFolder:
         return RunFolder(self.path / "runs" / point.name)
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Turns a failure to write, within the block, into a `UserError`."""
-        return os_errors(f"write to {self.path}", "Free some space or choose another --workdir.")
+        """Returns a context that turns a failure to write into a `UserError`."""
+        fix = "Free some space and run the same command again, or choose another --workdir."
+        return os_errors(f"write to {self.path}", fix)
 
     def find_plan(self) -> Plan | None:
         """Returns the stored plan, or `None` if nothing has started here."""
@@ -69,11 +68,18 @@ class StudyFolder:
         """
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(self.path / ".plan.lock"):
-                plan = self.find_plan() or default
+            with files.locked(self.path / ".plan.lock"):
+                stored = self.find_plan()
+                before = stored.to_dict() if stored else None
+                known = len(stored.points) if stored else 0
+                plan = stored or default
                 yield plan
-                stored = {"format_version": STUDY_FORMAT.version, **plan.to_dict()}
-                files.write_json(self.path / STUDY_FILE, stored)
+                for point in plan.points[known:]:
+                    # A failure without its run is from a lost plan, and says nothing of this one.
+                    if not self.run(point).path.exists() and self.failure(point):
+                        self.forget_failure(point)
+                if plan.to_dict() != before:
+                    self._write_plan(plan)
 
     def failure(self, point: Point) -> Failure | None:
         """Returns a point's recorded failure, if it has one."""
@@ -109,16 +115,10 @@ class StudyFolder:
         """Returns whether a point needs no more running."""
         return self.status(point) not in ("started", "pending")
 
-    def find_search(self) -> JsonObject | None:
-        """Returns a search's trials so far and, once it has ended, its outcome."""
-        if not (self.path / "search.json").exists():
-            return None
-        with reading(self.path / "search.json") as content:
-            return dict(json.loads(content))
-
-    def write_search(self, state: JsonObject) -> None:
-        with self.writing():
-            files.write_json(self.path / "search.json", state)
+    def _write_plan(self, plan: Plan) -> None:
+        path = self.path / STUDY_FILE
+        stored = json.loads(path.read_bytes()) if path.exists() else {}  # A user's own keys stay.
+        files.write_json(path, {**stored, "format_version": STUDY_FORMAT.version, **plan.to_dict()})
 
     def _failure_file(self, point: Point) -> Path:
         return self.path / "failures" / f"{point.name}.json"

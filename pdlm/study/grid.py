@@ -34,12 +34,19 @@ def parse_grid(flags: Iterable[str]) -> dict[str, list[str]]:
     return grid
 
 
+def check_size(runs: int) -> None:
+    """Refuses a sweep that asks for too many runs."""
+    if runs > limits.GRID_POINTS:
+        raise UserError(
+            f"The sweep asks for {runs:,} runs, and the limit is {limits.GRID_POINTS:,}. Give "
+            "--grid, --study or --rates fewer values."
+        )
+
+
 def combinations(grid: Grid) -> list[Fields]:
     """Returns every combination of the grid's values."""
     for name, values in grid.items():
         if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
             raise UserError(f"The grid's {name}={values!r} is not valid: give a list of values.")
-    size = math.prod(len(values) for values in grid.values())
-    if size > limits.GRID_POINTS:
-        raise UserError(f"The grid has {size:,} points. Keep it under {limits.GRID_POINTS:,}.")
+    check_size(math.prod(len(values) for values in grid.values()))
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]

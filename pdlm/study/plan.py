@@ -2,12 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from pdlm.config import Config, find, from_dict
+from pdlm.config import Config, DataConfig, from_dict
 from pdlm.errors import UserError
 from pdlm.losses import Family
+from pdlm.study.corpora import corpus_key
 from pdlm.study.points import (
     RATE,
     Fields,
@@ -17,11 +17,13 @@ from pdlm.study.points import (
     canonical,
     changed,
     differences,
+    fixed_changes,
     name_for,
 )
+from pdlm.system import files
 from pdlm.training import Kind, corpus_for
 
-JsonObject = dict[str, Any]
+JsonObject = dict[str, files.Json]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +84,22 @@ class Plan:
         """Returns a point's whole config."""
         return changed(self.base, point.fields)
 
+    def checksums(self) -> dict[str, str]:
+        """Returns the checksum that each corpus had when it entered the plan, by `corpus_key`."""
+        found: dict[str, str] = {}
+        for point in self.points:
+            found.setdefault(corpus_key(point.fields), point.corpus)
+        return found
+
     def add(self, wanted: Iterable[Fields]) -> list[Point]:
-        """Returns a point for each of `wanted`, and adds those that the plan lacks."""
+        """Returns a point for each of `wanted`, and adds those that the plan lacks.
+
+        A corpus that is new to the plan is read now, so a bad source is found before any run
+        starts. A known one keeps its checksum, whatever has happened to its files since.
+        """
         by_config = {repr(self.config(point)): point for point in self.points}
         taken = {point.name.lower() for point in self.points}
-        checksum_of = _checksums()
+        checksums = self.checksums()
         found = []
         for fields in wanted:
             config = canonical(self.base, fields)
@@ -94,7 +107,10 @@ class Plan:
             if key not in by_config:
                 own_fields = differences(self.base, config)
                 shown = [name for name in fields if name in own_fields or name == RATE]
-                point = Point(name_for(config, shown, taken), own_fields, checksum_of(config))
+                corpus = corpus_key(own_fields)
+                if corpus not in checksums:
+                    checksums[corpus] = corpus_for(config).checksum
+                point = Point(name_for(config, shown, taken), own_fields, checksums[corpus])
                 by_config[key] = point
                 taken.add(point.name.lower())
                 self.points.append(point)
@@ -112,11 +128,12 @@ class Plan:
 
         first_seeds = [group[0].asked for group in groups]
         trials = iter(self.add({**fields, RATE: rate} for fields in first_seeds for rate in rates))
+        known = {repr(run) for run in self.pending + self.released}
         for _, *other_seeds in groups:
             names = [next(trials).name for _ in rates]
             for run in other_seeds:
                 pending = PendingRun(_as_json(run.own_fields), names)
-                if pending not in self.pending + self.released:
+                if repr(pending) not in known:
                     self.pending.append(pending)
 
     def adopt(self, base: Config, where: str) -> None:
@@ -126,31 +143,43 @@ class Plan:
             base: The config of the command that continues this plan.
             where: How a message names the plan, such as "the sweep in runs/grid".
         """
-        changes = [
-            f"{name}={value} (was {find(self.base, name).value})"
-            for name, value in differences(self.base, base).items()
-            if find(base, name).facts.on_resume != "free"
-        ]
-        if changes:
+        if changes := fixed_changes(self.base, base):
             raise UserError(
-                f"{where} was started with other settings: {', '.join(changes)}. Choose a new "
-                "--workdir, or leave out the --config flags to keep the stored ones."
+                f"{where} was started with other settings: {changes}. Choose a new --workdir, or "
+                "leave out the --config flags to keep the stored ones."
             )
+        stored_format = self.base.data.format
         self.base = copy.deepcopy(base)
-        checksum_of = _checksums()
-        for point in self.points:
+        if base.data.format == DataConfig.format:
+            self.base.data.format = stored_format
+        one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in self.points}.values()
+        for point in one_per_corpus:
+            # pdlm 0.1 read some files differently. All runs of its plan keep that reading.
             config = self.config(point)
-            if checksum_of(config) != point.corpus:
-                raise UserError(
-                    f"The content of {Kind.of(config).describe_inputs(config)} is not what {where} "
-                    "was started on. Restore that, or choose a new --workdir."
-                )
+            as_planned, corpus = Kind.of(config).corpus_as_trained(config, point.corpus)
+            if corpus.checksum != point.corpus:
+                raise _changed_source(config, where)
+            if as_planned.data.format != config.data.format:
+                self.base.data.format = as_planned.data.format
+
+    def check_source(self, point: Point, where: str) -> None:
+        """Reads a point's corpus, and refuses it if it has changed since it was planned."""
+        config = self.config(point)
+        if corpus_for(config).checksum != point.corpus:
+            raise _changed_source(config, where)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WantedRun:
     asked: Fields  # as the grid or the study gives them
     own_fields: dict[str, Value]  # those in which the run really differs from the base config
+
+
+def _changed_source(config: Config, where: str) -> UserError:
+    return UserError(
+        f"The content of {Kind.of(config).describe_inputs(config)} is not what {where} was started "
+        "on. Restore that, or choose a new --workdir."
+    )
 
 
 def _is_folder_name(name: str) -> bool:
@@ -162,16 +191,3 @@ def _as_json(fields: Fields) -> dict[str, Value]:
     return {
         name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()
     }
-
-
-def _checksums() -> Callable[[Config], str]:
-    """Reads each corpus once, which also finds a bad source before any run starts."""
-    found: dict[str, str] = {}
-
-    def checksum(config: Config) -> str:
-        model, sections = config.model, (config.data, config.characters, config.bert, config.tagger)
-        if (key := repr((model.kind, model.vectors, sections))) not in found:
-            found[key] = corpus_for(config).checksum
-        return found[key]
-
-    return checksum

@@ -68,6 +68,15 @@ def differences(base: Config, config: Config) -> dict[str, Value]:
     return {new.name: new.value for old, new in pairs if new.value != old.value}
 
 
+def fixed_changes(old: Config, new: Config) -> str:
+    """Returns, as text, the changes that would give other results. It is empty without any."""
+    return ", ".join(
+        f"{name}={value} (was {find(old, name).value})"
+        for name, value in differences(old, new).items()
+        if find(new, name).facts.on_resume != "free"
+    )
+
+
 def without_seed(fields: Fields) -> dict[str, Value]:
     return {name: value for name, value in fields.items() if name != "seed"}
 

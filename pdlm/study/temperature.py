@@ -3,14 +3,16 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from scipy.interpolate import CubicSpline
 
 from pdlm.language import load
 from pdlm.runs import RunFolder
+from pdlm.study import scores
 from pdlm.study.scores import Result
-from pdlm.system import files
+from pdlm.system import files, say
 
 TEMPERATURES = (0.75, 0.9, 1.0, 1.1, 1.25, 1.5, 2.0)  # those that are measured
 FINE = np.geomspace(TEMPERATURES[0], TEMPERATURES[-1], 4001)  # those that are interpolated
@@ -20,16 +22,9 @@ Curve = Sequence[Result]  # a validation result for each of `TEMPERATURES`
 
 
 def find_curve(run: RunFolder, step: int) -> Curve | None:
-    """Returns the stored curve of the checkpoint of `step`, or `None`.
-
-    A curve can be measured again, so a damaged one counts as missing.
-    """
-    expected = [(temperature, step) for temperature in TEMPERATURES]
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        curve = json.loads((run.path / _CURVE_FILE).read_bytes())
-        if [(row["temperature"], row["step"]) for row in curve] == expected:
-            return curve
-    return None
+    """Returns the stored curve of the checkpoint of `step`, or `None`."""
+    curve = _read_curve(run.path / _CURVE_FILE)
+    return curve if curve and all(result["step"] == step for result in curve) else None
 
 
 def measure_curve(run: RunFolder, step: int) -> Curve:
@@ -37,9 +32,23 @@ def measure_curve(run: RunFolder, step: int) -> Curve:
     if curve := find_curve(run, step):
         return curve
     curve = load(run.path).temperature_curve(TEMPERATURES)
-    with contextlib.suppress(OSError):
-        files.write_json(run.path / _CURVE_FILE, curve)
+    path = run.path / _CURVE_FILE
+    if path.exists() and _read_curve(path) is None:
+        say(f"Note: {path} is damaged or is not pdlm's, so it is kept, and not used.")
+        return curve
+    with contextlib.suppress(OSError):  # It can be measured again.
+        files.write_json(path, curve)
     return curve
+
+
+def _read_curve(path: Path) -> Curve | None:
+    """Returns the content of a file if it is a curve that pdlm measured, of any checkpoint."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        curve = json.loads(path.read_bytes())
+        is_whole = all(result.keys() >= {"step", "perplexity", "buckets"} for result in curve)
+        if is_whole and tuple(result["temperature"] for result in curve) == TEMPERATURES:
+            return curve
+    return None
 
 
 def interpolate(curve: Curve, temperatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,16 +56,16 @@ def interpolate(curve: Curve, temperatures: np.ndarray) -> tuple[np.ndarray, np.
 
     Returns:
         The overall cross-entropy, `[temperatures]`, and that of each bucket, `[temperatures,
-        buckets]`. An empty bucket has NaN.
+        buckets]`. What is empty, or infinite at some temperature, has NaN.
     """
     rows = [
-        [np.log(result["perplexity"]), *(bucket["cross_entropy"] for bucket in result["buckets"])]
+        [scores.overall(result), *(bucket["cross_entropy"] for bucket in result["buckets"])]
         for result in curve
     ]
     measured = np.array(rows, float)
     log_temperatures = np.log([result["temperature"] for result in curve])
-    spline = CubicSpline(log_temperatures, np.nan_to_num(measured))
     is_known = np.isfinite(measured).all(axis=0)
+    spline = CubicSpline(log_temperatures, np.where(is_known, measured, 0))
     values = np.where(is_known, spline(np.log(temperatures)), np.nan)
     return values[:, 0], values[:, 1:]
 

@@ -7,6 +7,7 @@ from pdlm.errors import Diverged
 from pdlm.runs.folder import RunFolder
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.system import files
+from pdlm.training import resolved, resuming
 
 
 def result(raw, calibrated, shift=0.0):
@@ -36,6 +37,7 @@ def fit(config, workdir):
 
     A rate of 0.01 is best for kl and 0.02 for the others; each 0.01 away adds 5.
     """
+    config = resuming.settle(resolved(config), None)
     power, rate = config.loss.power, config.optimizer.learning_rate
     if rate > 1:
         raise Diverged("The loss turned NaN at step 1, so training stopped.")

@@ -1,9 +1,11 @@
+import json
 import math
 
 import numpy as np
 import pytest
 
 import pdlm
+from pdlm.runs import RunFolder
 from pdlm.study import temperature
 
 
@@ -18,3 +20,10 @@ def test_the_curve_is_what_evaluating_at_each_temperature_gives(trained):
         ]
         overall, buckets = temperature.interpolate(curve, np.array([value]))
         assert [*overall, *buckets[0]] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_users_own_curve_is_kept(run_copy):
+    path, step = run_copy / "temperatures.json", pdlm.load(run_copy).evaluate()["step"]
+    path.write_text(mine := json.dumps([{"temperature": 3, "perplexity": 9.0}]))
+    curve = temperature.measure_curve(RunFolder(run_copy), step)
+    assert len(curve) == len(temperature.TEMPERATURES) and path.read_text() == mine

@@ -7,11 +7,11 @@ from functools import partial
 from pdlm import registry
 from pdlm.config import settings
 from pdlm.losses import Family
-from pdlm.study import scores
+from pdlm.study import corpora, scores
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Table, headings
 from pdlm.study.report.groups import Setting
-from pdlm.study.report.runs import Contents, Run
+from pdlm.study.report.runs import OTHER_TEXT, Contents, Run
 from pdlm.study.scores import CALIBRATED, COUNTERPART, RAW
 from pdlm.training import Kind
 
@@ -22,6 +22,8 @@ def summary(contents: Contents) -> Iterator[str]:
     counts["waiting for a learning rate"] = contents.pending
     parts = [f"{count} {status}" for status, count in counts.items() if count]
     yield f"Runs: {', '.join(parts)}."
+    if warning := other_text_warning(contents):
+        yield warning
     if contents.kind == "search":
         yield (contents.search or {}).get("summary") or "The search has not finished."
         yield "The results below the search's own tables are those of the trials' one seed."
@@ -39,10 +41,26 @@ def summary(contents: Contents) -> Iterator[str]:
             yield f"The family {name} declares no calibration, so its calibrated figures are raw."
 
 
+def other_text_warning(contents: Contents) -> str | None:
+    """Returns a warning if some runs were not trained on the same text as the rest."""
+    names = [run.name for run in contents.runs if run.status == OTHER_TEXT]
+    if not names:
+        return None
+    warning = (
+        f"Warning: {len(names)} of {len(contents.runs)} runs, first {names[0]}, had other text "
+        f"than the {contents.kind} began with. They are left out of the comparisons."
+    )
+    if contents.kind == "search":
+        warning += " The search's own trials and verdict mix the texts, so do not trust them."
+    return warning
+
+
 def description(setting: Setting, with_noise: bool = True) -> str:
     """Returns a paragraph on a setting's corpus, model and length."""
     config, corpus = setting.example.config, setting.example.corpus
     source = config.data.source
+    if corpus.get("checksum") in corpora.BENCHMARKS:
+        source += f" ({corpora.BENCHMARKS[corpus['checksum']]})"
     if "tokens" in corpus and "vocabulary" in corpus:
         tokens, words = corpus["tokens"]["train"], corpus["vocabulary"]
         source += f", {tokens:,} training tokens of {words:,} words"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pdlm.config import load_config
-from pdlm.study import points
+from pdlm.study import corpora, points
 from pdlm.study.report.groups import Objective, Setting
 from pdlm.study.report.runs import Run
 
@@ -129,13 +129,13 @@ _WT2 = Paper(
     },
 )
 
-# By words in the vocabulary and tokens in each split, so that a local copy is known too.
-_BY_SIZE = {(10_000, 929_589, 73_760, 82_430): _PTB, (33_278, 2_088_628, 217_646, 245_569): _WT2}
-# A run that is cut short is still the paper's recipe, and the report says how short it is.
+_BY_CHECKSUM = {corpora.PTB: _PTB, corpora.WIKITEXT2: _WT2}
+# The fields that may differ from the paper's preset. A run that is cut short is still its recipe,
+# and the report says how short it is.
 _FREE = {
     *points.OBJECTIVE,
     *(points.RATE, "seed", "dtype", "checkpoint_minutes", "eval.buckets", "eval.streams"),
-    *("data.source", "data.keep_blank_lines", "epochs", "max_steps", "optimizer.horizon"),
+    *("epochs", "max_steps", "optimizer.horizon"),
 }
 
 
@@ -143,16 +143,21 @@ def matching(setting: Setting) -> Paper | None:
     """Returns the paper's results, if the setting has its corpus and its preset."""
     run = setting.example
     paper = _of_corpus(run)
-    if paper and points.differences(load_config(paper.preset), run.config).keys() <= _FREE:
+    if paper and all(map(_is_free, points.differences(load_config(paper.preset), run.config))):
         return paper
     return None
 
 
 def is_ptb(run: Run) -> bool:
+    """Returns whether a run was trained on the Penn Treebank."""
     return _of_corpus(run) is _PTB
 
 
 def _of_corpus(run: Run) -> Paper | None:
-    tokens = run.corpus.get("tokens", {})
-    size = (run.corpus.get("vocabulary"), *map(tokens.get, ("train", "valid", "test")))
-    return next((paper for known, paper in _BY_SIZE.items() if known == size), None)
+    return _BY_CHECKSUM.get(run.corpus.get("checksum", ""))
+
+
+def _is_free(field: str) -> bool:
+    # How the files were read does not matter, since the checksum covers the result.
+    is_about_reading = field.startswith("data.") and field != "data.word_dropout"
+    return is_about_reading or field in _FREE

@@ -9,9 +9,14 @@ from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points, scores, temperature
+from pdlm.study.corpora import corpus_key
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject
 from pdlm.study.scores import Result
+from pdlm.study.search_file import SearchFile
+from pdlm.training import Kind
+
+OTHER_TEXT = "on other text"  # the status of a run that cannot be compared with the rest
 
 
 @dataclasses.dataclass
@@ -21,7 +26,7 @@ class Run:
     name: str
     config: Config
     folder: RunFolder
-    status: str  # a point's status, or "pruned" or "damaged"
+    status: str  # a point's status, or "pruned", "damaged" or `OTHER_TEXT`
     error: str = ""
     corpus: JsonObject = dataclasses.field(default_factory=dict)  # its checksum and sizes
     rows: list[JsonObject] = dataclasses.field(default_factory=list)  # of `metrics.jsonl`
@@ -40,6 +45,7 @@ class Contents:
     studies: list[str] = dataclasses.field(default_factory=list)
     pending: int = 0  # the number of runs that have no learning rate yet
     search: JsonObject | None = None  # its `search.json`
+    problems: list[str] = dataclasses.field(default_factory=list)  # other than those of runs
 
 
 def read(workdir: str | os.PathLike[str]) -> Contents:
@@ -49,16 +55,29 @@ def read(workdir: str | os.PathLike[str]) -> Contents:
     if not (folder.path / STUDY_FILE).exists():
         return Contents(name, "run", [_single_run(name, RunFolder(workdir))])
 
-    plan, search = folder.plan(), folder.find_search()
-    trials = search.get("trials", []) if search else []
+    plan = folder.plan()
+    contents = Contents(name, "sweep", [], plan.studies, len(plan.pending))
+    if plan.search is not None:
+        contents.kind = "search"
+        try:
+            contents.search = SearchFile(folder).read()
+        except UserError as error:
+            contents.problems.append(f"{error} `pdlm search` can work out its content again.")
+    trials = contents.search["trials"] if contents.search else []
     pruned = {trial["name"] for trial in trials if trial["status"] == "pruned"}
-    runs = [
-        _run_of_point(folder, point, plan.config(point), is_pruned=point.name in pruned)
-        for point in plan.points
-    ]
-    if plan.search is None:
-        return Contents(name, "sweep", runs, plan.studies, len(plan.pending), search)
-    return Contents(name, "search", runs, plan.studies, len(plan.pending), search)
+    checksums = plan.checksums()
+    for point in plan.points:
+        config = plan.config(point)
+        planned_checksum = checksums[corpus_key(point.fields)]
+        run = _run_of_point(folder, point, config, is_pruned=point.name in pruned)
+        if run.corpus and run.corpus["checksum"] != planned_checksum:
+            run.status = OTHER_TEXT
+            run.error = (
+                f"It was not trained on the text that {Kind.of(config).describe_inputs(config)} "
+                f"had when the {contents.kind} began, so it is compared with no other run."
+            )
+        contents.runs.append(run)
+    return contents
 
 
 def _single_run(name: str, folder: RunFolder) -> Run:

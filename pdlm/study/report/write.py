@@ -1,7 +1,5 @@
 """`pdlm report`: choosing what a report shows, and writing its files."""
 
-import contextlib
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from pdlm import kinds
 from pdlm.errors import UserError, os_errors
 from pdlm.study import temperature
+from pdlm.study.own_files import OwnFiles, note_kept
 from pdlm.study.report import figures, formats, groups, noise, overview, runs
 from pdlm.study.report.groups import Setting
 from pdlm.study.report.page import Page
@@ -16,7 +15,7 @@ from pdlm.study.report.search_tables import search_tables
 from pdlm.study.report.tables import tables
 from pdlm.system import files, say
 
-_MANIFEST = ".written.json"
+_RECORD = ".written.json"
 
 
 def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> Path:
@@ -27,24 +26,42 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
         output: The report's folder, if not `report` in `workdir`.
 
     Returns:
-        The path of `index.html`. Beside it are `runs.csv`, `tables/` and `figures/`.
+        The path of the page, `index.html`. Beside it are `runs.csv`, `tables/` and `figures/`.
+        A file that was changed by hand is kept, and its new version gets a name such as
+        `index.new.html`.
     """
+    folder = files.local_path(workdir) / "report"
+    if output:
+        folder = files.local_path(output, "--output")
     contents = runs.read(workdir)
     for run in contents.runs:
         kinds.require_perplexity(run.config, "A report")
+    if warning := overview.other_text_warning(contents):
+        say(warning)
     report_files = _report_files(contents)
-    folder = Path(output or Path(workdir, "report")).expanduser()
     fix = "Free some space, or choose another folder with --output."
     with os_errors(f"write to {folder}", fix):
-        _replace(folder, report_files)
-    return folder / "index.html"
+        return _write(folder, report_files)["index.html"]
+
+
+def _write(folder: Path, report_files: dict[str, bytes]) -> dict[str, Path]:
+    """Replaces the last report in a folder, and returns the path that each file got."""
+    own = OwnFiles(folder, _RECORD)
+    taken = [folder / name for name in report_files if (folder / name).exists()]
+    if taken and not own.has_record:
+        raise UserError(f"{taken[0]} is not from a report. Choose another --output.")
+    written = own.replace(report_files)
+    for name, path in written.items():
+        note_kept(folder / name, path)
+    return written
 
 
 def _report_files(contents: runs.Contents) -> dict[str, bytes]:
     """Returns the content of each of the report's files, by its path in the report's folder."""
     settings = groups.settings(_compared_runs(contents))
     comparisons = noise.comparisons(settings)
-    problems = [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
+    problems = list(contents.problems)
+    problems += [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
 
     page = Page()
     if len(settings) > 1:
@@ -72,10 +89,11 @@ def _report_files(contents: runs.Contents) -> dict[str, bytes]:
 
 
 def _compared_runs(contents: runs.Contents) -> list[runs.Run]:
+    compared = [run for run in contents.runs if run.status != runs.OTHER_TEXT]
     if contents.kind != "search":
-        return contents.runs
+        return compared
     # Only a search's first seed has every objective. The others are in its confirmation.
-    return [run for run in contents.runs if run.config.seed == contents.runs[0].config.seed]
+    return [run for run in compared if run.config.seed == contents.runs[0].config.seed]
 
 
 def _add_comparison(
@@ -118,20 +136,3 @@ def _measure_missing_curves(setting: Setting) -> Iterator[str]:
                     run.curve = temperature.measure_curve(run.folder, run.valid["step"])
                 except UserError as error:
                     yield f"{run.name} could not be read at other temperatures: {error}"
-
-
-def _replace(folder: Path, written: dict[str, bytes]) -> None:
-    """Removes what only the last report wrote. A user's own files stay."""
-    before = set()
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        before = set(json.loads((folder / _MANIFEST).read_bytes()))
-    if foreign := [name for name in written if (folder / name).exists() and not before]:
-        raise UserError(f"{folder / foreign[0]} is not from a report. Choose another --output.")
-    # First too, so that a report which is cut short is still known as one.
-    files.write_json(folder / _MANIFEST, sorted({*before, *written}))
-    for name, content in written.items():
-        files.write_bytes(folder / name, content)
-    for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
-        if path.relative_to(folder).as_posix() in before - written.keys():
-            path.unlink(missing_ok=True)
-    files.write_json(folder / _MANIFEST, sorted(written))

@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
-import math
+import numbers
+import sys
 from collections.abc import Sequence
 
-from pdlm import registry
+from pdlm import limits, registry
 from pdlm.config import NOT_NEGATIVE, POSITIVE, Rule, require
 from pdlm.errors import UserError, did_you_mean
 from pdlm.losses import Family, allows_power, power_rule
@@ -13,6 +14,8 @@ from pdlm.losses import Family, allows_power, power_rule
 FAMILIES = ("alpha", "beta", "gamma")
 _MAY_GROW = ("budget", "seeds")
 _LARGEST_SEED = 2**32 - 1
+_MOST_SEEDS = limits.GRID_POINTS // 2  # Each takes two runs.
+_BUDGET = Rule(lambda x: 2 <= x <= sys.float_info.max, "finite, and 2 runs or more")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +29,22 @@ class Options:
     cap: float = 0.02
     seeds: int = 5
 
-    def check(self, first_seed: int) -> None:
-        """Refuses options that are not valid. The fresh seeds count on from `first_seed`."""
-        require("budget", self.budget, Rule(lambda x: 2 <= x < math.inf, "2 runs or more"))
+    def check(self, first_seed: int, stored: "Options | None") -> None:
+        """Refuses options that are not valid.
+
+        Args:
+            first_seed: The seed of the trials. The fresh seeds count on from it.
+            stored: The folder's options. Its `seeds` pass, since they cannot be lowered.
+        """
+        require("budget", self.budget, _BUDGET)
         require("cap", self.cap, NOT_NEGATIVE)
-        most = _LARGEST_SEED - first_seed
-        require("seeds", self.seeds, Rule(lambda x: 2 <= x <= most, f"from 2 to {most}"))
+        most = min(_LARGEST_SEED - first_seed, _MOST_SEEDS)
+
+        def is_allowed(seeds: object) -> bool:
+            return isinstance(seeds, numbers.Integral) and 2 <= int(seeds) <= most
+
+        if stored is None or self.seeds != stored.seeds:
+            require("seeds", self.seeds, Rule(is_allowed, f"a whole number from 2 to {most:,}"))
         is_range = len(self.powers) == 2 and self.powers[0] < self.powers[1]
         if not is_range or not all(map(POSITIVE.holds, self.powers)):
             raise UserError(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import os
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from pdlm.config import Config, LossConfig
 from pdlm.errors import UserError
 from pdlm.losses import KL
 from pdlm.objective import is_kl
-from pdlm.study import named
+from pdlm.study import agreement, named
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.search.confirmation import confirm
@@ -20,7 +21,8 @@ from pdlm.study.search.options import Options
 from pdlm.study.search.records import TrialRecord
 from pdlm.study.search.target import Target
 from pdlm.study.search.trials import Trials
-from pdlm.system import files, say
+from pdlm.study.search_file import SearchFile
+from pdlm.system import files, say, to_json
 
 
 def search(
@@ -72,7 +74,7 @@ def search(
     given = {name: value for name, value in arguments.items() if value is not None}
     kept = Options(**stored.search) if stored and stored.search else None
     options = dataclasses.replace(kept or Options(), **given)
-    options.check(base.seed)
+    options.check(base.seed, kept)
     if kept:
         options.check_extends(kept, str(folder.path))
     if cap is not None and options.bucket is None:
@@ -83,9 +85,13 @@ def search(
     plan = copy.deepcopy(stored) or Plan(base)
     plan.adopt(base, f"the search in {folder.path}")
     plan.search = dataclasses.asdict(options)
+    plan.add([{}])  # kl on the config's seed, which every search starts with
+    agreement.check_folder(folder, plan, stored)
     trials = Trials(folder, plan)
     target = Target.of(base, options.bucket, options.cap, trials.bucket_tokens)
     with _lock(folder):
+        if stored is None:
+            SearchFile(folder).start()
         with folder.editing_plan(plan) as saved:
             saved.base, saved.search = plan.base, plan.search
         return _search(folder, trials, target, options, base.loss.estimator)
@@ -104,17 +110,18 @@ def _search(
         for family in options.families
         if not is_kl(LossConfig(divergence=family, power=1.0, estimator=estimator))
     ]
+    search_file = SearchFile(folder)
     records: list[TrialRecord] = []
     state: JsonObject = {"target": target.name, "steps_per_run": trials.steps, "trials": records}
     for record in explore(trials, target, options, apart_from_kl):
         records.append(record)
-        folder.write_search(state)
+        search_file.write(state)
     winner = best_trial(records, target)
     state["steps"] = sum(record["steps"] for record in records)
     state["winner"] = winner
     state.update(confirm(trials, target, winner, options.seeds))
-    folder.write_search(state)
-    return folder.find_search() or {}
+    search_file.write(state)
+    return json.loads(to_json(state))
 
 
 def _lock(folder: StudyFolder) -> contextlib.AbstractContextManager[object]:

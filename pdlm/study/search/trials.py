@@ -1,6 +1,6 @@
 """The runs of a search. None of them scores the test split."""
 
-import itertools
+import math
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from pdlm.config import EvalConfig
 from pdlm.data import Corpus
 from pdlm.errors import Diverged
 from pdlm.language import bucket_metrics, fit
-from pdlm.study import scores, temperature
+from pdlm.study import agreement, scores, temperature
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
 from pdlm.study.scores import Result
 from pdlm.system import say
-from pdlm.training import corpus_for, task_for
+from pdlm.training import corpus_for, monitored_key, task_for
 
 _PAUSES = (1 / 3, 2 / 3)  # as shares of a run's steps
 _NEAR = 0.1  # A pause moves to an epoch's end that is within this share of the steps.
@@ -35,8 +35,12 @@ class Trials:
         config = plan.base
         corpus = corpus_for(config)
         task = task_for(config, corpus)
-        epoch_steps = (task.steps(config.seed, epoch) for epoch in range(config.epochs))
-        epoch_ends = list(itertools.accumulate(epoch_steps))
+        epoch_ends, step = [], 0
+        for epoch in range(config.epochs):
+            step += task.steps(config.seed, epoch)
+            epoch_ends.append(step)
+            if config.max_steps and step >= config.max_steps:
+                break
         self.seed = config.seed
         self.steps = min(epoch_ends[-1], config.max_steps or epoch_ends[-1])
         self.pauses = _pauses(self.steps, epoch_ends)
@@ -45,23 +49,31 @@ class Trials:
     def point(self, family: str, power: float, seed: int) -> Point:
         """Returns the point of a run, and adds it to the stored plan if it is new."""
         with self._folder.editing_plan(self._plan) as plan:
+            known = list(plan.points)
             (point,) = plan.add([{"loss.divergence": family, "loss.power": power, "seed": seed}])
+            if point not in known:
+                agreement.check_corpora(self._folder, plan, [point])
+                agreement.check_settings(self._folder, plan, point)
         return point
 
     def result(self, point: Point, pause: int | None = None) -> Result | None:
         """Returns the best validation up to the step `pause`, or up to the run's end.
 
-        Returns `None` if the run diverged before that.
+        Returns `None` if the run diverged before that, or has no finite perplexity.
         """
         if not self._has_reached(point, pause) and not self._train(point, pause):
             return None
         rows = self._folder.run(point).metrics()
         so_far = [row for row in rows if pause is None or row["step"] <= pause]
-        return scores.best_validation(self._plan.config(point), so_far or rows[:1])
+        best = scores.best_validation(self._plan.config(point), so_far or rows[:1])
+        return best if self._is_finite(best) else None
 
     def curve(self, point: Point, result: Result) -> temperature.Curve:
         """Returns the results of a finished run at other temperatures."""
         return temperature.measure_curve(self._folder.run(point), result["step"])
+
+    def _is_finite(self, result: Result) -> bool:
+        return math.isfinite(scores.perplexity(result, monitored_key(self._plan.base)))
 
     def _has_reached(self, point: Point, pause: int | None) -> bool:
         run = self._folder.run(point)
@@ -73,18 +85,23 @@ class Trials:
         """Trains a run up to the step `pause`, or to its end. Returns false if it diverged."""
         if self._folder.failure(point):
             return False
+        self._plan.check_source(point, f"the search in {self._folder.path}")
         config = self._plan.config(point)
         if pause:
             config.max_steps = pause
         goal = f"step {pause}" if pause else "its end"
         say(f"Training {point.name} to {goal}.")
+        diverged = None
         try:
             fit(config, self._folder.run(point).path, splits=[] if pause else ["valid"])
         except Diverged as error:
-            say(f"The run {point.name} diverged: {error}")
-            self._folder.record_failure(point, error)
-            return False
-        return True
+            diverged = Diverged(str(error))  # without the traceback, which holds device memory
+        # The text may have changed as the run began.
+        agreement.check_corpora(self._folder, self._plan, [point])
+        if diverged:
+            say(f"The run {point.name} diverged: {diverged}")
+            self._folder.record_failure(point, diverged)
+        return diverged is None
 
 
 def _pauses(steps: int, epoch_ends: list[int]) -> list[int]:

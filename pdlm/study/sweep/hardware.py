@@ -7,6 +7,13 @@ import subprocess
 from collections.abc import Iterator
 
 
+def cores() -> int:
+    """Returns the number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def gpus() -> list[str]:
     """Returns the GPUs that JAX would use. JAX is not started, since it would take their memory."""
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not importlib.util.find_spec("jax_plugins"):
@@ -39,11 +46,11 @@ def on_share_of_cores(index: int, count: int) -> Iterator[None]:
     if not hasattr(os, "sched_setaffinity"):
         yield
         return
-    cores = sorted(os.sched_getaffinity(0))
-    start = index * len(cores) // count
-    stop = max((index + 1) * len(cores) // count, start + 1)
-    os.sched_setaffinity(0, cores[start:stop])
+    ours = sorted(os.sched_getaffinity(0))
+    start = index * len(ours) // count
+    stop = max((index + 1) * len(ours) // count, start + 1)
+    os.sched_setaffinity(0, ours[start:stop])
     try:
         yield
     finally:
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, ours)

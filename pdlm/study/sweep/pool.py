@@ -13,16 +13,22 @@ from pdlm.errors import UserError
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.sweep import hardware
+from pdlm.study.sweep.rates import release_pending
 from pdlm.system import Stopped, deferred_signals, plugin_flags, say
 
 _POLL_SECONDS = 0.5
+_WORKERS_PER_CORE = 4  # More would only fill the memory.
 
 
-def work_together(folder: StudyFolder, count: int) -> None:
-    """Runs `count` workers to their end, and announces each point as it settles."""
+def work_together(folder: StudyFolder, wanted: int) -> None:
+    """Runs up to `wanted` workers to their end, and announces each point as it settles."""
+    plan = folder.plan()
+    announced = {point.name for point in plan.points if folder.is_settled(point)}
+    count = worker_count(wanted, runs_left=plan.size - len(announced))
     logs = [folder.path / "logs" / f"worker-{index}.log" for index in range(count)]
-    say(f"Starting {count} workers. Their output is in {logs[0].parent}.")
-    announced = {point.name for point in folder.plan().points if folder.is_settled(point)}
+    log_starts = [log.stat().st_size if log.exists() else 0 for log in logs]
+    noun = "worker" if count == 1 else "workers"
+    say(f"Starting {count} {noun}, with output in {folder.path / 'logs'}.")
     workers: list[subprocess.Popen[bytes]] = []
     with deferred_signals() as signals:
         try:
@@ -40,11 +46,33 @@ def work_together(folder: StudyFolder, count: int) -> None:
     if signals:
         raise Stopped("Stopped, with nothing lost. Run the same command to continue.", signals[0])
     _announce_settled(folder, announced)
-    for worker, log in zip(workers, logs, strict=True):
-        if worker.returncode and len(announced) < folder.plan().size:
-            code = worker.returncode
-            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else "failed"
-            raise UserError(f"A worker {how}; see {log}. Run the same command to continue.")
+    # A worker also ends with status 1 after a run has failed, which is in the outcomes.
+    if all(point.name in announced for point in release_pending(folder).points):
+        return
+    for worker, log, start in zip(workers, logs, log_starts, strict=True):
+        if worker.returncode:
+            raise UserError(_why_it_ended(worker.returncode, log, start))
+
+
+def worker_count(wanted: int, runs_left: int) -> int:
+    """Returns how many workers to start, and says why if they are fewer than the user wants."""
+    most = max(_WORKERS_PER_CORE * hardware.cores(), len(hardware.gpus()))
+    if min(wanted, runs_left) > most:
+        say(f"Note: workers={wanted} is more than this machine can serve, so {most} will run.")
+    return max(min(wanted, runs_left, most), 1)
+
+
+def _why_it_ended(status: int, log: Path, start: int) -> str:
+    """Returns the message for a worker that left work undone. Its output begins at byte `start`."""
+    # A worker that has caught a signal ends with 128 plus its number.
+    number = -status if status < 0 else status - 128
+    if number in list(signal.Signals):
+        name = signal.Signals(number).name
+        return f"A worker was ended by {name}; see {log}. Run the same command to continue."
+    lines = log.read_bytes()[start:].decode(errors="replace").splitlines()
+    if lines and lines[-1].startswith("Error: "):
+        return f"A worker stopped; see {log}. {lines[-1].removeprefix('Error: ')}"
+    return f"A worker failed; see {log}. Run the same command to continue."
 
 
 def require_importable(plan: Plan) -> None:

@@ -14,27 +14,34 @@ def release_pending(folder: StudyFolder) -> Plan:
     A run whose trials all diverged is dropped.
     """
     plan = folder.plan()
-    if not any(_is_ready(folder, plan, run) for run in plan.pending):
+    if not _ready(folder, plan):
         return plan
     with folder.editing_plan(plan) as plan:
-        ready = [run for run in plan.pending if _is_ready(folder, plan, run)]
-        for run in ready:
-            trials = _trials_of(plan, run)
-            if any(folder.status(trial) == "finished" for trial in trials):
-                best = min(trials, key=lambda trial: _validation_loss(folder, plan, trial))
-                plan.add([run.fields | {RATE: plan.config(best).optimizer.learning_rate}])
+        wanted = []
+        for run in _ready(folder, plan):
+            trials = [point for point in plan.points if point.name in run.trials]
+            finished = [trial for trial in trials if folder.status(trial) == "finished"]
+            if finished:
+                best = min(finished, key=lambda trial: _validation_loss(folder, plan, trial))
+                wanted.append(run.fields | {RATE: plan.config(best).optimizer.learning_rate})
                 plan.released.append(run)
             plan.pending.remove(run)
+        plan.add(wanted)
     return plan
 
 
-def _trials_of(plan: Plan, run: PendingRun) -> list[Point]:
-    return [point for point in plan.points if point.name in run.trials]
+def _ready(folder: StudyFolder, plan: Plan) -> list[PendingRun]:
+    """Returns the pending runs whose trials have all ended.
 
-
-def _is_ready(folder: StudyFolder, plan: Plan, run: PendingRun) -> bool:
-    # A trial that failed says nothing about its rate, so the run waits for `--retry`.
-    return all(folder.status(trial) in ("finished", "diverged") for trial in _trials_of(plan, run))
+    A trial that failed says nothing about its rate, so its runs wait for `--retry`.
+    """
+    trials = {name for run in plan.pending for name in run.trials}
+    open_trials = {
+        point.name
+        for point in plan.points
+        if point.name in trials and folder.status(point) not in ("finished", "diverged")
+    }
+    return [run for run in plan.pending if open_trials.isdisjoint(run.trials)]
 
 
 def _validation_loss(folder: StudyFolder, plan: Plan, point: Point) -> float:

@@ -1,16 +1,17 @@
 """`pdlm sweep`: from a grid or a study to a plan, and on to its runs."""
 
 import copy
+import numbers
 import os
 from collections.abc import Sequence
 
 from pdlm import kinds
-from pdlm.config import POSITIVE, Config, require
+from pdlm.config import Config, Rule, require
 from pdlm.errors import UserError
 from pdlm.losses import KL, Family
-from pdlm.study import named, points
+from pdlm.study import agreement, corpora, named, points
 from pdlm.study.folder import StudyFolder
-from pdlm.study.grid import Grid, combinations
+from pdlm.study.grid import Grid, check_size, combinations
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.sweep.outcomes import estimated_outcomes, outcomes
 from pdlm.study.sweep.pool import require_importable, work_together
@@ -18,6 +19,8 @@ from pdlm.study.sweep.rates import release_pending
 from pdlm.study.sweep.worker import work
 from pdlm.system import say
 from pdlm.training import Kind
+
+_WORKERS = Rule(lambda x: isinstance(x, numbers.Integral) and int(x) > 0, "a whole number above 0")
 
 
 def sweep(
@@ -40,7 +43,7 @@ def sweep(
         grid: Values by dotted field name. Every combination is a point.
         study: A named study, or a Python file. Each of its points meets each of the grid's.
         rates: Learning rates that each point tries on its first seed. The others take the best.
-        workers: Processes to start, each with a GPU or a share of the cores.
+        workers: The most processes to start, each with a GPU or a share of the cores.
         retry: Runs the points that failed again; not those that diverged.
         dry_run: Trains and stores nothing, and estimates the `seconds` that each run needs.
 
@@ -48,7 +51,7 @@ def sweep(
         For each run in the folder its `name`, the `fields` that it changes, its `status`
         (finished, diverged, failed, started or pending), and its `results` or `error`.
     """
-    require("workers", workers, POSITIVE)
+    require("workers", workers, _WORKERS)
     folder = StudyFolder(workdir)
     stored = folder.find_plan()
     _check_request(folder, stored, has_points=bool(grid) or study is not None, rates=rates)
@@ -56,7 +59,7 @@ def sweep(
     loaded = None if study is None else named.load_study(study)
     wanted = _wanted_points(base, grid or {}, loaded)
     if rates:
-        _check_tunable(base, wanted)
+        _check_tunable(base, wanted, rates)
 
     def extend(plan: Plan) -> None:
         plan.adopt(base, f"the sweep in {folder.path}")
@@ -70,6 +73,7 @@ def sweep(
     # A draft comes first, so that a mistake leaves no folder behind.
     draft = copy.deepcopy(stored) or Plan(base)
     extend(draft)
+    agreement.check_folder(folder, draft, stored)
     if workers > 1:
         require_importable(draft)
     _describe(draft, wanted, rates)
@@ -110,16 +114,21 @@ def _wanted_points(base: Config, grid: Grid, study: named.Study | None) -> list[
     if study is None:
         return combinations(grid) if grid else []
     wanted: list[points.Fields] = []
-    for grid_fields in combinations(grid):
-        for study_fields in study.points(points.changed(base, grid_fields)):
-            wanted.append({**study_fields, **grid_fields})
+    grid_points = combinations(grid)
+    for index, grid_fields in enumerate(grid_points):
+        study_points = study.points(points.changed(base, grid_fields))
+        # Judged by this size of the study, so that the limit is found without listing all points.
+        check_size(len(wanted) + len(study_points) * (len(grid_points) - index))
+        wanted += [{**study_fields, **grid_fields} for study_fields in study_points]
     return wanted
 
 
-def _check_tunable(base: Config, wanted: Sequence[points.Fields]) -> None:
+def _check_tunable(base: Config, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:
     """Refuses points that `--rates` cannot choose a learning rate for."""
     if any(points.RATE in fields for fields in wanted):
         raise UserError(f"Both --rates and the points set {points.RATE}. Keep one of the two.")
+    first_seeds = len(points.by_point(wanted, lambda fields: fields))
+    check_size(first_seeds * len(rates) + len(wanted) - first_seeds)
     for fields in wanted:
         config = points.canonical(base, fields)
         if Kind.of(config).figure is None:
@@ -129,10 +138,10 @@ def _check_tunable(base: Config, wanted: Sequence[points.Fields]) -> None:
 def _describe(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:
     """Prints the plan's size, and a note wherever it may not be what the user meant."""
     configs = [plan.config(point) for point in plan.points]
-    corpora = ", ".join(sorted({config.data.source for config in configs}))
+    sources = ", ".join(sorted({config.data.source for config in configs}))
     models = ", ".join(sorted({config.model.kind for config in configs}))
     runs = "1 run" if plan.size == 1 else f"{plan.size} runs"
-    say(f"The sweep has {runs} of model.kind={models} on {corpora}.")
+    say(f"The sweep has {runs} of model.kind={models} on {sources}.")
 
     varies_power = len({str(fields.get("loss.power")) for fields in wanted}) > 1
     if varies_power and not plan.has_powers:
@@ -140,7 +149,7 @@ def _describe(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float
     families = {Family.named(fields.get("loss.divergence", KL.name)) for fields in wanted}
     if not all(family.is_kl for family in families) and not plan.has_powers:
         say("Note: a family at power 1 is kl, which runs once. Add --grid=loss.power=0.9,1.1.")
-    if "figure1" in plan.studies and corpora in ("ptb", "wikitext2"):
-        say(f"Note: figure1 is about rare words, which {corpora} lacks. Try another data.source.")
+    if "figure1" in plan.studies and all(p.corpus in corpora.BENCHMARKS for p in plan.points):
+        say(f"Note: figure1 is about rare words, which {sources} lacks. Try another data.source.")
     if wanted and not rates and (plan.pending or plan.released):
         say(f"Note: new points take {points.RATE} as it is set. To tune it, give --rates again.")

@@ -5,7 +5,7 @@ import os
 from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.objective import describe_objective
-from pdlm.study import points
+from pdlm.study import agreement, points
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject
 from pdlm.training import Kind
@@ -26,6 +26,7 @@ def score_sweep(
     finished = [point for point in plan.points if folder.status(point) == "finished"]
     if not finished:
         raise UserError(f"No run in {folder.path} has finished. Let `pdlm sweep` go on.")
+    agreement.check_corpora(folder, plan, finished)
     groups = []
     for seeds in points.by_point(finished, lambda point: point.fields):
         results = {}

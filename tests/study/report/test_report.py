@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 import pdlm
+from pdlm.study import corpora
 from pdlm.study.report import curves, figures, groups, paper, runs
 from pdlm.study.report.groups import Objective
 from pdlm.study.report.tables import tables
@@ -150,21 +151,35 @@ def test_a_new_report_removes_only_the_last_ones_files(swept, no_figures):
     } <= names and "buckets.tex" not in names
 
 
+def test_a_table_that_was_edited_is_kept(swept, no_figures, cli):
+    table = pdlm.report(swept).parent / "tables" / "objectives.tex"
+    generated = table.read_text()
+    table.write_text(generated.replace("gamma", r"$\gamma$"))
+    edited = table.read_text()
+    status, _, err = cli("report", f"--workdir={swept}")
+    assert status == 0 and f"{table} was written or changed by hand, so it is kept" in err
+    assert table.read_text() == edited != generated
+    assert table.with_name("objectives.new.tex").read_text() == generated
+
+
 @pytest.mark.parametrize(
-    ("preset", "fields", "sizes", "expected"),
+    ("preset", "fields", "checksum", "expected"),
     [
-        ("ptb", {"epochs": 3, "seed": 4}, (10_000, 929_589, 73_760, 82_430), (60.1, 64.4)),
-        ("wt2", {}, (33_278, 2_088_628, 217_646, 245_569), (64.9, 64.7)),
-        ("ptb", {"model.layers": 2}, (10_000, 929_589, 73_760, 82_430), None),
-        ("ptb", {}, (33_278, 2_088_628, 217_646, 245_569), None),
-        ("ptb", {}, (10_000, 900_000, 73_760, 82_430), None),
+        ("ptb", {"epochs": 3, "seed": 4}, corpora.PTB, (60.1, 64.4)),
+        ("ptb", {"data.source": "copy", "data.encoding": "latin-1"}, corpora.PTB, (60.1, 64.4)),
+        ("wt2", {}, corpora.WIKITEXT2, (64.9, 64.7)),
+        ("ptb", {"model.layers": 2}, corpora.PTB, None),
+        ("ptb", {"data.word_dropout": True}, corpora.PTB, None),
+        ("ptb", {}, corpora.WIKITEXT2, None),
+        ("ptb", {}, "of the same words in another order", None),
     ],
+    ids=["shorter", "copy", "wt2", "layers", "word_dropout", "other_benchmark", "same_size"],
 )
-def test_the_papers_values_need_its_corpus_and_preset(swept, preset, fields, sizes, expected):
+def test_the_papers_values_need_its_corpus_and_preset(swept, preset, fields, checksum, expected):
     setting = setting_of(swept)
-    tokens = dict(zip(("train", "valid", "test"), sizes[1:], strict=True))
+    sizes = {"vocabulary": 10_000, "tokens": {"train": 929_589, "valid": 73_760, "test": 82_430}}
     setting.example.config = pdlm.load_config(preset, fields)
-    setting.example.corpus = {"vocabulary": sizes[0], "tokens": tokens}
+    setting.example.corpus = sizes | {"checksum": checksum}
     table = next(table for table in tables(setting) if table.name == "perplexity")
     assert (("gamma", "paper") in table.columns) == bool(expected)
     if expected:

@@ -1,0 +1,164 @@
+"""Replacing the files that pdlm wrote for a user, and never one that the user wrote or changed.
+
+A hidden record beside the files holds the checksum of each. A file that does not have its checksum
+any more is the user's. It stays, and pdlm's new version gets a name such as `table.new.tex`.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from pdlm.errors import UserError
+from pdlm.system import files, say
+
+# The checksums that each file may have, by its path in the folder. While a file is being replaced
+# it has two. A file of pdlm 0.1 has none, since that release recorded only names.
+_Record = dict[str, list[str]]
+_USERS = "none"  # stands for the checksum of a file that is the user's, whatever it holds
+
+_COPY_SECONDS = 0.1  # The files of a copied folder have nearly the same time, in any order.
+
+
+class OwnFiles:
+    """The files that one command keeps in a folder."""
+
+    def __init__(self, folder: Path, record_name: str, unrecorded: Collection[str] = ()) -> None:
+        """`unrecorded` are files that count as those of pdlm 0.1 while there is no record."""
+        self._folder = folder
+        self._record_path = folder / record_name
+        self._unrecorded = unrecorded
+
+    @property
+    def has_record(self) -> bool:
+        return self._record_path.exists()
+
+    def find(self, name: str) -> Path | None:
+        """Returns the path where `name` was last written, if a file is still there."""
+        record = self._read_record()
+        recorded = list(itertools.takewhile(record.__contains__, _candidate_names(name)))
+        if recorded and (self._folder / recorded[-1]).exists():
+            return self._folder / recorded[-1]
+        return None
+
+    def replace(self, contents: Mapping[str, bytes]) -> dict[str, Path]:
+        """Writes these files, and removes the others that were written before.
+
+        Returns:
+            For each name in `contents`, the path that got its content.
+        """
+        before = self._read_record()
+        self._settle_unchecked(before, contents)
+        after: _Record = {}
+        targets = {}
+        for name, content in contents.items():
+            checksum = _checksum(content)
+            for candidate in _candidate_names(name):
+                known = before.get(candidate, [_USERS])
+                if self._may_replace(candidate, [*known, checksum]):
+                    break
+                after[candidate] = known  # It is pdlm's again if the user undoes the change.
+            after[candidate] = [checksum]
+            targets[name] = candidate
+
+        # Both versions are recorded first, so that a crash leaves no file that seems edited.
+        during = {name: [*before.get(name, []), *after.get(name, [])] for name in before | after}
+        files.write_json(self._record_path, during)
+        for name, target in targets.items():
+            files.write_bytes(self._folder / target, contents[name])
+        for name in before:
+            if name not in after:
+                self._remove(name, before[name])
+        files.write_json(self._record_path, after)
+        return {name: self._folder / target for name, target in targets.items()}
+
+    def _read_record(self) -> _Record:
+        if not self.has_record:
+            return {name: [] for name in self._unrecorded}
+        with contextlib.suppress(ValueError, TypeError, AttributeError):
+            stored = json.loads(self._record_path.read_bytes())
+            if isinstance(stored, list):
+                stored = dict.fromkeys(stored, ())
+            if all(map(_stays_inside, stored)):
+                return {name: list(checksums) for name, checksums in stored.items()}
+        raise UserError(f"{self._record_path} is damaged, or is not pdlm's. Move it away.")
+
+    def _may_replace(self, name: str, checksums: list[str]) -> bool:
+        path = self._folder / name
+        return not os.path.lexists(path) or (path.is_file() and files.sha256(path) in checksums)
+
+    def _remove(self, name: str, checksums: list[str]) -> None:
+        path = self._folder / name
+        if self._may_replace(name, checksums):
+            files.remove(path)
+        else:
+            say(f"Note: {path} is out of date, but was changed by hand, so it is kept.")
+
+    def _settle_unchecked(self, record: _Record, contents: Mapping[str, bytes]) -> None:
+        """Gives checksums to the files of pdlm 0.1, unless they were edited.
+
+        That release wrote its record last, so a newer file was edited. Of the others nothing is
+        certain. So each that is about to change is first copied to a folder of its own.
+        """
+        doubtful = {}
+        for name, checksums in record.items():
+            path = self._folder / name
+            if checksums:
+                continue
+            if not path.is_file() or self._is_newer_than_record(path):
+                checksums.append(_USERS)
+                continue
+            content = path.read_bytes()
+            checksums.append(_checksum(content))
+            if content != contents.get(name):
+                doubtful[name] = content
+        if not doubtful:
+            return
+        paths = (self._folder / name for name in _numbered("earlier"))
+        earlier = next(path for path in paths if not os.path.lexists(path))
+        for name, content in doubtful.items():
+            files.write_bytes(earlier / name, content)
+        say(
+            "Note: an earlier pdlm wrote files here, and it cannot be told whether they were "
+            f"edited. Those that change now are kept in {earlier}."
+        )
+
+    def _is_newer_than_record(self, path: Path) -> bool:
+        if not self.has_record:
+            return False
+        return path.stat().st_mtime > self._record_path.stat().st_mtime + _COPY_SECONDS
+
+
+def note_kept(path: Path, written: Path) -> None:
+    """Says that a user's file stays, if the new version went to another path."""
+    if written != path:
+        say(
+            f"Note: {path} was written or changed by hand, so it is kept. The new version is "
+            f"{written}."
+        )
+
+
+def _candidate_names(name: str) -> Iterator[str]:
+    """Yields `a.tex`, `a.new.tex`, `a.new2.tex` and so on."""
+    yield name
+    path = PurePosixPath(name)
+    for marker in _numbered("new"):
+        yield str(path.with_suffix(f".{marker}{path.suffix}"))
+
+
+def _numbered(word: str) -> Iterator[str]:
+    yield word
+    for number in itertools.count(2):
+        yield f"{word}{number}"
+
+
+def _stays_inside(name: str) -> bool:
+    path = Path(name)
+    return not path.anchor and ".." not in path.parts
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,63 @@
+"""A search never writes over a `search.json` that is the user's."""
+
+import json
+import shutil
+
+import pytest
+
+import pdlm
+from pdlm.study.report import figures
+from pdlm.study.search import trials
+from tests.release.folders import STORED, write_corpora
+from tests.study import pretend
+from tests.support import small_config
+
+
+@pytest.fixture
+def search(corpus, tmp_path, monkeypatch):
+    """Runs a search in `tmp_path` on made-up results."""
+    monkeypatch.setattr(trials, "fit", lambda config, path, splits: pretend.fit(config, path))
+    monkeypatch.setattr(figures, "plots", lambda setting: [])
+    config = small_config(corpus, {"max_steps": 20})
+    return lambda seeds=2: pdlm.search(config, tmp_path, budget=2, seeds=seeds)
+
+
+def test_a_users_own_file_is_kept(search, tmp_path, capsys):
+    (tmp_path / "search.json").write_text('{"query": "mine"}')
+    found = search()
+    assert capsys.readouterr().err.count("search.json was written or changed by hand") == 1
+    assert (tmp_path / "search.json").read_text() == '{"query": "mine"}'
+    assert json.loads((tmp_path / "search.new.json").read_text()) == found
+    assert "fresh seeds" in pdlm.report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_a_file_that_was_edited_is_kept(search, tmp_path):
+    path = tmp_path / "search.json"
+    assert search() == json.loads(path.read_text())
+    edited = json.dumps(json.loads(path.read_text()) | {"summary": "My words."})
+    path.write_text(edited)
+    assert len(search(seeds=3)["confirmation"]) == 3 and path.read_text() == edited
+
+
+def test_a_report_does_without_a_file_that_is_no_search(search, tmp_path):
+    search()
+    (tmp_path / "search.json").write_text('{"trials": 3}')
+    assert "search.json is damaged" in pdlm.report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_a_sweeps_report_ignores_the_file(corpus, tmp_path, pretended, monkeypatch):
+    monkeypatch.setattr(figures, "plots", lambda setting: [])
+    (tmp_path / "search.json").write_text('{"query": "mine"}')
+    pdlm.sweep(small_config(corpus), tmp_path, grid={"seed": [0]})
+    assert "Problems" not in pdlm.report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_the_file_of_an_earlier_release_is_never_lost(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpora()
+    folder = shutil.copytree(STORED / "version-1" / "search", tmp_path / "search")
+    edited = json.dumps(json.loads((folder / "search.json").read_text()) | {"note": "mine"})
+    (folder / "search.json").write_text(edited)
+    found = pdlm.search(None, folder)
+    assert json.loads((folder / "search.json").read_text()) == found
+    assert (folder / "earlier" / "search.json").read_text() == edited
