@@ -1,37 +1,62 @@
 """An encoder's vectors for a text, as JSON Lines or as a NumPy archive."""
 
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pdlm.errors import os_errors
 from pdlm.system import files
 
-Encoded = Iterable[tuple[list[str], np.ndarray]]  # as `_encoder.read` gives them
+Encoded = Iterable[tuple[list[str], np.ndarray]]  # as `encode_stream` yields them
+
+_BLOCK_BYTES = 2**20
 
 
 def as_json(words: list[str], vectors: np.ndarray) -> str:
-    """One sentence's line. Seven digits are all that float32 holds."""
-    rounded: Any = np.char.mod("%.7g", vectors).astype(float).tolist()
+    """Returns one sentence's line of JSON."""
+    rounded = np.char.mod("%.7g", vectors).astype(float).tolist()  # float32 holds no more digits
     return files.to_json({"words": words, "vectors": rounded[1:], "sentence": rounded[0]})
 
 
 def write_archive(path: Path, encoded: Encoded, shape: tuple[int, ...]) -> tuple[int, int]:
-    """Returns the numbers of sentences and words. `shape` is that of one vector."""
+    """Writes an archive for `np.load`, and returns the numbers of sentences and of words.
+
+    `shape` is that of one vector.
+    """
     fix = "Choose another --output."
     with os_errors(f"write {path}", fix), files.atomically(path) as scratch:
         scratch.touch()  # Fails before the work, not after it.
-        every = list(encoded)
-        words = [word for sentence, _ in every for word in sentence]
-        none = np.zeros((0, *shape), np.float32)
+        sentences = list(encoded)
+        words = [word for sentence, _ in sentences for word in sentence]
+        empty = np.zeros((0, *shape), np.float32)
         with scratch.open("wb") as file:
             np.savez(
                 file,
-                words=np.array(words, str),
-                vectors=np.concatenate([none, *(vectors[1:] for _, vectors in every)]),
-                sentences=np.concatenate([none, *(vectors[:1] for _, vectors in every)]),
-                offsets=np.cumsum([0, *(len(sentence) for sentence, _ in every)]),
+                vectors=np.concatenate([empty, *(vectors[1:] for _, vectors in sentences)]),
+                sentences=np.concatenate([empty, *(vectors[:1] for _, vectors in sentences)]),
+                offsets=np.cumsum([0, *(len(sentence) for sentence, _ in sentences)]),
+                text=np.frombuffer("".join(f"{word}\n" for word in words).encode(), np.uint8),
             )
-    return len(every), len(words)
+        _append_words(scratch, words)
+    return len(sentences), len(words)
+
+
+def _append_words(path: Path, words: Sequence[str]) -> None:
+    """Adds the array `words` to an archive.
+
+    Without pickle, NumPy pads every string of an array to the longest. So the array is written a
+    block at a time, which keeps the padding out of memory, and compressed, which keeps it off the
+    disk.
+    """
+    dtype = np.dtype((np.str_, max([1, *map(len, words)])))
+    header = {"descr": dtype.str, "fortran_order": False, "shape": (len(words),)}
+    block = max(_BLOCK_BYTES // dtype.itemsize, 1)
+    with (
+        zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive,
+        archive.open("words.npy", "w", force_zip64=True) as member,
+    ):
+        np.lib.format.write_array_header_1_0(member, header)
+        for start in range(0, len(words), block):
+            member.write(np.array(words[start : start + block], dtype).tobytes())
