@@ -38,16 +38,18 @@ class _BertModule(nn.Module):
 class _Layer(_BertModule):
     """Self-attention and then a feed-forward network, each with a residual and a layer norm."""
 
+    attention_dropout: float = 0.0
+
     @nn.compact
     def __call__(self, x: Array, mask: Array, dropouts: Dropouts) -> Array:
         rate = self.config.hidden_dropout
-        attended = self.dense("attended", self._attend(x, mask))
+        attended = self.dense("attended", self._attend(x, mask, dropouts))
         x = self.norm("attended_norm", x + dropouts.entries(attended, rate))
         activation = _ACTIVATIONS[self.bert.activation]
         output = self.dense("output", activation(self.dense("widen", x, self.config.hidden)))
         return self.norm("output_norm", x + dropouts.entries(output, rate))
 
-    def _attend(self, x: Array, mask: Array) -> Array:
+    def _attend(self, x: Array, mask: Array, dropouts: Dropouts) -> Array:
         """Returns all heads' outputs side by side. `mask` is false for padding."""
         batch, time, _ = x.shape
         head_size = self.config.features // self.bert.heads
@@ -60,6 +62,8 @@ class _Layer(_BertModule):
         einsum = functools.partial(jnp.einsum, preferred_element_type=x.dtype)
         logits = einsum("bhqd,bhkd->bhqk", query, key) * head_size**-0.5
         weights = nn.softmax(jnp.where(mask[:, None, None], logits, -1e30))
+        if self.attention_dropout:
+            weights = dropouts.entries(weights, self.attention_dropout)
         outputs = einsum("bhqk,bhkd->bhqd", weights.astype(self.dtype), value)
         return outputs.swapaxes(1, 2).reshape(x.shape)
 
@@ -68,6 +72,7 @@ class Transformer(_BertModule):
     """BERT without its word table and its pre-training heads."""
 
     positions: int = 512
+    attention_dropout: float = 0.0  # of the attention weights
 
     @nn.compact
     def __call__(
@@ -78,7 +83,8 @@ class Transformer(_BertModule):
         `vectors` are the subwords' rows of the word table. `keys` turn dropout on.
         """
         config, time = self.config, vectors.shape[1]
-        dropouts = Dropouts(keys, 1 + 2 * config.layers)
+        dropouts_per_layer = 3 if self.attention_dropout else 2
+        dropouts = Dropouts(keys, 1 + dropouts_per_layer * config.layers)
         position_table = self.param("positions", _sinusoids, (self.positions, config.features))
         segment_table = self.param(
             "segments", nn.initializers.normal(INITIAL_STDDEV), (2, config.features)
@@ -88,7 +94,9 @@ class Transformer(_BertModule):
         layers = [dropouts.entries(self.norm("input_norm", x), config.input_dropout)]
         mask = jnp.arange(time) < lengths[:, None]
         for index in range(config.layers):
-            layer = _Layer(config, self.bert, self.dtype, name=f"layer_{index}")
+            layer = _Layer(
+                config, self.bert, self.dtype, self.attention_dropout, name=f"layer_{index}"
+            )
             layers.append(layer(layers[-1], mask, dropouts))
         return layers
 

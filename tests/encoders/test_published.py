@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import tokenizers
@@ -10,11 +11,14 @@ import torch
 import transformers
 
 import pdlm
+from pdlm.encoders._encoder import open_network
 from pdlm.errors import UserError
+from pdlm.models import Keys
 
 SENTENCES = [
     ["The", "unbelievably", "naïve", "cat", "didn't", "sit", "on", "Zürich's", "mat", "."],
     ["Hello"],
+    ["It", "[MASK]", "<mask>", "."],
     ["A", "second", ",", "shorter", "one"],
 ]
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
@@ -95,6 +99,35 @@ def test_half_precision_weights_are_read(copied, dtype):
     assert_agrees(str(copied), ["first"])
 
 
+def test_fine_tuning_applies_the_attention_dropout_of_transformers(copied, tmp_path):
+    describe(copied, hidden_dropout_prob=0, attention_probs_dropout_prob=0.25)
+    open_network(copied).save(tmp_path / "kept")  # as a tagger keeps it
+    network, draws = open_network(tmp_path / "kept"), 2000
+    assert network.fingerprint == open_network(copied).fingerprint
+    inputs = network.inputs([[[10], [20]]] * draws, 8, "first")
+    keys = Keys(jax.random.split(jax.random.key(0), 1 + draws))
+    ours = np.asarray(jax.jit(network.apply)(network.params, inputs, keys))[:, 0, -1]
+
+    ids, lengths, _ = inputs
+    peer = transformers.AutoModel.from_pretrained(copied).train()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        theirs = peer(torch.tensor(ids[:, : lengths[0]])).last_hidden_state[:, 0].numpy()
+    assert theirs.std(0).min() > 0.02
+    np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.15)
+    np.testing.assert_allclose(ours.mean(0), theirs.mean(0), atol=0.1 * theirs.std(0).max())
+
+
+def test_a_copy_from_the_release_reads_special_tokens_as_it_was_trained_to(saved, tmp_path):
+    assert len(open_network(saved).to_units(["[MASK]"])[0]) == 1
+    open_network(saved).save(tmp_path / "kept")
+    (tmp_path / "kept/published.json").unlink()
+    released = tokenizers.BertWordPieceTokenizer(str(saved / "vocab.txt"), lowercase=False)
+    released.save(str(tmp_path / "kept/tokenizer.json"))
+    as_text = released.encode("[ MASK ]", add_special_tokens=False).ids
+    assert open_network(tmp_path / "kept").to_units(["[MASK]"]) == [as_text]
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base"])
 def test_the_published_models(name):
@@ -107,6 +140,7 @@ def test_the_published_models(name):
         (lambda f: describe(f, model_type="flaubert"), "architecture of .* is flaubert"),
         (lambda f: describe(f, position_embedding_type="relative_key"), "relative_key positions"),
         (lambda f: describe(f, hidden_act="swish"), "swish"),
+        (lambda f: describe(f, attention_probs_dropout_prob=1), "attention_probs_dropout_prob"),
         (lambda f: describe(f, num_hidden_layers=3), "no encoder.layer.2"),
         (lambda f: (f / "config.json").write_text("[1"), "config.json .* is damaged"),
         (lambda f: (f / "model.safetensors").write_text("x"), "safetensors .* is damaged"),

@@ -1,5 +1,6 @@
 """A trained or a published BERT, as a `Network`."""
 
+import json
 from collections.abc import Sequence
 from typing import cast
 
@@ -16,6 +17,9 @@ from pdlm.models.published import read_bert
 from pdlm.runs import RunFolder, reading
 from pdlm.system import say
 
+# In a tagger's copy of a published model: what the config has no field for.
+PUBLISHED_FILE = "published.json"
+
 
 class BertNetwork(Network):
     """A BERT, which reads a passage between `[CLS]` and `[SEP]`."""
@@ -26,7 +30,9 @@ class BertNetwork(Network):
         vocabulary: Vocabulary,
         params: Params,
         tokenizer: SubwordTokenizer,
+        attention_dropout: float | None = None,
     ) -> None:
+        """`attention_dropout` is that of a published model, and `None` for one of pdlm's."""
         used = {
             "tables": {"words": params["tables"]["words"]},
             "model": {"transformer": params["model"]["transformer"]},
@@ -34,7 +40,10 @@ class BertNetwork(Network):
         super().__init__(config, vocabulary, used)
         self.limit, self.features = config.window - 2, config.model.features
         self._tokenizer = tokenizer
-        self._model = Transformer(config.model, config.bert, config.dtype, config.window)
+        self._attention_dropout = attention_dropout
+        self._model = Transformer(
+            config.model, config.bert, config.dtype, config.window, attention_dropout or 0.0
+        )
 
     def to_units(self, words: Sequence[str]) -> list[Units]:
         most = self.limit // 2
@@ -70,7 +79,11 @@ class BertNetwork(Network):
         return jnp.stack([jnp.take_along_axis(x, places[..., None], 1) for x in layers], 2)
 
     def _attachments(self) -> dict[str, bytes]:
-        return {TOKENIZER_FILE: self._tokenizer.content.encode()}
+        attachments = {TOKENIZER_FILE: self._tokenizer.content.encode()}
+        if self._attention_dropout is not None:
+            settings = {"attention_dropout": self._attention_dropout}
+            attachments[PUBLISHED_FILE] = json.dumps(settings).encode()
+        return attachments
 
 
 def open_bert(folder: RunFolder, config: Config, vocabulary: Vocabulary, params: Params) -> Network:
@@ -81,10 +94,15 @@ def open_bert(folder: RunFolder, config: Config, vocabulary: Vocabulary, params:
         raise UserError(
             f"{folder.path / TOKENIZER_FILE} is not this run's. Restore it from a copy."
         )
-    return BertNetwork(config, vocabulary, params, tokenizer)
+    attention_dropout = None
+    if (folder.path / PUBLISHED_FILE).exists():
+        with reading(folder.path / PUBLISHED_FILE) as content:
+            attention_dropout = float(json.loads(content)["attention_dropout"])
+    return BertNetwork(config, vocabulary, params, tokenizer, attention_dropout)
 
 
 def from_published(name: str) -> Network:
     """Returns the model in an absolute folder, or of that name on the hub."""
-    config, params, tokenizer = read_bert(name)
-    return BertNetwork(config, Vocabulary((), np.zeros(0, np.int64)), params, tokenizer)
+    config, params, tokenizer, attention_dropout = read_bert(name)
+    no_words = Vocabulary((), np.zeros(0, np.int64))
+    return BertNetwork(config, no_words, params, tokenizer, attention_dropout)

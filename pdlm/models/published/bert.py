@@ -1,7 +1,7 @@
 """Published BERT and RoBERTa checkpoints, as pdlm's own config and parameters."""
 
 import re
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,23 @@ from pdlm.config import Config, checked, find
 from pdlm.data import SubwordTokenizer
 from pdlm.errors import UserError
 from pdlm.models.causal import Params
-from pdlm.models.published.files import ModelFiles
+from pdlm.models.published.files import CONFIG_FILE, JsonObject, ModelFiles
+from pdlm.models.published.tokenizer import read_tokenizer
 
-# By `model_type`, whether the model follows RoBERTa in its positions and its tokenizer's files.
-_ARCHITECTURES = {"bert": False, "roberta": True, "camembert": True, "xlm-roberta": True}
+
+class _Architecture(NamedTuple):
+    """How one `model_type` differs from the others."""
+
+    tokenizer_class: str  # that transformers uses where the files name none
+    counts_from_padding: bool  # Its first position comes after the padding id, as in RoBERTa.
+
+
+_ARCHITECTURES = {
+    "bert": _Architecture("BertTokenizer", counts_from_padding=False),
+    "roberta": _Architecture("RobertaTokenizer", counts_from_padding=True),
+    "camembert": _Architecture("CamembertTokenizer", counts_from_padding=True),
+    "xlm-roberta": _Architecture("XLMRobertaTokenizer", counts_from_padding=True),
+}
 # Our field, their key, and their default.
 _FIELDS = (
     ("model.features", "hidden_size", 768),
@@ -24,6 +37,7 @@ _FIELDS = (
     ("bert.activation", "hidden_act", "gelu"),
     ("bert.epsilon", "layer_norm_eps", 1e-12),
 )
+# Our name of a layer, and theirs.
 _DENSE = {
     "query": "attention.self.query",
     "key": "attention.self.key",
@@ -35,29 +49,50 @@ _DENSE = {
 _NORMS = {"attended_norm": "attention.output.LayerNorm", "output_norm": "output.LayerNorm"}
 
 
-def read_bert(name: str) -> tuple[Config, Params, SubwordTokenizer]:
-    """The model in an absolute folder, or of that name on the hub."""
+class PublishedBert(NamedTuple):
+    """A published model in pdlm's terms."""
+
+    config: Config
+    params: Params
+    tokenizer: SubwordTokenizer
+    attention_dropout: float  # pdlm's own BERT has none, so `config` has no field for it.
+
+
+def read_bert(name: str) -> PublishedBert:
+    """Returns the model in an absolute folder, or of that name on the hub."""
     files = ModelFiles(name)
-    described = files.json("config.json")
-    _check_architecture(name, described)
-    is_bert, config = not _ARCHITECTURES[described["model_type"]], Config()
-    pieces, tensors = files.pieces(is_bert), _Tensors(files.tensors())
+    described = files.json(CONFIG_FILE)
+    architecture = _architecture(name, described)
+    tensors = _Tensors(files.tensors())
+    config = Config()
     try:
         for field, key, default in _FIELDS:
             find(config, field).assign(described.get(key, default))
-        # RoBERTa counts positions from after its padding id.
-        offset = 0 if is_bert else described.get("pad_token_id", 1) + 1
+        offset = described.get("pad_token_id", 1) + 1 if architecture.counts_from_padding else 0
         params = _params(tensors, config, offset)
-        config.model.kind, config.window = "bert", len(params["model"]["transformer"]["positions"])
+        config.model.kind = "bert"
+        config.window = len(params["model"]["transformer"]["positions"])
         config = checked(config)
+        attention_dropout = _attention_dropout(described)
     except UserError as error:
         raise UserError(f"Cannot load {name}: {error}") from error
-    if pieces.size > len(params["tables"]["words"]):
-        raise UserError(f"The tokenizer of {name} has more pieces than its model. Give its own.")
-    return config, params, pieces
+    tokenizer_class = described.get("tokenizer_class") or architecture.tokenizer_class
+    tokenizer = read_tokenizer(files, tokenizer_class, len(params["tables"]["words"]))
+    return PublishedBert(config, params, tokenizer, attention_dropout)
 
 
-def _check_architecture(name: str, described: dict[str, Any]) -> None:
+def _attention_dropout(described: JsonObject) -> float:
+    rate = described.get("attention_probs_dropout_prob", 0.1)
+    if not isinstance(rate, int | float) or not 0 <= rate < 1:
+        raise UserError(
+            f"attention_probs_dropout_prob={rate!r} is not valid: it must be at least 0 and "
+            "below 1."
+        )
+    return float(rate)
+
+
+def _architecture(name: str, described: JsonObject) -> _Architecture:
+    """Returns the architecture that `config.json` describes, if pdlm has it."""
     if "model_type" not in described:
         raise UserError(
             f"{name} has no config.json that names a model_type. Give the folder that `pdlm "
@@ -73,6 +108,7 @@ def _check_architecture(name: str, described: dict[str, Any]) -> None:
             f"The architecture of {name} is {found}, which pdlm does not have. Give a model of "
             f"one of these: {', '.join(_ARCHITECTURES)}."
         )
+    return _ARCHITECTURES[found]
 
 
 class _Tensors:
@@ -85,7 +121,7 @@ class _Tensors:
             self._tensors[name.replace(".gamma", ".weight").replace(".beta", ".bias")] = tensor
 
     def take(self, name: str, *shape: int | None) -> np.ndarray:
-        """A tensor in float32. `None` stands for any size."""
+        """Returns a tensor of that shape in float32, and forgets it. `None` stands for any size."""
         tensor = self._tensors.pop(name, np.zeros(()))
         sizes = zip(shape, tensor.shape, strict=False)
         if tensor.ndim != len(shape) or any(wanted not in (None, n) for wanted, n in sizes):
@@ -103,22 +139,25 @@ class _Tensors:
         return {"scale": self.take(f"{name}.weight", size), "bias": self.take(f"{name}.bias", size)}
 
 
-def _params(tensors: _Tensors, config: Config, offset: int) -> dict[str, Any]:
+def _params(tensors: _Tensors, config: Config, offset: int) -> Params:
+    """Returns the weights in the layout of a pdlm run, less the first `offset` positions."""
     width, wide = config.model.features, config.model.hidden
     words, positions, segments = (
         tensors.take(f"embeddings.{kind}_embeddings.weight", None, width)
         for kind in ("word", "position", "token_type")
     )
-    transformer: dict[str, Any] = {
+    transformer: Params = {
         "positions": positions[offset:],
         "segments": np.resize(segments, (2, width)),
         "input_norm": tensors.norm("embeddings.LayerNorm", width),
     }
     sizes = {"widen": (width, wide), "output": (wide, width)}
     for index in range(config.model.layers):
-        layer = f"encoder.layer.{index}"
-        transformer[f"layer_{index}"] = {
-            ours: tensors.dense(f"{layer}.{theirs}", *sizes.get(ours, (width, width)))
-            for ours, theirs in _DENSE.items()
-        } | {ours: tensors.norm(f"{layer}.{theirs}", width) for ours, theirs in _NORMS.items()}
+        prefix = f"encoder.layer.{index}"
+        layer = {}
+        for ours, theirs in _DENSE.items():
+            layer[ours] = tensors.dense(f"{prefix}.{theirs}", *sizes.get(ours, (width, width)))
+        for ours, theirs in _NORMS.items():
+            layer[ours] = tensors.norm(f"{prefix}.{theirs}", width)
+        transformer[f"layer_{index}"] = layer
     return {"tables": {"words": words}, "model": {"transformer": transformer}}

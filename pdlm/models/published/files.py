@@ -2,44 +2,89 @@
 
 import json
 import re
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from pdlm.data import TOKENIZER_FILE, SubwordTokenizer
 from pdlm.errors import UserError, os_errors
 from pdlm.system import library
 
+JsonObject: TypeAlias = dict[str, Any]
+
+CONFIG_FILE = "config.json"
 _WEIGHTS = "model.safetensors"
 
 
 class ModelFiles:
-    """`name` is an absolute folder, or else a name on the hub, whose own cache keeps the files."""
+    """Finds a model's files. `name` is an absolute folder, or else a name on the hub.
+
+    The hub's own cache keeps the files that are fetched.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
+        # The files that an offline cache lacks, though the model on the hub may have them.
+        self.uncached: set[str] = set()
 
     def find(self, file: str) -> Path | None:
-        """A file's path, once it is fetched; `None` if the model has no such file."""
-        if Path(self.name).is_absolute():
-            return path if (path := Path(self.name, file)).is_file() else None
+        """Returns a file's path, once it is fetched, or `None` if the model has no such file."""
+        if not Path(self.name).is_absolute():
+            return self._fetch(file)
+        path = Path(self.name, file)
+        return path if path.is_file() else None
+
+    def _fetch(self, file: str) -> Path | None:
         hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
         try:
             return Path(hub.hf_hub_download(self.name, file))
-        except Exception as error:  # The client passes on the errors of several libraries.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+        except errors.LocalEntryNotFoundError as error:
+            if _is_not_found(error):
+                if file == CONFIG_FILE:
+                    raise self._no_such_model() from error
                 return None
+            # The hub was not reached. The cache also records which files a model does not have.
+            if hub.try_to_load_from_cache(self.name, file) is not None:
+                return None
+            if hub.constants.HF_HUB_OFFLINE and file != CONFIG_FILE:
+                self.uncached.add(file)
+                return None
+            raise self._not_fetched(file, error) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
             raise UserError(
-                f"{self.name} is no folder here, and its {file} cannot be fetched from the "
-                f"Hugging Face hub ({type(error).__name__}). Check the name and the network, or "
-                "give a folder."
+                f"{self.name} is a gated model. Ask for access on its page of the Hugging Face "
+                "hub, and set HF_TOKEN."
             ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise self._no_such_model() from error
+        except Exception as error:  # The client passes on the errors of several libraries.
+            raise self._not_fetched(file, error) from error
 
-    def json(self, file: str) -> dict[str, Any]:
-        """A file's object; an empty one if there is no such file."""
-        if (path := self.find(file)) is None:
+    def _no_such_model(self) -> UserError:
+        return UserError(
+            f"{self.name} is no folder here, and the Hugging Face hub has no model of that name. "
+            "Check the name. A private model needs HF_TOKEN."
+        )
+
+    def _not_fetched(self, file: str, error: Exception) -> UserError:
+        if library("huggingface_hub").constants.HF_HUB_OFFLINE:
+            return UserError(
+                f"{self.name} is no folder here, and the Hugging Face hub's cache has no {file} "
+                "for it. Check the name, or unset HF_HUB_OFFLINE to fetch it."
+            )
+        return UserError(
+            f"{self.name} is no folder here, and its {file} cannot be fetched from the Hugging "
+            f"Face hub ({type(error).__name__}). Check the network, or give a folder. "
+            "HF_HUB_OFFLINE=1 uses only what the hub's cache has."
+        )
+
+    def json(self, file: str) -> JsonObject:
+        """Returns the object in a JSON file, or an empty one if there is no such file."""
+        path = self.find(file)
+        if path is None:
             return {}
         try:
             with os_errors(f"read {path}", "Check its permissions."):
@@ -48,52 +93,42 @@ class ModelFiles:
             raise self.damaged(file) from error
 
     def damaged(self, file: str) -> UserError:
+        """Returns the error for a file that cannot be parsed."""
         return UserError(f"The {file} of {self.name} is damaged. Fetch the model again.")
 
+    def missing(self, file: str, fix: str) -> UserError:
+        """Returns the error for a file that is needed, and that `find` did not find."""
+        if file in self.uncached:
+            return self._not_fetched(file, FileNotFoundError())
+        return UserError(f"{self.name} has no {file}. {fix}")
+
     def tensors(self) -> dict[str, np.ndarray]:
-        """The weights by name, from one file or from shards."""
-        names = [_WEIGHTS]
+        """Returns the weights by name, from one file or from shards."""
+        shards = [_WEIGHTS]
         if not self.find(_WEIGHTS):
-            names = sorted(set(self.json(f"{_WEIGHTS}.index.json").get("weight_map", {}).values()))
-        if not names:
-            raise UserError(
-                f"{self.name} has no {_WEIGHTS}, and pdlm loads no pickled weights. Convert it "
-                "with transformers' save_pretrained."
+            index = self.json(f"{_WEIGHTS}.index.json")
+            shards = sorted({str(shard) for shard in index.get("weight_map", {}).values()})
+        if not shards:
+            raise self.missing(
+                _WEIGHTS,
+                "pdlm loads no pickled weights, so convert them with transformers' "
+                "save_pretrained.",
             )
-        tensors, load = dict[str, np.ndarray](), library("safetensors.numpy").load_file
-        for name in names:
-            path = self.find(name) if re.fullmatch(r"[\w.-]+", str(name)) else None
+        load_file = library("safetensors.numpy").load_file
+        tensors: dict[str, np.ndarray] = {}
+        for shard in shards:
+            # An index must not lead out of the model's folder.
+            path = self.find(shard) if re.fullmatch(r"[\w.-]+", shard) else None
+            if path is None:
+                raise self.missing(shard, "Fetch the model again.")
             try:
-                tensors |= load(path)
-            except Exception as error:  # A missing shard, or the library's own type.
-                raise self.damaged(name) from error
+                tensors |= load_file(path)
+            except Exception as error:  # The library has a type of its own.
+                raise self.damaged(shard) from error
         return tensors
 
-    def pieces(self, is_bert: bool) -> SubwordTokenizer:
-        """The tokenizer: from its own file, or else from the older vocabulary files."""
-        tokenizers, file = library("tokenizers"), TOKENIZER_FILE
-        try:
-            if path := self.find(file):
-                return SubwordTokenizer(path.read_text(encoding="utf-8"))
-            if is_bert and (path := self.find(file := "vocab.txt")):
-                options = self.json("tokenizer_config.json")
-                built = tokenizers.BertWordPieceTokenizer(
-                    str(path),
-                    lowercase=options.get("do_lower_case", True),
-                    strip_accents=options.get("strip_accents"),
-                    handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-                )
-                return SubwordTokenizer(built.to_str())
-            if (path := self.find(file := "vocab.json")) and (merges := self.find("merges.txt")):
-                built = tokenizers.ByteLevelBPETokenizer(str(path), str(merges))
-                edges = [(token, built.token_to_id(token)) for token in ("</s>", "<s>")]
-                built.post_processor = tokenizers.processors.RobertaProcessing(*edges)
-                return SubwordTokenizer(built.to_str())
-        except UserError:
-            raise
-        except Exception as error:  # The library raises no narrower type.
-            raise self.damaged(file) from error
-        raise UserError(
-            f"{self.name} has no {TOKENIZER_FILE}. Save its tokenizer there with transformers' "
-            "save_pretrained."
-        )
+
+def _is_not_found(error: Exception) -> bool:
+    """Returns whether a mirror of the hub answered 404. The client takes that for an outage."""
+    response = getattr(error.__cause__, "response", None)
+    return response is not None and response.status_code == HTTPStatus.NOT_FOUND

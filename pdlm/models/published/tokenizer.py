@@ -1,0 +1,251 @@
+"""A published model's tokenizer, set up as transformers sets it up.
+
+transformers takes only the vocabulary from `tokenizer.json`. The class that
+`tokenizer_config.json` names decides how text is normalised and split, and that file's options
+decide the case and the special tokens.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from pdlm.data import TOKENIZER_FILE, SubwordTokenizer
+from pdlm.errors import UserError
+from pdlm.models.published.files import JsonObject, ModelFiles
+from pdlm.system import library
+
+if TYPE_CHECKING:
+    from tokenizers import AddedToken, Tokenizer
+
+_OPTIONS_FILE = "tokenizer_config.json"
+_TOKEN_FLAGS = ("single_word", "normalized", "special", "rstrip")
+_BERT_TOKENS = {
+    "unk_token": "[UNK]",
+    "sep_token": "[SEP]",
+    "pad_token": "[PAD]",
+    "cls_token": "[CLS]",
+    "mask_token": "[MASK]",
+}
+_ROBERTA_TOKENS = {
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "sep_token": "</s>",
+    "pad_token": "<pad>",
+    "cls_token": "<s>",
+    "mask_token": "<mask>",
+}
+
+
+class _Sources(NamedTuple):
+    """What a model's files say of its tokenizer."""
+
+    files: ModelFiles
+    options: JsonObject  # `tokenizer_config.json`, over the defaults of its class
+    saved: JsonObject  # `tokenizer.json`; empty if there is none
+
+    def saved_model(self, algorithm: str) -> JsonObject:
+        """Returns the part of `tokenizer.json` that has the vocabulary of that algorithm."""
+        if not self.saved:
+            fix = "Save its tokenizer there with transformers' save_pretrained."
+            raise self.files.missing(TOKENIZER_FILE, fix)
+        found = self.saved["model"].get("type", algorithm)  # The oldest files do not say.
+        if found != algorithm:
+            raise UserError(
+                f"The tokenizer class of {self.files.name} needs {algorithm}, but its "
+                f"{TOKENIZER_FILE} has {found}. To use that file as it is, set tokenizer_class to "
+                f"PreTrainedTokenizerFast in its {_OPTIONS_FILE}."
+            )
+        return self.saved["model"]
+
+    def special(self, role: str) -> str:
+        """Returns the text of the special token with a role such as "cls_token"."""
+        token = self.options[role]
+        return token["content"] if isinstance(token, dict) else token
+
+
+def _word_piece(sources: _Sources) -> "Tokenizer":
+    """Returns BERT's tokenizer, without its added tokens."""
+    tokenizers, options = library("tokenizers"), sources.options
+    if not sources.saved and (path := sources.files.find("vocab.txt")):
+        vocabulary = tokenizers.models.WordPiece.read_file(str(path))
+    else:
+        vocabulary = sources.saved_model("WordPiece")["vocab"]
+    model = tokenizers.models.WordPiece(vocabulary, unk_token=sources.special("unk_token"))
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(
+        handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+        strip_accents=options.get("strip_accents"),
+        lowercase=options.get("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    return tokenizer
+
+
+def _byte_level(sources: _Sources) -> "Tokenizer":
+    """Returns RoBERTa's tokenizer, without its added tokens."""
+    tokenizers, find = library("tokenizers"), sources.files.find
+    if not sources.saved and find("vocab.json") and find("merges.txt"):
+        paths = str(find("vocab.json")), str(find("merges.txt"))
+        vocabulary, merges = tokenizers.models.BPE.read_file(*paths)
+    else:
+        model = sources.saved_model("BPE")
+        vocabulary = model["vocab"]
+        merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return tokenizer
+
+
+def _sentence_piece(sources: _Sources) -> "Tokenizer":
+    """Returns the tokenizer of CamemBERT and XLM-RoBERTa, without its added tokens."""
+    tokenizers, model = library("tokenizers"), sources.saved_model("Unigram")
+    normalizer = sources.saved.get("normalizer") or {}
+    steps = normalizer.get("normalizers", [normalizer])
+    character_map = next((step for step in steps if step.get("type") == "Precompiled"), None)
+    parts = {"model": model | {"byte_fallback": False}, "normalizer": character_map}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    splitters = tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = splitters.Sequence(
+        [splitters.WhitespaceSplit(), splitters.Metaspace()]
+    )
+    return tokenizer
+
+
+def _as_saved(sources: _Sources) -> "Tokenizer":
+    """Returns the tokenizer that `tokenizer.json` describes."""
+    if not sources.saved:
+        raise sources.files.missing(TOKENIZER_FILE, "Fetch the model again.")
+    return library("tokenizers").Tokenizer.from_str(json.dumps(sources.saved))
+
+
+class _TokenizerClass(NamedTuple):
+    """What one of transformers' tokenizer classes does."""
+
+    build: Callable[[_Sources], "Tokenizer"]
+    special_tokens: dict[str, str]  # the defaults, by role
+    edges: tuple[str, str] | None  # the roles of a text's first and last token; none: as saved
+
+
+_BERT = _TokenizerClass(_word_piece, _BERT_TOKENS, ("cls_token", "sep_token"))
+_SENTENCE_PIECE = _TokenizerClass(_sentence_piece, _ROBERTA_TOKENS, ("bos_token", "eos_token"))
+_GENERIC = _TokenizerClass(_as_saved, {}, None)
+_CLASSES = {
+    "BertTokenizer": _BERT,
+    "DistilBertTokenizer": _BERT,
+    "ElectraTokenizer": _BERT,
+    "RobertaTokenizer": _TokenizerClass(_byte_level, _ROBERTA_TOKENS, ("cls_token", "sep_token")),
+    "CamembertTokenizer": _SENTENCE_PIECE,
+    "XLMRobertaTokenizer": _SENTENCE_PIECE,
+    "PreTrainedTokenizer": _GENERIC,
+    "TokenizersBackend": _GENERIC,
+}
+
+
+def read_tokenizer(files: ModelFiles, default_class: str, rows: int) -> SubwordTokenizer:
+    """Returns a tokenizer that cuts each word as transformers does.
+
+    Args:
+        files: The model.
+        default_class: The class to use if `tokenizer_config.json` names none.
+        rows: The size of the model's word table.
+    """
+    tokenizers = library("tokenizers")
+    options, saved = files.json(_OPTIONS_FILE), files.json(TOKENIZER_FILE)
+    if saved and _OPTIONS_FILE in files.uncached:
+        tokenizer_class = _GENERIC  # A class's defaults would lower the case of a cased model.
+    else:
+        tokenizer_class = _class_of(files.name, options, default_class)
+    if "added_tokens_decoder" not in options:  # transformers then reads this older file.
+        options |= files.json("special_tokens_map.json")
+    sources = _Sources(files, tokenizer_class.special_tokens | options, saved)
+    try:
+        tokenizer = tokenizer_class.build(sources)
+        _add_tokens(tokenizer, sources, rows)
+        if tokenizer_class.edges:
+            texts = map(sources.special, tokenizer_class.edges)
+            first, last = ((text, tokenizer.token_to_id(text)) for text in texts)
+            tokenizer.post_processor = tokenizers.processors.BertProcessing(last, first)
+        subwords = SubwordTokenizer(_serialized(tokenizer, sources))
+    except UserError:
+        raise
+    except Exception as error:  # The library raises no narrower type.
+        raise UserError(
+            f"The tokenizer's files of {files.name} are damaged, or are not those of a BERT "
+            f"({type(error).__name__}: {error}). Fetch the model again."
+        ) from error
+    if subwords.size > rows:
+        raise UserError(
+            f"The tokenizer of {files.name} has {subwords.size:,} pieces, and its model has only "
+            f"{rows:,}. Give the model's own tokenizer, or save the model after transformers' "
+            "resize_token_embeddings."
+        )
+    return subwords
+
+
+def _class_of(name: str, options: JsonObject, default_class: str) -> _TokenizerClass:
+    class_name = str(options.get("tokenizer_class") or default_class)
+    found = _CLASSES.get(class_name.removesuffix("Fast"))
+    if found is None:
+        raise UserError(
+            f"The tokenizer class of {name} is {class_name}, and pdlm cannot cut words as it "
+            "does. Give a model with BertTokenizer, RobertaTokenizer, CamembertTokenizer, "
+            "XLMRobertaTokenizer or PreTrainedTokenizerFast."
+        )
+    if "auto_map" in options:
+        raise UserError(
+            f"The tokenizer class of {name} is code that comes with the model (auto_map), and "
+            "pdlm runs no such code. Give another model."
+        )
+    return found
+
+
+def _add_tokens(tokenizer: "Tokenizer", sources: _Sources, rows: int) -> None:
+    """Adds the tokens that are never cut: those that the files number, then the special ones."""
+    tokenizer.add_tokens([_added_token(token) for token in _numbered_tokens(sources)])
+    for token in _special_tokens(sources.options):
+        added = {known.content for known in tokenizer.get_added_tokens_decoder().values()}
+        has_id = tokenizer.token_to_id(token["content"]) is not None
+        # A default that the model has no row for is no reason to refuse the model.
+        if token["content"] not in added and (has_id or tokenizer.get_vocab_size() < rows):
+            tokenizer.add_tokens([_added_token(token)])
+
+
+def _numbered_tokens(sources: _Sources) -> list[JsonObject]:
+    """Returns the added tokens in the order of their ids. Three kinds of file can list them."""
+    if "added_tokens_decoder" in sources.options:
+        by_id = {int(id_): token for id_, token in sources.options["added_tokens_decoder"].items()}
+    else:
+        special = {token["content"] for token in _special_tokens(sources.options)}
+        by_id = {
+            id_: {"content": text, "special": text in special}
+            for text, id_ in sources.files.json("added_tokens.json").items()
+        }
+        by_id |= {token["id"]: token for token in sources.saved.get("added_tokens", [])}
+    return [by_id[id_] for id_ in sorted(by_id)]
+
+
+def _special_tokens(options: JsonObject) -> Iterator[JsonObject]:
+    """Yields the special tokens that have a role, and then the further ones."""
+    named = [token for role, token in options.items() if role.endswith("_token")]
+    further = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    for token in [*named, *(further.values() if isinstance(further, dict) else further)]:
+        if isinstance(token, str):
+            yield {"content": token, "special": True}
+        elif isinstance(token, dict):
+            yield token | {"special": True}
+
+
+def _added_token(token: JsonObject) -> "AddedToken":
+    flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+    return library("tokenizers").AddedToken(token["content"], **flags)
+
+
+def _serialized(tokenizer: "Tokenizer", sources: _Sources) -> str:
+    """Returns the text from which `SubwordTokenizer` finds the added tokens in a word."""
+    content = json.loads(tokenizer.to_str())
+    for token in content["added_tokens"]:
+        token["lstrip"] = True  # It takes the space that `SubwordTokenizer` puts before a word.
+        if not sources.options.get("split_special_tokens"):
+            token["special"] = False  # `SubwordTokenizer` would cut a special one.
+    return json.dumps(content, ensure_ascii=False)
