@@ -33,10 +33,12 @@ class Encoder:
     """
 
     def __init__(self, network: Network) -> None:
-        def apply(params: Params, inputs: NetworkInputs) -> Array:
-            return parallel.gather(network.apply(params, inputs))
+        bare = network.without_weights()  # JAX's caches may keep `apply`, and all that it holds.
 
-        self._network = network
+        def apply(params: Params, inputs: NetworkInputs) -> Array:
+            return parallel.gather(bare.apply(params, inputs))
+
+        self._network = bare
         self._params = parallel.replicate(network.params)
         self._sharded = parallel.Sharded(apply)
 

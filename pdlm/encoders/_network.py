@@ -1,12 +1,13 @@
 """ELMo and BERT behind one interface: words in, every layer's vectors out."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import jax
 import numpy as np
@@ -48,6 +49,12 @@ class Network(abc.ABC):
     @abc.abstractmethod
     def apply(self, params: Params, inputs: NetworkInputs, keys: Keys | None = None) -> Array:
         """Returns `[batch, 1 + width, layers, features]`: a passage's vector, then its words'."""
+
+    def without_weights(self) -> Self:
+        """Returns a copy whose `params` are only shapes, for code that is handed the weights."""
+        bare = copy.copy(self)
+        bare.params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.params)
+        return bare
 
     def _attachments(self) -> dict[str, bytes]:
         """Returns the further files that the network needs in a run folder, by name."""

@@ -1,5 +1,6 @@
 """The tagger: its files, what it reads, and what it writes."""
 
+import gc
 import gzip
 import io
 import itertools
@@ -7,6 +8,7 @@ import json
 import re
 import shutil
 import sys
+import weakref
 
 import jax
 import numpy as np
@@ -17,7 +19,9 @@ from pdlm.config import DataConfig
 from pdlm.encoders._sentences import open_sentences, read_words
 from pdlm.encoders.tagger.treebank import treebank_for
 from pdlm.errors import UserError
+from pdlm.training.trainers import trainer_for
 from tests.encoders import toys
+from tests.release.folders import STORED
 from tests.support import latest
 
 TEST = list(toys.sentences(20, 2))
@@ -154,6 +158,22 @@ def test_a_tagger_keeps_its_encoder_and_its_vectors(finished, treebank, tmp_path
     config.tagger.encoder = str(tmp_path / "other")
     with pytest.raises(UserError, match=r"There is no encoder at .*other"):
         pdlm.encoders.train_tagger(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize("fine_tune", [False, True])
+def test_a_compiled_step_that_is_kept_does_not_keep_the_encoder(treebank, tmp_path, fine_tune):
+    bert = shutil.copytree(STORED / "version-1/bert", tmp_path / "bert")
+    fields = {"tagger.encoder": bert, "tagger.fine_tune": fine_tune}
+    config = toys.config("tagger_bert", treebank, fields | {"dtype": "float32"})
+    corpus = treebank_for(config)
+    weights = weakref.ref(corpus.network.params["tables"]["words"])
+    on_devices = sum(x.shape == weights().shape for x in jax.live_arrays())
+    shape, trainer = weights().shape, trainer_for(config, corpus)
+    assert trainer_for(config, corpus) is trainer
+    del corpus
+    gc.collect()
+    assert weights() is None
+    assert sum(x.shape == shape for x in jax.live_arrays()) <= on_devices
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ class Inputs:
     ) -> None:
         self._config, self.network, self.vectors = config, network, vectors
         self.lexicon = Lexicon(vocabulary, spelling_of(config))
-        self.tuned = network if config.tagger.fine_tune else None
+        # A fine-tuned encoder's weights are among the tagger's parameters.
+        self.tuned = network.without_weights() if network and config.tagger.fine_tune else None
         self._frozen = Encoder(network) if network and not self.tuned else None
         self._lookup = vectors and Lookup(vectors.words)
 

@@ -1,5 +1,6 @@
 """Tagging as a task: the output table has a row for each tag."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import cast
@@ -76,13 +77,17 @@ class TaggerTask:
     """A batch is `batch_size` sentences of about one length. See `Task` for the methods."""
 
     def __init__(self, config: Config, treebank: Treebank) -> None:
-        self._config, self._treebank = config, treebank
-        self._inputs = Inputs(config, treebank.vocabulary, treebank.network, treebank.vectors)
-        self._model = TaggerModel(config, self._inputs)
+        self._config = config
+        inputs = Inputs(config, treebank.vocabulary, treebank.network, treebank.vectors)
         self._texts = {
-            split: self._inputs.text(sentences, cached=True)
+            split: inputs.text(sentences, cached=True)
             for split, sentences in treebank.sentences.items()
         }
+        # A task outlives its run, so that later runs share its compiled step. It must not keep an
+        # encoder or a table of vectors alive, and the texts now hold all that it needs of them.
+        self._treebank = dataclasses.replace(treebank, network=None, vectors=None)
+        self._inputs = Inputs(config, treebank.vocabulary, inputs.tuned, None)
+        self._model = TaggerModel(config, self._inputs)
         self.output = ("tags", "bias")
         self.positions: int | None = None
         self.row_rates: dict[str, np.ndarray] = {}
