@@ -15,6 +15,7 @@ from pdlm.system import say
 _INPUT = [
     Flag("text", str, "-", "a file, a pattern, or - for standard input", "FILE"),
     FORMAT,
+    TEXT_FIELD,
     Flag("split_punctuation", bool, False, "make each punctuation mark of plain text a word"),
     ENCODING,
 ]
@@ -48,6 +49,7 @@ def _encode(flags: FlagValues) -> None:
         format=flags.format,
         split_punctuation=flags.split_punctuation,
         encoding=flags.encoding,
+        text_field=flags.text_field,
     )
     if flags.output is None:
         for line in encoded.json_lines():
@@ -117,6 +119,6 @@ ALL = [
         "tagger predict",
         "Tag the sentences of a file, and print CoNLL-U.",
         _predict,
-        [WORKDIR, *_INPUT, TEXT_FIELD],
+        [WORKDIR, *_INPUT],
     ),
 ]

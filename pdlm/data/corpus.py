@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from pdlm.config import DataConfig
@@ -94,7 +93,7 @@ def _fill_cache(
 ) -> None:
     with os_errors(f"write to the cache {folder.parent}", files.CACHE_FIX):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with files.locked(folder.with_suffix(".lock")):
             if _open(folder, splits):  # Another process has just done this very job.
                 return
             files.remove(folder)

@@ -14,7 +14,6 @@ from pdlm.errors import UserError
 _SEPARATORS = (",", ";", "\t", "|")
 # For a table of one column, whose commas belong to its text. Decoded text has no such character.
 _NO_SEPARATOR = "\x1a"
-_HEADER_LINES = 50  # The header is among this many lines, from the first that is not blank.
 _FENCE = "```"  # Markdown puts it around a table.
 
 _Line = tuple[int, str]
@@ -58,7 +57,7 @@ def read(blocks: Iterable[str], name: str, column: Column, format_option: str) -
     """
     every_line = numbered_lines(blocks, name)
     lines = _Lines(itertools.dropwhile(lambda line: _is_blank(line[1]), every_line))
-    start = list(itertools.islice(lines, _HEADER_LINES))
+    start = list(itertools.islice(lines, limits.HEADER_LINES))
     filled = [(number, line) for number, line in start if not _is_blank(line)]
     if not filled:
         return Records(column.name, iter(()))
@@ -69,8 +68,9 @@ def read(blocks: Iterable[str], name: str, column: Column, format_option: str) -
         first = next((one for one in candidates if len(one.headings) > 1), candidates[0])
         raise UserError(
             f"{name} has no column {column.name!r}. Line {first.number} holds "
-            f"{listed(first.headings)}. Set {column.option} to the heading of the text. If there "
-            f"is no header, add one, or read whole lines with {format_option}=text."
+            f"{listed(first.headings)}. Set {column.option} to the heading of the text. If the "
+            f"first {limits.HEADER_LINES} lines have no header, add one, or read whole lines with "
+            f"{format_option}=text."
         )
     index = column.index_in(header.cells, f"{name}, line {header.number}")
     assert index is not None

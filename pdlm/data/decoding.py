@@ -69,55 +69,34 @@ def decode_blocks(
 
 def encoding_note(name: str, used: str, stated: str, encoding_option: str) -> str:
     """Returns the note for a file that is read in another encoding than the stated one."""
-    return f"Note: {name} is read as {used}, not as {stated}, which {encoding_option} gives."
+    return (
+        f"Note: {name} is read as {used}, not as {stated}, which {encoding_option} gives. If its "
+        "words then look wrong, save it as UTF-8."
+    )
 
 
-def detect(head: bytes, stated: str, prefers_utf8: bool = False) -> Detected:
-    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's.
-
-    With `prefers_utf8`, valid UTF-8 that is more than ASCII always overrules `stated`.
-    """
-    candidates = [*_UNICODE, stated] if chardet.registry.lookup_encoding(stated) else _UNICODE
+def detect(head: bytes, stated: str) -> Detected:
+    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's."""
+    # Other encodings extend ASCII, so a start in ASCII is no evidence against them.
+    own = [stated] if is_wide(stated) else [stated, "ascii"]
     guess = chardet.detect(
         head,
-        include_encodings=candidates,
+        include_encodings=[*_UNICODE, *filter(chardet.registry.lookup_encoding, own)],
         max_bytes=BLOCK_BYTES,
         compat_names=False,
         no_match_encoding=None,
         empty_input_encoding=None,
     )
-    found = guess["encoding"]
-    if found is None:
-        is_known = guess["mime_type"] not in (None, "text/plain", "application/octet-stream")
-        return Detected(stated, guess["mime_type"] if is_known else None)
+    found, media_type = guess["encoding"], guess["mime_type"]
     # chardet names a legacy encoding by its superset, which may read some bytes differently.
-    if found not in _UNICODE or _same(found, stated):
-        return Detected(stated, None)
-    is_settled = prefers_utf8 and not head.isascii() and guess["confidence"] > 0.5
-    if found == "utf-8" and not is_settled and _is_as_likely_as_utf8(head, stated):
-        return Detected(stated, None)
-    return Detected(found.removesuffix("-sig"), None)
+    if found in _UNICODE and not _same(found, stated):
+        return Detected(found.removesuffix("-sig"), None)
+    is_known_binary = media_type not in (None, "text/plain", "application/octet-stream")
+    return Detected(stated, media_type if found is None and is_known_binary else None)
 
 
 def _same(first: str, second: str) -> bool:
     return len({codecs.lookup(name).name.removesuffix("-sig") for name in (first, second)}) == 1
-
-
-def _is_as_likely_as_utf8(head: bytes, stated: str) -> bool:
-    """Returns whether the user's word settles it, because the bytes fit both encodings."""
-    try:
-        as_stated = codecs.getincrementaldecoder(stated)().decode(head)
-    except UnicodeError:
-        return False
-    as_utf8 = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    if is_wide(stated):
-        # In UTF-16, a space or a line end would have brought a zero byte with it.
-        return " " not in as_utf8 and not as_utf8.endswith("\n") and len(head) % 2 == 0
-    if as_utf8.isascii():
-        return True
-    # Pairs of bytes in GBK can be valid UTF-8, of stray letters that GBK itself does not have.
-    has_stray_letters = as_utf8.encode(stated, "replace").decode(stated) != as_utf8
-    return len(as_stated) == len(as_utf8) and has_stray_letters
 
 
 def is_wide(encoding: str) -> bool:

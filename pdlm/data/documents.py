@@ -114,7 +114,7 @@ def open_document(path: Path | None, options: ReadOptions) -> Document:
         return _open_parquet(_spooled(itertools.chain([head], unpacked), name), name, column)
 
     encoding_option, format_option = options.option("encoding"), options.option("format")
-    detected = decoding.detect(head, options.encoding, prefers_utf8=options.format == "legacy")
+    detected = decoding.detect(head, options.encoding)
     notes = []
     if detected.encoding != options.encoding:
         notes += [

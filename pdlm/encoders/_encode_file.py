@@ -22,12 +22,13 @@ class EncodedFile:
         format: str | None,
         split_punctuation: bool,
         encoding: str | None,
+        text_field: str | None,
     ) -> None:
         network = open_network(source)
         encoder = Encoder(network)
         self._shape = vector_shape(encoder, layer)
         data = as_written(network.config.data, split_punctuation)
-        sentences = read_words(open_sentences(text, data, encoding, format), data)
+        sentences = read_words(open_sentences(text, data, encoding, format, text_field), data)
         self._encoded = encode_stream(encoder, sentences, layer, piece)
 
     def json_lines(self) -> Iterator[str]:

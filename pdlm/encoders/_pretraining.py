@@ -116,12 +116,12 @@ class PretrainingTask(abc.ABC, Generic[ExamplesT]):
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         """Returns the targets, their raw and calibrated log-probabilities, and the outcomes."""
         weights, size = parallel.replicate(weights), self._config.batch_size
-        all_chunks = range(self.chunks(split))
+        all_chunks, rows = range(self.chunks(split)), parallel.padded_size(size)
         targets, log_probs = [], []
         outcomes: dict[str, list[np.ndarray]] = {}
         for start in all_chunks[::size]:
             chunks = all_chunks[start : start + size]
-            examples = self.examples(split, chunks, size, 0, 0)  # The same for every run.
+            examples = self.examples(split, chunks, rows, 0, 0)  # The same for every run.
             values, is_target, batch_outcomes = self._sharded(weights, examples)
             is_target = np.asarray(is_target)
             targets.append(self.targets(split, chunks, examples)[is_target])

@@ -8,6 +8,7 @@ from pdlm.encoders._network import EncoderKind
 from pdlm.encoders.tagger.trained import TaggerKind
 from pdlm.encoders.tagger.treebank import ENCODER_FOLDER, VECTORS_COPY, with_copies
 from pdlm.runs import RunFolder
+from pdlm.system import parallel
 from pdlm.training import Kind, Results, check_devices, resolved, train_and_evaluate
 
 
@@ -21,8 +22,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
-    config = resolved(config)
-    return _fit(EncoderKind.of(config), config, RunFolder(workdir))
+    return _fit(EncoderKind, config, workdir)
 
 
 def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
@@ -36,13 +36,15 @@ def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> Resul
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
-    config = resolved(for_tagger(config) if isinstance(config, str) else config)
-    return _fit(TaggerKind.of(config), config, RunFolder(workdir))
+    return _fit(TaggerKind, for_tagger(config) if isinstance(config, str) else config, workdir)
 
 
-def _fit(kind: Kind, config: Config, folder: RunFolder) -> Results:
-    folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
-    check_devices(config)
-    as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
+def _fit(wanted: type[Kind], config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+    with parallel.together():
+        config, folder = resolved(config), RunFolder(workdir)
+        kind = wanted.of(config)
+        folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
+        check_devices(config)
+        as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
     config.data = as_read.data
     return train_and_evaluate(config, corpus, folder)

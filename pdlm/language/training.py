@@ -7,6 +7,7 @@ from pdlm.config import Config
 from pdlm.language.kind import LanguageKind
 from pdlm.language.task import check_long_enough
 from pdlm.runs import HELD_OUT, RunFolder
+from pdlm.system import parallel
 from pdlm.training import Results, check_devices, resolved, tell, train_and_evaluate
 
 
@@ -31,11 +32,12 @@ def fit(
     config: Config | str, workdir: str | os.PathLike[str], splits: Sequence[str] = HELD_OUT
 ) -> Results:
     """Trains as `train` does, and returns the results of `splits` alone."""
-    config, folder = resolved(config), RunFolder(workdir)
-    kind = LanguageKind.of(config)
-    check_devices(config)
-    config, corpus = kind.corpus_in(config, folder)
-    check_long_enough(config, corpus)
+    with parallel.together():
+        config, folder = resolved(config), RunFolder(workdir)
+        kind = LanguageKind.of(config)
+        check_devices(config)
+        config, corpus = kind.corpus_in(config, folder)
+        check_long_enough(config, corpus)
     results = train_and_evaluate(config, corpus, folder, splits)
     words = len(corpus.vocabulary)
     if results and results["valid"]["calibrated_perplexity"] > words:

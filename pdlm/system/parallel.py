@@ -21,6 +21,7 @@ from jax.experimental import multihost_utils
 from pdlm.errors import HostLost, UserError
 from pdlm.system import memory
 from pdlm.system.compilation import processor_features
+from pdlm.system.signals import fatal_signals
 
 _AXIS = "devices"
 _NVIDIA_DEVICES = Path("/dev")
@@ -183,7 +184,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     # JAX's service would take SIGTERM for itself, and no checkpoint would follow the signal.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(coordinator, processes, process_id)
+        with fatal_signals():
+            jax.distributed.initialize(coordinator, processes, process_id)
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside "
@@ -193,7 +195,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         # With JAX's persistent cache on, relaunched CPU processes hang in their first step.
         jax.config.update("jax_enable_compilation_cache", False)
     # The first exchange has a short deadline, which a host that is reading a corpus could miss.
-    on_any_host([False])
+    with fatal_signals():
+        on_any_host([False])
 
 
 @contextlib.contextmanager
@@ -239,7 +242,7 @@ def from_all_hosts(text: str) -> list[str]:
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Runs a block in every process. A `UserError` in one is raised in all, so that none waits."""
-    if jax.process_count() == 1:
+    if not jax.distributed.is_initialized():
         yield
         return
     try:

@@ -34,6 +34,7 @@ from pdlm.training.task import InitialValues, Result
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
 _DISPATCHES_BETWEEN_POLLS = 4
+_COUNTED_EPOCHS = 100  # for the progress bar; counting an epoch's steps can take a pass over it
 _LOOK_AHEAD = 200  # dispatches, among which nearly every shape of batch turns up
 
 
@@ -119,13 +120,17 @@ class Loop:
         )
 
     def _last_step(self) -> int:
-        """Returns the step at which the run will end."""
-        config, step = self._config, self.progress.step - self.progress.cursor
-        for epoch in range(self.progress.epoch, config.epochs):
-            step += self._task.steps(config.seed, epoch)
+        """Returns the step at which the run will end. For very many epochs, it is an estimate."""
+        config, progress = self._config, self.progress
+        counted = range(progress.epoch, config.epochs)[:_COUNTED_EPOCHS]
+        step, steps = progress.step - progress.cursor, 0
+        for epoch in counted:
+            steps = self._task.steps(config.seed, epoch)
+            step += steps
             if config.max_steps and step >= config.max_steps:
                 return config.max_steps
-        return step
+        step += steps * (config.epochs - counted.stop)
+        return min(step, config.max_steps or step)
 
     def _dispatches(self) -> Iterator[Dispatch]:
         """Returns the dispatches that are left of this epoch."""

@@ -7,15 +7,14 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
+from pdlm import limits
 from pdlm.config import Config, DataConfig
 from pdlm.data import Corpus, Vocabulary, WordIds, conllu, sources, text
 from pdlm.errors import UserError
 from pdlm.training import notes
-from pdlm.vectors._inputs import CONTEXT_WORDS, treebank_of, window_too_wide
+from pdlm.vectors._inputs import treebank_of, window_too_wide
 
 # A line's pairs grow with the square of its distinct words.
-WHOLE_LINE_WORDS = 2_000  # distinct ones; a line with more is cut into parts of `CONTEXT_WORDS`
-MOST_LINE_WORDS = 2**15  # distinct ones; a line with more is a whole text, and is refused
 
 _BLOCK = 2**22  # tokens that are paired at a time
 
@@ -66,9 +65,9 @@ def _places_in_lines(lines: np.ndarray) -> np.ndarray:
 def _within_windows(corpus: Corpus, window: int) -> csr_array:
     """Counts the pairs of words that are in one line, and at most `window` words apart."""
     shape = (len(corpus.vocabulary), len(corpus.vocabulary))
-    if window > CONTEXT_WORDS and _has_line_past_the_limit(corpus):
+    if window > limits.CONTEXT_WORDS and _has_line_past_the_limit(corpus):
         raise window_too_wide(window)
-    window = min(window, CONTEXT_WORDS)
+    window = min(window, limits.CONTEXT_WORDS)
     counts = csr_array(shape)
     tail = _Tokens(np.zeros(0, np.int32), np.zeros(0, np.int64))  # of the block before
     for block in _blocks(corpus):
@@ -85,8 +84,8 @@ def _within_windows(corpus: Corpus, window: int) -> csr_array:
 
 
 def _has_line_past_the_limit(corpus: Corpus) -> bool:
-    """Returns whether any two words of one line are more than `CONTEXT_WORDS` apart."""
-    distance = CONTEXT_WORDS + 1
+    """Returns whether any two words of one line are more than `limits.CONTEXT_WORDS` apart."""
+    distance = limits.CONTEXT_WORDS + 1
     lines = np.zeros(0, np.int64)
     for block in _blocks(corpus):
         lines = np.concatenate([lines[-distance:], block.lines])
@@ -101,21 +100,21 @@ def _within_lines(corpus: Corpus, source: str) -> csr_array:
     words, lines = _joined(list(_blocks(corpus)))
     bags = _count_pairs(lines, words, (int(lines[-1]) + 1, size))
     distinct = np.diff(bags.indptr)
-    if distinct.max() > MOST_LINE_WORDS:
+    if distinct.max() > limits.LINE_WORDS:
         raise UserError(
             f"vectors.contexts=sentence pairs all words of a line, and a line of {source} has "
-            f"{distinct.max():,} distinct ones. Put each sentence on a line, or use "
-            "vectors.contexts=window."
+            f"{distinct.max():,} distinct ones; the limit is {limits.LINE_WORDS:,}. Put each "
+            "sentence on a line, or use vectors.contexts=window."
         )
-    is_long = distinct > WHOLE_LINE_WORDS
+    is_long = distinct > limits.WHOLE_LINE_WORDS
     if is_long.any():
         notes.tell(
-            f"Note: {is_long.sum():,} of the lines of {source} have over {WHOLE_LINE_WORDS:,} "
-            f"distinct words. vectors.contexts=sentence cuts those into parts of {CONTEXT_WORDS:,} "
-            "words. Put each sentence on a line."
+            f"Note: {is_long.sum():,} of the lines of {source} have over "
+            f"{limits.WHOLE_LINE_WORDS:,} distinct words. vectors.contexts=sentence cuts those "
+            f"into parts of {limits.CONTEXT_WORDS:,} words. Put each sentence on a line."
         )
         places = _places_in_lines(lines)
-        starts_part = (places == 0) | (is_long[lines] & (places % CONTEXT_WORDS == 0))
+        starts_part = (places == 0) | (is_long[lines] & (places % limits.CONTEXT_WORDS == 0))
         parts = np.cumsum(starts_part) - 1
         bags = _count_pairs(parts, words, (int(parts[-1]) + 1, size))
     # The matmul pairs each token with itself too.

@@ -3,17 +3,15 @@
 import dataclasses
 from pathlib import Path
 
+from pdlm import limits
 from pdlm.config import Config, DataConfig
 from pdlm.data import Corpus, load_corpus, sources, text
 from pdlm.errors import UserError
 
-CONTEXT_WORDS = 1_000  # on one side of a word; the word2vec tool cuts a line at as many
-COUNT_FEATURES = 10_000
-
 
 def corpus_for_predicting(config: Config) -> Corpus:
     """Returns the corpus of skip-gram or CBOW: one training split, with no text held out."""
-    if config.window > CONTEXT_WORDS:
+    if config.window > limits.CONTEXT_WORDS:
         raise window_too_wide(config.window)
     return load_corpus(config.data, ("train",))
 
@@ -23,19 +21,19 @@ def corpus_for_counting(config: Config) -> Corpus:
     needs_arcs = config.vectors.contexts == "dependency"
     corpus = load_corpus(treebank_of(config.data) if needs_arcs else config.data, ("train",))
     features, words = config.model.features, len(corpus.vocabulary)
-    if features > COUNT_FEATURES:
+    if features > limits.COUNT_FEATURES:
         raise UserError(
             f"model.features={features} is too many for count vectors: {words:,} of them would "
-            f"take {4 * features * words / 1e9:,.2f} GB. Use at most {COUNT_FEATURES:,}."
+            f"take {4 * features * words / 1e9:,.2f} GB. Use at most {limits.COUNT_FEATURES:,}."
         )
     return corpus
 
 
 def window_too_wide(window: int) -> UserError:
-    """Returns the error for a window past `CONTEXT_WORDS`."""
+    """Returns the error for a window past `limits.CONTEXT_WORDS`."""
     return UserError(
         f"window={window} is too wide: time and memory grow with it. Word vectors take at most "
-        f"{CONTEXT_WORDS:,} words on each side; 2 to 10 are usual."
+        f"{limits.CONTEXT_WORDS:,} words on each side; 2 to 10 are usual."
     )
 
 

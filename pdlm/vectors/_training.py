@@ -33,13 +33,14 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
     Returns:
         What `results.json` holds: `{"train": {"words": ..., "features": ..., "tokens": ...}}`.
     """
-    config, folder = resolved(config), RunFolder(workdir)
-    kind, file = VectorKind.of(config), folder.path / VECTORS_FILE
-    takes_steps = kind.task is not None
-    folder.protect(VECTORS_FILE)
-    if takes_steps:
-        check_devices(config)
-    config, corpus = kind.corpus_in(config, folder)
+    with parallel.together():
+        config, folder = resolved(config), RunFolder(workdir)
+        kind, file = VectorKind.of(config), folder.path / VECTORS_FILE
+        takes_steps = kind.task is not None
+        folder.protect(VECTORS_FILE)
+        if takes_steps:
+            check_devices(config)
+        config, corpus = kind.corpus_in(config, folder)
     with launched(config, corpus, folder) as launch:
         is_done = (launch.has_no_steps_left or not takes_steps) and file.exists()
         if is_done and (results := folder.find_results(["train"])):

@@ -18,11 +18,10 @@ def decoded(content, stated="utf-8"):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("学校 目录", "gbk"),  # These bytes are valid UTF-8 too.
-        ("学校 目录\n" * 500, "gbk"),
-        ("学校", "utf-16-le"),  # And these are ASCII.
-        ("学校", "utf-16-be"),
-        ("不上", "utf-16-le"),
+        ("我们 的 学校 目录", "gbk"),
+        ("un café", "cp1252"),
+        ("学校", "utf-16-le"),  # These bytes are ASCII too.
+        ("学校\n", "utf-16-be"),
         ("да", "utf-16-le"),
         ("a b", "utf-16-be"),
         ("日本語 です", "iso2022_jp"),
@@ -55,9 +54,16 @@ def test_a_text_that_is_plainly_unicode_is_read_so_with_a_note(text, saved, stat
     assert f"a.txt is read as {saved}, not as {stated}" in note and "data.encoding" in note
 
 
-def test_a_first_block_of_ascii_does_not_overrule_the_stated_encoding():
+def test_gbk_that_is_valid_utf8_too_is_not_overruled_in_silence(capsys):
+    decoded("学校 目录".encode("gbk"), "gbk")
+    note = capsys.readouterr().err
+    assert "read as utf-8, not as gbk" in note and "save it as UTF-8" in note
+
+
+@pytest.mark.parametrize("stated", ["cp1252", "gbk", "mac-roman"])
+def test_a_first_block_of_ascii_does_not_overrule_the_stated_encoding(stated):
     text = "the cat sat\n" * 100_000 + "café"
-    assert decoded(text.encode("cp1252"), "cp1252") == text
+    assert decoded(text.encode(stated), stated) == text
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])

@@ -1,5 +1,7 @@
 """Taggers take every format of the reader, and treebanks in shards or as CoNLL-U Plus."""
 
+import json
+
 import pytest
 
 import pdlm
@@ -45,3 +47,10 @@ def test_a_treebank_in_shards_of_conllu_plus_is_the_same_treebank(treebank, tmp_
     one, other = (treebank_for(toys.config("characters", f)) for f in (treebank, tmp_path))
     assert one.checksum == other.checksum
     assert "train-1.conllup (CoNLL-U, utf-8)" in other.describe()
+
+
+def test_an_encoder_reads_the_column_that_its_flag_names(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("text;body\nother;the cafum hokig\n")
+    flags = [f"--workdir={STORED / 'version-1' / 'elmo'}", f"--text={tmp_path / 'a.csv'}"]
+    status, out, _ = cli("encoder", "encode", *flags, "--text_field=body")
+    assert status == 0 and json.loads(out)["words"] == WORDS

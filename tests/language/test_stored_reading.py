@@ -6,10 +6,8 @@ import shutil
 import pytest
 
 import pdlm
-from pdlm.config import DataConfig
-from pdlm.data import load_corpus
 from tests.conftest import GAMMA
-from tests.support import results, small_config, write_corpus
+from tests.support import results, small_config
 
 # The names under which pdlm 0.1 read the three files of the toy corpus as plain text.
 LAYOUTS = {
@@ -50,14 +48,3 @@ def test_changed_files_are_still_refused(source, run_copy):
         file.write("one more line\n")
     with pytest.raises(pdlm.UserError, match=r"has changed|no column"):
         pdlm.evaluate(run_copy)
-
-
-def test_the_legacy_reading_takes_valid_utf8_for_utf8(tmp_path):
-    write_corpus(tmp_path, valid="a b\n", test="a b\n")
-    (tmp_path / "train.txt").write_bytes("学校 目录".encode("gbk"))
-    today, legacy = (
-        load_corpus(DataConfig(source=str(tmp_path), encoding="gbk", format=format))
-        for format in ("auto", "legacy")
-    )
-    assert {"学校", "目录"} < set(today.vocabulary.words)
-    assert {"\u0467\u0423", "Ŀ¼"} < set(legacy.vocabulary.words)

@@ -1,6 +1,7 @@
 """A config that cannot fit in memory is refused, by field and with its size."""
 
 import re
+import threading
 
 import pytest
 
@@ -8,7 +9,7 @@ import pdlm
 from pdlm import kinds
 from pdlm.system import memory
 from tests.encoders import toys
-from tests.support import SMALL, small_config
+from tests.support import SMALL, small_config, start, train_flags
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,16 @@ def test_a_step_whose_activations_do_not_fit_is_refused_before_it_runs(
     monkeypatch.setattr(memory, "capacity", lambda: 3_000_000)
     with pytest.raises(pdlm.UserError, match=r"One batch would need.*window=5000"):
         pdlm.train(small_config(corpus, {"window": 5000}), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_billion_epochs_start_at_once(corpus, tmp_path):
+    process = start(train_flags(corpus, tmp_path, {"epochs": 10**9}))
+    watchdog = threading.Timer(200, process.kill)
+    watchdog.start()
+    try:
+        assert any(line.startswith("epoch 1, step") for line in process.stderr)
+    finally:
+        watchdog.cancel()
+        process.kill()
+        process.communicate()

@@ -1,0 +1,96 @@
+"""Each limit is documented, and input just past it is refused with little memory and time."""
+
+import gzip
+import re
+
+import psutil
+import pytest
+
+from pdlm import limits
+from tests.support import ROOT, start
+
+LIMITS = {name: value for name, value in vars(limits).items() if name.isupper()}
+MEMORY_BYTES, PROCESSOR_SECONDS = 2 * 10**9, 60
+
+
+def field(name, preset="tiny", command="train"):
+    """A case that sets a field to one more than its limit."""
+
+    def case(folder, past):
+        (folder / "a.txt").write_text("a b c\n" * 99)
+        flags = [f"--config={preset}", "--config.data.source=a.txt", f"--config.{name}={past}"]
+        return [*command.split(), "--workdir=run", *flags], name
+
+    return case
+
+
+def corpus(name, text, cause):
+    """A case that prepares a file, whose text is a function of one more than the limit."""
+
+    def case(folder, past):
+        (folder / name).write_bytes(gzip.compress(text(past).encode(), 1))
+        return ["prepare", "--config=tiny", f"--config.data.source={name}"], cause
+
+    return case
+
+
+def long_vector_line(folder, past):
+    (folder / "a.vec.gz").write_bytes(gzip.compress(b"a 1\n" + b"b" * past, 1))
+    return ["vectors", "nearest", "--vectors=a.vec.gz", "--query=a"], "line 2"
+
+
+def long_sentence(folder, past):
+    (folder / "a.txt").write_text(" ".join(f"w{index}" for index in range(past)))
+    fields = ["data.source=a.txt", "data.min_count=1", "vectors.contexts=sentence"]
+    flags = ["--config=ppmi_svd", *(f"--config.{one}" for one in fields)]
+    return ["vectors", "train", "--workdir=run", *flags], "vectors.contexts"
+
+
+def large_grid(folder, past):
+    assert past % 11 == 0
+    seeds, epochs = (",".join(map(str, range(1, count + 1))) for count in (past // 11, 11))
+    return ["sweep", "--workdir=run", f"--grid=seed={seeds}", f"--grid=epochs={epochs}"], "grid"
+
+
+CASES = [
+    ("TOKEN_CHARACTERS", corpus("a.txt.gz", lambda past: "a\n" + "b" * past, "line 2")),
+    ("LINE_CHARACTERS", corpus("a.csv.gz", lambda past: "text\n" + ("b " * past)[:past], "line 2")),
+    ("LINE_CHARACTERS", long_vector_line),
+    ("HEADER_LINES", corpus("a.csv.gz", lambda past: "title\n" * (past - 1) + "text\na", "header")),
+    ("LAYERS", field("model.layers")),
+    ("WORD_CHARACTERS", field("characters.length")),
+    ("AFFIX_CHARACTERS", field("characters.affixes")),
+    ("SUBWORDS", field("bert.pieces", "bert", "encoder train")),
+    ("STREAMS", field("eval.streams")),
+    ("BUCKETS", field("eval.buckets")),
+    ("WARMUP_STEPS", field("optimizer.warmup_steps")),
+    ("WHOLE_NUMBER", field("max_steps")),
+    ("CONTEXT_WORDS", field("window", "skipgram", "vectors train")),
+    ("COUNT_FEATURES", field("model.features", "ppmi_svd", "vectors train")),
+    ("LINE_WORDS", long_sentence),
+    ("GRID_POINTS", large_grid),
+]
+
+
+def test_the_docs_list_every_limit_with_its_value():
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", (ROOT / "docs/limits.md").read_text(), re.M)
+    assert {name: int(value.replace(",", "")) for name, value in rows} == LIMITS
+
+
+def test_every_limit_that_refuses_has_a_case():
+    assert {name for name, _ in CASES} == LIMITS.keys() - {"WHOLE_LINE_WORDS"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not psutil.LINUX, reason="caps another process")
+@pytest.mark.parametrize(("name", "case"), CASES, ids=[name for name, _ in CASES])
+def test_input_just_past_a_limit_is_refused_under_a_cap(tmp_path, name, case):
+    arguments, cause = case(tmp_path, LIMITS[name] + 1)
+    process = start(arguments, cwd=tmp_path)
+    psutil.Process(process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_BYTES,) * 2)
+    psutil.Process(process.pid).rlimit(psutil.RLIMIT_CPU, (PROCESSOR_SECONDS,) * 2)
+    error = process.communicate(timeout=300)[1]
+    message = error.splitlines()[-1]
+    assert process.returncode == 1 and "Traceback" not in error, error
+    assert message.startswith("Error: ") and cause in message
+    assert str(LIMITS[name]) in message.replace(",", "")
