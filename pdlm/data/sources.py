@@ -42,7 +42,9 @@ class Part:
 def resolve(data: DataConfig) -> DataConfig:
     """Returns `data` with an absolute path, and with `keep_blank_lines` decided."""
     source, is_wikitext = data.source, data.source == "wikitext2"
-    if source not in named.CORPORA and not source.startswith("tfds:"):
+    if source.startswith("tfds:"):
+        source = "tfds:" + tfds.located(source.removeprefix("tfds:"))
+    elif source not in named.CORPORA:
         path = Path(source).expanduser()
         if shards.is_pattern(source):
             source = str(Path(glob.escape(str(Path.cwd()))) / path)

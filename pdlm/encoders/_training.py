@@ -5,8 +5,9 @@ import os
 from pdlm.config import Config, for_tagger
 from pdlm.data import TOKENIZER_FILE
 from pdlm.encoders._network import EncoderKind
+from pdlm.encoders.tagger.encoder_copy import SPARE_FOLDER
 from pdlm.encoders.tagger.trained import TaggerKind
-from pdlm.encoders.tagger.treebank import ENCODER_FOLDER, VECTORS_COPY, with_copies
+from pdlm.encoders.tagger.treebank import VECTORS_COPY, with_copies
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
 from pdlm.training import Kind, Results, check_devices, resolved, train_and_evaluate
@@ -43,7 +44,7 @@ def _fit(wanted: type[Kind], config: Config | str, workdir: str | os.PathLike[st
     with parallel.together():
         config, folder = resolved(config), RunFolder(workdir)
         kind = wanted.of(config)
-        folder.protect(ENCODER_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
+        folder.protect(SPARE_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
         check_devices(config)
         as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
     config.data = as_read.data

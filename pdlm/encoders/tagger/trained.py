@@ -18,9 +18,10 @@ from pdlm.encoders._sentences import (
     words_in,
     words_of,
 )
+from pdlm.encoders.tagger.encoder_copy import copy_name
 from pdlm.encoders.tagger.inputs import Inputs
 from pdlm.encoders.tagger.task import TaggerModel
-from pdlm.encoders.tagger.treebank import ENCODER_FOLDER, VECTORS_COPY
+from pdlm.encoders.tagger.treebank import VECTORS_COPY
 from pdlm.errors import UserError
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
@@ -52,7 +53,9 @@ class Tagger:
         self._tags, vocabulary = tuple(record.corpus["tags"]), folder.vocabulary()
         if config.tagger.words:
             folder.check_vocabulary(vocabulary, len(self._params["tables"]["words"]))
-        network = from_run(_stored(folder, ENCODER_FOLDER)) if config.tagger.encoder else None
+        network = None
+        if config.tagger.encoder:
+            network = from_run(_stored(folder, copy_name(folder.path)))
         vectors = read_word_table(_stored(folder, VECTORS_COPY)) if config.model.vectors else None
         self._model = TaggerModel(config, Inputs(config, vocabulary, network, vectors))
 

@@ -27,12 +27,12 @@ from pdlm.data import (
 )
 from pdlm.encoders._encoder import open_network
 from pdlm.encoders._network import Network
+from pdlm.encoders.tagger.encoder_copy import copy_name, has_older_reading, keep_copy
 from pdlm.errors import UserError
 from pdlm.runs import RunFolder
-from pdlm.system import files
 from pdlm.training import located, read_vectors
 
-ENCODER_FOLDER, VECTORS_COPY = "encoder", "pretrained.bin"
+VECTORS_COPY = "pretrained.bin"
 UNTAGGED = -1
 
 _SHIPPED_AS = {"train": "train", "valid": "dev", "test": "test"}
@@ -67,16 +67,10 @@ class Treebank(Corpus):
         )
 
     def attach_to(self, run: Path) -> None:
-        if self.network and not _is_copy(run / ENCODER_FOLDER, self.network):
-            files.remove(run / ENCODER_FOLDER)
-            self.network.save(run / ENCODER_FOLDER)
+        if self.network:
+            keep_copy(run, self.network)
         if self.vectors:
             vector_files.write(run / VECTORS_COPY, self.vectors.words, self.vectors.matrix)
-
-
-def _is_copy(folder: Path, network: Network) -> bool:
-    record = folder / "config.json"
-    return record.exists() and network.fingerprint.encode() in record.read_bytes()
 
 
 def with_copies(config: Config, folder: RunFolder) -> Config:
@@ -87,11 +81,14 @@ def with_copies(config: Config, folder: RunFolder) -> Config:
     def source(given: str | None, stored: str | None, name: str) -> str | None:
         # A relative path that is gone was taken for a hub name, so it is not absolute yet.
         path, kept = located(given), (folder.path / name).absolute()
-        is_gone = path and path == located(stored) and not Path(path).exists()
-        return str(kept) if is_gone and kept.exists() else given
+        if not path or path != located(stored) or not kept.exists():
+            return given
+        return str(kept) if not Path(path).exists() or has_older_reading(kept) else given
 
     config, old = copy.deepcopy(config), record.config
-    config.tagger.encoder = source(config.tagger.encoder, old.tagger.encoder, ENCODER_FOLDER)
+    config.tagger.encoder = source(
+        config.tagger.encoder, old.tagger.encoder, copy_name(folder.path)
+    )
     config.model.vectors = source(config.model.vectors, old.model.vectors, VECTORS_COPY)
     return config
 
