@@ -123,10 +123,23 @@ def _refuse_to_replace(output: Path, inputs: list[str]) -> None:
     """Refuses an output that is an input or a part of a run, under any name or through a link."""
     with os_errors(f"write {output}", "Check the path, or change --output."):
         given = [Path(name).expanduser() for name in inputs]
+        given += [path for folder in given for path in _trained_on(folder)]
         if output.is_file() and any(path.exists() and output.samefile(path) for path in given):
             raise UserError(f"{output} is one of the inputs, and would be lost. Change --output.")
         if _belongs_to_a_run(Path(os.path.realpath(output))):
             raise UserError(f"{output} is a run's own file, and would be lost. Change --output.")
+
+
+def _trained_on(folder: Path) -> list[Path]:
+    """Returns the user's files that a run was trained on, or none if `folder` holds no run."""
+    from pdlm.data import sources  # They bring JAX.
+    from pdlm.runs import RunFolder
+
+    record = RunFolder(folder).find_record() if folder.is_dir() else None
+    if record is None:
+        return []
+    vectors = record.config.model.vectors
+    return sources.local_files(record.config.data) + ([Path(vectors)] if vectors else [])
 
 
 def _belongs_to_a_run(path: Path) -> bool:

@@ -120,9 +120,12 @@ def _find_header(candidates: list[_Header], column: Column) -> _Header | None:
     def fits(candidate: _Header) -> bool:
         return any(map(column.fits, candidate.cells))
 
+    def names(candidate: _Header) -> int:
+        return sum(any(map(str.isalpha, heading)) for heading in candidate.headings)
+
     for line, following in itertools.zip_longest(candidates, candidates[1:]):
-        # A title can hold the wanted word too. Then the next line is a wider header.
-        is_title = following and fits(following) and len(following.headings) > len(line.headings)
+        # A title can hold the wanted word too. Then the next line is a header with more names.
+        is_title = following and fits(following) and names(following) > names(line)
         if fits(line) and not is_title:
             return line
     return None

@@ -70,7 +70,7 @@ def decode_blocks(
 def encoding_note(name: str, used: str, stated: str, encoding_option: str) -> str:
     """Returns the note for a file that is read in another encoding than the stated one."""
     return (
-        f"Note: {name} is read as {used}, not as {stated}, which {encoding_option} gives. If its "
+        f"Note: {name} is read as {used}, not as {stated} (the value of {encoding_option}). If its "
         "words then look wrong, save it as UTF-8."
     )
 

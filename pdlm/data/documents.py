@@ -17,6 +17,8 @@ from pdlm.data.records import Column, Record
 from pdlm.errors import UserError, did_you_mean, os_errors
 from pdlm.system import say
 
+_GIT_LFS_POINTER = b"version https://git-lfs"
+
 
 class ReadOptions(NamedTuple):
     """How to read a file, as the user stated it."""
@@ -109,6 +111,8 @@ def open_document(path: Path | None, options: ReadOptions) -> Document:
 
     unpacked = _unpacked(path, name)
     head = next(unpacked, b"")
+    if head.startswith(_GIT_LFS_POINTER) and options.format != "legacy":
+        raise UserError(f"{name} is only a Git LFS pointer to its text. Run `git lfs pull`.")
     is_parquet = head.startswith(parquet_records.MAGIC) and b"\0" in head
     if format == "parquet" or (is_parquet and options.format == "auto"):
         return _open_parquet(_spooled(itertools.chain([head], unpacked), name), name, column)

@@ -1,5 +1,6 @@
 """The formats that text comes in, and how a file's name or first lines tell them."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -25,6 +26,7 @@ _SUFFIXES = {
     "conllu": (".conllu", ".conll", ".conllx", ".conllup", ".cupt"),
 }
 _SAMPLED_CHARACTERS = 2**16
+_MOST_TITLES = 5  # lines above the header of a table that has no name to tell its format
 
 
 def plain_name(path: Path) -> str:
@@ -44,19 +46,27 @@ def format_of(path: Path) -> str:
 
 
 def evident_format(start: str, text_field: str) -> str:
-    """Returns the format of a text whose first line leaves no doubt, or else "text"."""
+    """Returns the format of a text whose first lines leave no doubt, or else "text"."""
     first, _, rest = start.lstrip().partition("\n")
     if first.startswith("{") and _is_json_object(first, is_whole=bool(rest) or len(first) < 2**16):
         return "jsonl"
     if conllu.opens(start[:_SAMPLED_CHARACTERS]):
         return "conllu"
-    for format, separator in (("tsv", "\t"), ("csv", ","), ("csv", ";")):
-        headings = [cell.strip('"').lower() for cell in first.split(separator)]
-        # Prose has a space after a comma.
-        are_names = all(re.fullmatch(r"(\w[\w .:-]{0,40})?", cell) for cell in headings)
-        if rest and len(headings) > 1 and are_names and text_field.lower() in headings:
-            return format
+    lines = start[:_SAMPLED_CHARACTERS].lstrip().split("\n")[: _MOST_TITLES + 2]
+    for index, (line, following) in enumerate(itertools.pairwise(lines)):
+        for format, separator in (("tsv", "\t"), ("csv", ","), ("csv", ";")):
+            # Below the first line, the row after a header must bear it out.
+            is_borne_out = following.count(separator) >= line.count(separator) if index else rest
+            if is_borne_out and _is_header(line.split(separator), text_field):
+                return format
     return "text"
+
+
+def _is_header(cells: list[str], text_field: str) -> bool:
+    headings = [cell.strip('"').lower() for cell in cells]
+    # Prose has a space after a comma.
+    are_names = all(re.fullmatch(r"(\w[\w .:-]{0,40})?", cell) for cell in headings)
+    return len(headings) > 1 and are_names and text_field.lower() in headings
 
 
 def _is_json_object(line: str, is_whole: bool) -> bool:

@@ -84,6 +84,21 @@ def _indices(paths: list[Path]) -> list[int]:
     return [int(number["index"]) for number in map(_number, paths) if number]
 
 
+def check_one_set(paths: list[Path]) -> None:
+    """Refuses shards that state different counts, since an old copy then lies beside a new one."""
+    first_of_set: dict[tuple[Path, str], tuple[Path, int]] = {}
+    for path in paths:
+        number = _number(path)
+        if number and number["count"]:
+            count = int(number["count"])
+            first, stated = first_of_set.setdefault((path.parent, unnumbered(path)), (path, count))
+            if stated != count:
+                raise UserError(
+                    f"{first} and {path.name} belong to two sets of shards, which may hold the "
+                    "same text. Move one set out of the folder."
+                )
+
+
 def check_complete(paths: list[Path]) -> None:
     """Refuses a series that lacks a shard."""
     number, indices = _number(paths[0]), _indices(paths)

@@ -1,5 +1,6 @@
 """Finds the text of each split that `data.source` names."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
@@ -88,30 +89,48 @@ def parts(data: DataConfig, splits: Sequence[str] = SPLITS) -> dict[str, Part]:
     """Returns those of `splits` that a resolved source has. The others are cut from `train`."""
     if data.source.startswith("tfds:"):
         return {split: part for split, part in _tfds_parts(data).items() if split in splits}
-    path = Path(data.source)
+    path, unread = Path(data.source), list[Path]()
     if data.source in named.CORPORA:
         files = {split: [file] for split, file in named.fetch(data.source).items()}
     elif shards.is_pattern(data.source):
         files = split_files.in_pattern(data.source)
     elif path.is_dir():
         files = split_files.in_folder(path, splits, data.format)
+        unread = split_files.passed_over(files, splits) if "train" in files else []
     else:
         files = {"train": [path]}
-    return {split: part_of(paths, data) for split, paths in files.items() if split in splits}
+    return {
+        split: part_of(paths, data, unread if split == "train" else ())
+        for split, paths in files.items()
+        if split in splits
+    }
 
 
-def part_of(paths: list[Path], data: DataConfig) -> Part:
-    """Returns the text of some files, which are read one after the other."""
+def local_files(data: DataConfig) -> list[Path]:
+    """Returns the user's own files that a resolved source names, if they are still there."""
+    if data.source in named.CORPORA or data.source.startswith("tfds:"):
+        return []
+    with contextlib.suppress(UserError):
+        return [path for part in parts(data).values() for path in part.files]
+    with contextlib.suppress(UserError):  # Word vectors need no other split.
+        return parts(data, ["train"])["train"].files
+    return []
+
+
+def part_of(paths: list[Path], data: DataConfig, unread: Sequence[Path] = ()) -> Part:
+    """Returns the text of some files, read one after the other. A note names the `unread`."""
     options = ReadOptions.of_corpus(data)
     formats = [stated_format(path, options) or "auto" for path in paths]
 
     def read() -> text.WordChunks:
         for path in paths:
+            if shards.is_counted(path) and not path.stat().st_size:
+                raise UserError(f"The shard {path} has no bytes. Copy or download it again.")
             yield from text.tokens_of(open_document(path, options), data)
 
     name = str(paths[0]) if len(paths) == 1 else f"the text of {description.shown_files(paths)}"
     kind = formats[0] if len(set(formats)) == 1 else " ".join(formats)
-    return Part(name, paths, kind, read, functools.partial(_origin, paths, options))
+    return Part(name, paths, kind, read, functools.partial(_origin, paths, options, unread))
 
 
 def sentences(part: Part, data: DataConfig) -> Iterator[list[conllu.Word]]:
@@ -122,15 +141,19 @@ def sentences(part: Part, data: DataConfig) -> Iterator[list[conllu.Word]]:
         yield from conllu.sentences(document.blocks, document.name)
 
 
-def _origin(paths: list[Path], options: ReadOptions) -> Origin:
+def _origin(paths: list[Path], options: ReadOptions, unread: Sequence[Path]) -> Origin:
     readings: dict[str, None] = {}  # as an ordered set
     notes: list[str] = []
     for path in paths:
         document = open_document(path, options)
         readings[document.describe()] = None
         notes += document.notes
+        if not path.stat().st_size:
+            notes.append(f"Note: {path} is empty.")
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"Note: and {len(notes) - _MOST_NOTES:,} more like those."]
+    if unread:
+        notes.append(f"Note: no split reads {description.shown_files(unread)}.")
     return Origin(f"{description.shown_files(paths)} ({'; '.join(readings)})", notes)
 
 

@@ -17,6 +17,8 @@ _OTHER_SUFFIXES = (
     *(".py", ".ipynb", ".sh", ".yaml", ".yml", ".log", ".bak", ".lock", ".crc", ".md5"),
     *(".bin", ".idx", ".ids", ".npy", ".npz", ".pt", ".pkl", ".zip", ".tar", ".xlsx"),
 )
+# How the names of some such files start. Spark leaves _SUCCESS among its shards.
+_NOT_TEXT = ("_success", "readme", "license")
 
 
 def _words(name: str) -> list[str]:
@@ -64,6 +66,19 @@ def in_folder(folder: Path, wanted: Sequence[str], format: str) -> dict[str, lis
     return chosen
 
 
+def passed_over(chosen: dict[str, list[Path]], wanted: Sequence[str]) -> list[Path]:
+    """Returns the files beside the training text that look like it, but that no split reads."""
+    first, read = chosen["train"][0], {path for paths in chosen.values() for path in paths}
+    return [
+        path
+        for path in _entries(first.parent)[0]
+        if path not in read
+        and path.suffix == first.suffix
+        and _split_of(path) in (None, *wanted)
+        and not plain_name(path).startswith(_NOT_TEXT)
+    ]
+
+
 def _is_sharded(files: list[Path]) -> bool:
     return len(files) > 1 or shards.is_counted(files[0])
 
@@ -82,8 +97,7 @@ def _by_suffix(folder: Path, format: str) -> list[_Series]:
     """Returns the files of a split's own folder. All that have one suffix are one text."""
     groups: dict[str, _Series] = {}
     for path in _plausible(_entries(folder)[0], format):
-        # Spark leaves a file named _SUCCESS among its shards.
-        if not plain_name(path).startswith(("_success", "readme", "license")):
+        if not plain_name(path).startswith(_NOT_TEXT):
             groups.setdefault(Path(plain_name(path)).suffix, []).append(path)
     return list(groups.values())
 
@@ -103,6 +117,7 @@ def _family(files: _Series) -> tuple[str, ...]:
 
 
 def _choose(folder: Path, split: str, candidates: dict[str, list[_Series]]) -> _Series:
+    shards.check_one_set([path for files in candidates[split] for path in files])
     families = [set(map(_family, options)) for options in candidates.values() if options]
     shared = set.intersection(*families)
     options = [files for files in candidates[split] if _family(files) in shared]
@@ -131,6 +146,7 @@ def _stem_words(files: _Series) -> int:
 def in_pattern(pattern: str) -> dict[str, list[Path]]:
     """Returns the matches of a pattern by split. Unless each names a split, all are `train`."""
     paths = shards.matching(pattern)
+    shards.check_one_set(paths)
     found: dict[str | None, list[Path]] = {}
     for path in paths:
         by_folder = splits_named([path.parent.name.lower()])

@@ -153,7 +153,9 @@ def _numbers_columns(row: list[str]) -> bool:
 def _may_be_cut(rows: list[list[str]], layout: _Layout) -> bool:
     """Returns whether every two cells of these rows could be one number with a decimal comma."""
     cut = re.compile(r"([-+−]?\d+,\d+,)+")
-    return all(cut.fullmatch(",".join(row[1:]) + ",") for row in rows[layout.start :])
+    numbers = [row[1:] for row in rows[layout.start :]]
+    is_quoted = any("," in cell for row in numbers for cell in row)  # The quotes then settle it.
+    return not is_quoted and all(cut.fullmatch(",".join(row) + ",") for row in numbers)
 
 
 def _parsed(line: str, layout: _Layout, place: str) -> tuple[str, Matrix]:

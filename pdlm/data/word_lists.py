@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pdlm.data import cells, word_rows
 from pdlm.data.word_rows import Row, Shape, Table
 from pdlm.errors import UserError
+from pdlm.system import say
 
 
 class Pair(NamedTuple):
@@ -29,13 +30,17 @@ def similarities(path: Path, encoding: str, decimal_mark: str | None = None) -> 
     """Returns the pairs of a file with two words and a score on each line.
 
     Args:
-        path: The score is the first number after the words.
+        path: The score is in the column with a name such as Score or Similarity. Without
+            one, it is the first number after the words.
         encoding: That of a file which is not plainly Unicode.
         decimal_mark: `point` or `comma`: whether the score of `tiger,cat,7,35` is 7 or 7.35.
             Without it, such a row is refused unless the rest of the file settles the matter.
     """
     shape = Shape("two words and a score, as in: tiger cat 7.35", 2, _is_pair, has_score=True)
     table = word_rows.read(path, encoding, shape)
+    if len(table.header) > 3 and table.rows:
+        before_score = len(table.rows[0].cells) - len(_from_score(table.rows[0].cells))
+        say(f"Note: the scores of {path} are those under {table.header[before_score]!r}.")
     doubtful = [row for row in table.rows if table.separator == "," and _may_be_cut(row)]
     if doubtful and decimal_mark is None:
         decimal_mark = _evident_decimal_mark(path, table, doubtful)

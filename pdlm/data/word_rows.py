@@ -20,6 +20,11 @@ _COLUMN_NAME = re.compile(
     r"|(word|term)[ _]?(?P<number>\d)?",
     re.IGNORECASE,
 )
+_SCORE_NAME = re.compile(
+    r"((human|gold|mean|average)[ _(]*){0,2}(sim|similarity|relatedness|rating|score|mean)\)?"
+    r"([ _]score)?",
+    re.IGNORECASE,
+)
 
 _Line = tuple[int, str]
 
@@ -162,6 +167,9 @@ def _layout(sample: list[_Line], separator: str, shape: Shape) -> _Layout:
         words = _word_columns(header, shape)
         others = [*range(max(words) + 1, len(header)), *reversed(range(max(words)))]
         others = [place for place in others if shape.has_score and place not in words]
+        scores = [place for place in others if _SCORE_NAME.fullmatch(header[place])]
+        if scores:
+            others = others[others.index(scores[0]) :]
         return _Layout(shape, separator, rows.index(header), (*words, *others), len(header))
 
     # pandas and R write a column of row numbers, under an empty heading.

@@ -26,6 +26,24 @@ def test_the_files_and_their_reading_are_described_from_the_cache_too(tmp_path, 
     assert "read as utf-16, not as utf-8" in description and "first.csv" not in description
 
 
+def test_a_file_that_no_split_reads_gets_a_note(tmp_path):
+    write_corpus(tmp_path)
+    for name in ("eval.txt", "README.txt", "notes.md"):
+        (tmp_path / name).write_text("a b\n")
+    assert described(tmp_path).endswith(f"no split reads {tmp_path / 'eval.txt'}.")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "no bytes"), ("version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS")],
+)
+def test_a_shard_that_was_not_fetched_is_named(tmp_path, content, cause):
+    (tmp_path / "train-0-of-2.txt").write_text("a b c\n" * 99)
+    (tmp_path / "train-1-of-2.txt").write_text(content)
+    with pytest.raises(pdlm.UserError, match=rf"train-1-of-2\.txt.*{cause}"):
+        described(tmp_path)
+
+
 def test_prepare_prints_what_it_read(corpus, cli):
     status, _, err = cli("prepare", f"--config.data.source={corpus}")
     assert status == 0

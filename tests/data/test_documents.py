@@ -77,6 +77,12 @@ def test_the_start_of_standard_input_tells_its_format(read, name):
     assert read("-", SAVED[name]) == WORDS
 
 
+@pytest.mark.parametrize("name", ["-", "a.csv"])
+@pytest.mark.parametrize("title", ["My corpus;;\n;;", "Exported;2020;Text"])
+def test_a_title_does_not_hide_the_header(read, name, title):
+    assert read(name, f"{title}\nID;Text;Label\n1;a b;x\n2;c;y\n") == [["a", "b"], ["c"]]
+
+
 @pytest.mark.parametrize("first", ["text, images and more", "{ a brace }", "1\tone", "text"])
 def test_prose_on_standard_input_stays_prose(read, first):
     assert read("-", f"{first}\nand more\n") == [first.split(), ["and", "more"]]

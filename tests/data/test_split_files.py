@@ -70,6 +70,7 @@ def test_the_format_chooses_among_files(tmp_path):
         ("train-0-of-3.csv train-1-of-3.csv", "number 2 is missing"),
         ("train-1-of-3.csv train-2-of-3.csv", "is one of 3 shards"),
         ("train.0.txt train.1.txt train.3.txt", "number 2 is missing"),
+        ("train-0-of-1.csv train-0-of-2.csv train-1-of-2.csv", "two sets of shards"),
         ("train.txt test.txt", "no valid split"),
         ("emma.txt ulysses.txt", r"no train split.* pattern .*\*\.txt"),
     ],
@@ -96,6 +97,11 @@ def test_the_files_of_a_pattern(tmp_path, names, pattern, expected):
 def test_a_pattern_never_mixes_a_test_file_into_training(tmp_path):
     with pytest.raises(UserError, match=r"several splits, and notes\.txt"):
         chosen(tmp_path, f"{TEXT} notes.txt", "*.txt")
+
+
+def test_a_pattern_never_reads_two_sets_of_shards(tmp_path):
+    with pytest.raises(UserError, match=r"train-0-of-1\.csv and train-0-of-2\.csv"):
+        chosen(tmp_path, "train-0-of-1.csv train-0-of-2.csv train-1-of-2.csv", "*.csv")
 
 
 def test_a_relative_pattern_stays_with_its_folder(tmp_path, monkeypatch):

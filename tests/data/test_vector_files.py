@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import pdlm
 from pdlm import limits
 from pdlm.data import vector_files
 from pdlm.errors import UserError
@@ -184,3 +185,8 @@ def test_a_malformed_file_gets_its_line(tmp_path, content, message):
     (tmp_path / "v").write_bytes(content)
     with pytest.raises(UserError, match=message):
         vector_files.read(tmp_path / "v")
+
+
+def test_quotes_tell_decimal_commas_from_separators(tmp_path):
+    (tmp_path / "a.csv").write_text('cat,"0,5","-1,25"\ndog,"2,0","0,75"\n')
+    assert pdlm.vectors.load(tmp_path / "a.csv").matrix.tolist() == [[0.5, -1.25], [2, 0.75]]

@@ -141,3 +141,16 @@ def test_a_malformed_file_gets_its_line(tmp_path, read, text, message):
     (tmp_path / "f").write_text(text)
     with pytest.raises(UserError, match=message):
         read(tmp_path / "f", "utf-8")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Word 1;Word 2;Raters;Similarity\ntiger;cat;13;7,35\n",
+        "Word 1,Word 2,Pair no,Score\ntiger,cat,1,7,35\n",
+        "Word 1,Word 2,Human (mean),Score\ntiger,cat,7.35,1\n",
+    ],
+)
+def test_the_header_names_the_column_of_the_score(tmp_path, content):
+    (tmp_path / "pairs.csv").write_text(content)
+    assert word_lists.similarities(tmp_path / "pairs.csv", "utf-8") == [("tiger", "cat", 7.35)]

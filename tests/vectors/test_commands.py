@@ -97,6 +97,15 @@ def test_an_output_never_replaces_an_input_through_a_link(here, cli, arguments, 
     assert (here / target).read_bytes() == before
 
 
+def test_an_output_never_replaces_the_corpus_of_its_run(here, cli):
+    fields = {"data.source": "topics.txt", "model.features": 2}
+    pdlm.vectors.train(pdlm.load_config("ppmi_svd", fields), "own")
+    before = (here / "topics.txt").read_bytes()
+    status, _, err = cli("vectors", "export", "--workdir=own", "--output=topics.txt")
+    assert status == 1 and "would be lost" in err
+    assert (here / "topics.txt").read_bytes() == before
+
+
 def test_a_sweep_of_vectors_is_scored_over_seeds(here, cli):
     flags = ["--workdir=grid", "--config=ppmi_svd", "--config.data.source=topics.txt"]
     assert cli("sweep", *flags, "--grid=window=1,2", "--grid=seed=0,1")[0] == 0
