@@ -124,8 +124,8 @@ def find(field: str, name: str) -> Part:
     known = names(field)
     if name not in known:
         raise UserError(
-            f"{field}={name!r} is not known. {did_you_mean(str(name), known)} If a plug-in "
-            "registers it, add --plugin=FILE, or import that file in Python."
+            f"{field}={name!r} is not known. If a plug-in registers it, add --plugin=FILE, or "
+            f"import that file in Python. {did_you_mean(str(name), known)}"
         )
     return _entries[field, name].part
 

@@ -41,7 +41,8 @@ def _sweep(flags: FlagValues) -> None:
     else:
         print(study_tables.sweep(runs))
     if not flags.dry_run:
-        _suggest_next_command(flags, runs)
+        if any(run["results"] for run in runs):
+            _suggest_next_command(flags, runs)
         _require_no_failure(runs)
 
 

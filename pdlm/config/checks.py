@@ -38,7 +38,10 @@ def _check_power(loss: LossConfig) -> None:
     # A family without a power ignores it. A grid may still pair it with any other family's.
     users = [family] if family.has_power else map(Family.named, registry.names(Family.field))
     if not any(allows_power(user, loss.power) for user in users):
-        raise UserError(f"loss.power={loss.power:g} is not valid: it must be {power_rule(family)}.")
+        raise UserError(
+            f"loss.power={loss.power:g} is not valid for {family.name}: it must be "
+            f"{power_rule(family)}."
+        )
 
 
 def check_encoding(encoding: str, name: str) -> None:

@@ -52,7 +52,8 @@ class Family(registry.Part):
         ignores_scale: Whether the loss is the same for unnormalised probabilities, which saves
             computing their sum.
         binary_loss: `binary_loss(target_logits, noise_logits, kept, power)` replaces the sum of
-            `loss` over a binary estimator's decisions, for a family that is no such sum.
+            `loss` over a binary estimator's decisions, for a family that is no such sum. `kept`
+            is false for the samples that are masked.
         guarded: Shields `loss` from the edges of its domain. A `log_prob` of exactly 0 becomes
             -1e-20, so that (1 - p)^t has a gradient. So does an estimate above 0 at which `loss`
             is NaN, which only `self_normalized` can give. Turn this off only if `loss` is smooth

@@ -102,7 +102,7 @@ def _check_claims(family: Family, power: Array) -> None:
     require_finite(each, f"{name}: the loss of ordinary probabilities must be finite.")
     require(each[0] < each[-1], f"{name}: a likely target must cost less than an unlikely one.")
     if not family.has_power:
-        rule = f"{name}: has_power=False, but the power changes the loss."
+        rule = f"{name}: has_power=False, but the power changes the loss, perhaps through log_mass."
         require_close(losses_of(log_p, power + 0.25), each, rule, _TOLERANCE)
     if family.is_kl_at_one:
         rule = f"{family.name}: is_kl_at_one=True, but power 1 does not give kl."

@@ -8,7 +8,7 @@ import numpy as np
 
 from pdlm.config import load_config
 from pdlm.errors import UserError
-from pdlm.losses import KL, Estimator
+from pdlm.losses import KL, Estimator, Family
 from pdlm.study import scores, temperature
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Heading, Table, headings
@@ -139,9 +139,10 @@ def _temperature(setting: Setting) -> Table | None:
         *(("kl at the same rarest bucket", name) for name in ("temperature", "overall minus it")),
     ]
     caption = (
-        f"Raw validation cross-entropy in nats, {_PAIRED}. The last columns read kl at the "
-        "temperature that equals the objective on the rarest bucket: a last column of 0 means that "
-        f"a temperature does as much, and {cells.NONE} that none reaches that far."
+        f"Raw validation cross-entropy in nats, {_PAIRED}. The last two columns read kl at the "
+        "temperature where it equals the objective on the rarest bucket. If the last is 0, that "
+        f"temperature does all that the objective does. {cells.NONE} means that no temperature "
+        "gives kl that figure."
     )
     return Table("temperature", "Rare words against a temperature", caption, header, rows, labels=2)
 
@@ -220,7 +221,9 @@ def _by_power(
         objectives = [group.objective for group in setting.groups_of(estimator)]
         # At power 1, kl comes before a family that has a limit of its own.
         row_keys = {(objective.power, not objective.is_kl) for objective in objectives}
-        for power, has_power in sorted(row_keys):
+        # Unless kl is some family's power 1, it is a baseline apart, and comes first.
+        is_apart = not any(Family.named(family).is_kl_at_one for family in shown)
+        for power, has_power in sorted(row_keys, key=lambda key: (is_apart and key[1], key)):
             row = [estimator, f"{power:g}" if has_power else "kl"]
             for family in shown:
                 objective = Objective(estimator, family if has_power else KL.name, power)
