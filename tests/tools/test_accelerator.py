@@ -82,9 +82,10 @@ def test_a_stage_passes_fails_or_runs_out_of_time(tmp_path, code, seconds, statu
     assert (stage["status"], stage.get("output")) == (status, output)
 
 
-def test_a_wheel_never_shadows_an_installed_package(tmp_path):
-    for name in ("numpy", "not_installed"):
+def test_a_wheel_shadows_only_a_package_that_must_be_recent(tmp_path):
+    for name in ("numpy", "not_installed", "filelock"):
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}.py", "")
     workspace.unpack_missing(tmp_path, tmp_path)
-    assert [path.name for path in (tmp_path / "packages").iterdir()] == ["not_installed.py"]
+    unpacked = {path.stem for path in (tmp_path / "packages").iterdir()}
+    assert unpacked == {"not_installed", "filelock"}

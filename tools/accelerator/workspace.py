@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 _FOLDERS = ("pdlm", "configs", "tests", "benchmarks", "examples", "tools")
 _FILES = ("conftest.py", "pyproject.toml")
+_NEEDED_RECENT = ("chardet", "filelock")  # Other packages of the machine are never shadowed.
 
 
 def copy_project(scratch: Path) -> None:
@@ -21,12 +22,11 @@ def copy_project(scratch: Path) -> None:
 
 
 def unpack_missing(wheels: Path, scratch: Path) -> list[str]:
-    """Unpacks the wheels of packages that this Python lacks. Its own are never shadowed."""
+    """Unpacks the wheels of packages that this Python lacks, or may have in too old a release."""
     unpacked = []
     for wheel in sorted(wheels.glob("*.whl")):
-        try:
-            importlib.metadata.version(wheel.name.partition("-")[0])
-        except importlib.metadata.PackageNotFoundError:
+        package = wheel.name.partition("-")[0]
+        if package in _NEEDED_RECENT or not any(importlib.metadata.distributions(name=package)):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(scratch / "packages")
             unpacked.append(wheel.name)
