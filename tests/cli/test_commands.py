@@ -56,6 +56,7 @@ def test_the_command_starts_without_jax_so_an_early_ctrl_c_is_caught():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.slow
 def test_score_reads_standard_input_as_utf8_in_any_locale(trained):
     environment = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     process = start(

@@ -68,6 +68,7 @@ def test_a_sentence_over_the_limit_is_windowed(finished):
     np.testing.assert_allclose(whole[-2:], tail[-2:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_prints_utf_8_in_any_locale_and_writes_an_archive(finished, cli, tmp_path):
     workdir, text = finished("bert")[2], tmp_path / "text.txt"
     text.write_bytes("w1 café w3\r\n\r\nw2".encode())

@@ -40,6 +40,7 @@ def test_the_pieces_spell_the_text(corpus, tokenizer):
     assert any(within) and within == list(pieces.starts["train"] == WITHIN_WORD)
 
 
+@pytest.mark.slow
 def test_another_process_learns_the_same_pieces(corpus):
     _, _, _, *options = toys.flags("bert", corpus, "")
     out, _ = finish(start(["prepare", "--json", *options]))

@@ -64,6 +64,7 @@ def test_parameters_keep_the_names_that_stored_runs_have(finished, preset):
     assert set(traverse_util.flatten_dict(latest(finished(preset)[2]).kept_params)) == expected
 
 
+@pytest.mark.slow
 def test_two_devices_give_the_bert_of_one(finished, corpus, tmp_path):
     fields = {"optimizer.name": "sgd", "max_steps": 4, "loss.estimator": "nce"} | toys.GAMMA
     process = start(toys.flags("bert", corpus, tmp_path / "two", fields), devices=2)
@@ -90,6 +91,7 @@ def test_bert_learns_and_reports_its_next_sentence_accuracy(finished):
     assert 0 < results(workdir)["valid"]["next_sentence_accuracy"] < 1
 
 
+@pytest.mark.slow
 def test_a_language_model_reads_the_spelling_of_an_unknown_word(tmp_path):
     source = write_corpus(tmp_path / "text", train=toy_text(100, 0) + "w1x once\n")
     fields = toys.LETTERS | {"characters.encoder": "lstm", "characters.hidden": 4, "epochs": 1}
@@ -100,6 +102,7 @@ def test_a_language_model_reads_the_spelling_of_an_unknown_word(tmp_path):
     assert len(model.generate("w111", tokens=4)) == 4
 
 
+@pytest.mark.slow
 def test_a_sweep_of_taggers_tunes_the_rate_and_averages_seeds(finished, treebank, cli, tmp_path):
     _, _, *options = toys.flags("characters", treebank, tmp_path)
     status, out, err = cli("sweep", *options, "--grid=seed=0,1", "--rates=0.02")

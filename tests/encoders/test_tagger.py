@@ -129,6 +129,7 @@ def test_a_malformed_line_gets_its_number_and_nothing_is_printed(workdir, cli, t
     assert status and not out and "in.conllu, line 8" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fine_tune", [False, True])
 def test_a_tagger_keeps_its_encoder_and_its_vectors(finished, treebank, tmp_path, fine_tune):
     bert = shutil.copytree(finished("bert")[2], tmp_path / "bert")

@@ -77,6 +77,7 @@ def test_focal_has_its_definition_by_record_and_by_name():
         np.testing.assert_allclose(losses.calibrate_logits(LOGITS, **options), LOGITS, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", losses.ESTIMATORS[1:])
 def test_a_users_copy_of_beta_is_beta_under_every_estimator(estimator):
     kept = RNG.random((4, 5)) < 0.7
@@ -98,6 +99,7 @@ def test_a_masked_sample_costs_nothing_though_a_perfect_model_does():
     np.testing.assert_allclose(extra, 3, rtol=1e-5)  # the target and two samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", losses.DIVERGENCES)
 def test_the_default_counterpart_finds_the_closed_forms(name):
     family = plain_copy(name)
@@ -140,6 +142,7 @@ def test_a_sweep_merges_only_the_points_that_the_records_call_the_same(corpus):
     assert names == ["kl", "beta-2", "focal-1", "focal-2", "linear"]
 
 
+@pytest.mark.slow
 def test_focal_goes_through_two_workers_and_the_report(corpus, tmp_path, cli, own_registry):
     workdir = tmp_path / "sweep"
     _, *flags = support.train_flags(corpus, workdir)
@@ -176,6 +179,7 @@ def test_a_search_tries_a_users_family(corpus, tmp_path):
         pdlm.search(config, tmp_path / "other", families=["narrow"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["lbl", "skipgram", "cbow", "elmo", "bert", "characters"])
 def test_a_users_copy_of_a_family_trains_every_kind_as_the_original(preset, corpus, tmp_path):
     pdlm.register(plain_copy("beta"))

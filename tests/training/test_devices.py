@@ -27,6 +27,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.device
 @pytest.mark.parametrize(
     "fields",
@@ -56,6 +57,7 @@ def test_two_devices_give_the_parameters_of_one(corpus, tmp_path, fields):
     )
 
 
+@pytest.mark.slow
 def test_every_ptb_token_is_counted_on_devices_that_do_not_divide_the_streams(tmp_path):
     fields = {
         "max_steps": 1,

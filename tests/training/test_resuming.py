@@ -66,6 +66,7 @@ def wait_for_step(process, workdir, step):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.device
 def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(contrary, unbroken, tmp_path):
     rng, half_written = random.Random(0), 0

@@ -143,6 +143,7 @@ def test_a_preset_learns_even_a_vocabulary_that_every_batch_repeats(topics, tmp_
     assert_finds_the_topics(tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.device
 def test_another_objective_on_two_devices_resumes_as_one_device_runs(topics, tmp_path):
     fields = {"loss.divergence": "gamma", "loss.power": 1.2, "loss.estimator": "sampled_softmax"}

@@ -24,6 +24,7 @@ def sweep_flags(corpus, workdir, fields=None):
     return ["sweep", *support.train_flags(corpus, workdir, fields)[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.device
 def test_a_killed_sweep_and_two_workers_run_every_point_once(corpus, trained, tmp_path):
     grid = ["--grid=loss.power=1.2,1.3,1.5", "--grid=seed=0,1"]
