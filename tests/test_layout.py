@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import sys
 import tomllib
 
@@ -145,3 +146,12 @@ def test_every_package_is_in_the_wheel():
         ".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("pdlm/**/__init__.py")
     }
     assert set(shipped) == found | {"pdlm._presets"}
+
+
+def test_the_requirements_admit_no_jax_older_than_the_tested_one_and_offer_both_cudas():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    # The pins are sorted, so the first is that of the oldest Python.
+    oldest = re.search(r"^jax==(\S+)", (ROOT / "requirements.txt").read_text(), re.M)[1]
+    assert f"jax>={oldest}" in project["dependencies"]
+    extras = project["optional-dependencies"]
+    assert (extras["cuda"], extras["cuda12"]) == (["jax[cuda13]"], ["jax[cuda12]"])
