@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -64,6 +65,17 @@ def isolated(tmp_path_factory):
         patch.setenv("JAX_COMPILATION_CACHE_DIR", compiled)
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_compiled_programs():
+    """Each compiled program holds memory maps, and Linux allows a process 65,530 of them."""
+    import jax
+
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)
