@@ -21,9 +21,7 @@ def ignored_fields(config: Config) -> Iterator[str]:
     unread = [
         f"{one.name}={one.value}"
         for one in settings(config)
-        if one.value != one.field.default
-        and not one.facts.is_set_at_launch
-        and not kind.reads(one.name)
+        if one.value != one.default and not one.facts.is_set_at_launch and not kind.reads(one.name)
     ]
     if unread:
         yield f"Note: model.kind={kind.name} ignores {', '.join(unread)}."

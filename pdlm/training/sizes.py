@@ -23,7 +23,7 @@ def how_to_shrink(config: Config) -> str:
     return f"Lower {' or '.join(f'{one.name}={one.value}' for one in named[:_MOST_NAMED])}."
 
 
-def require_room_for_batch(config: Config, positions: int | None) -> None:
+def require_room_for_batch(config: Config, positions: int | None, fix: str) -> None:
     """Refuses a batch whose embeddings or samples alone would not fit on a device.
 
     It needs only arithmetic, so it runs before the host builds a batch.
@@ -31,13 +31,14 @@ def require_room_for_batch(config: Config, positions: int | None) -> None:
     Args:
         config: The run's config.
         positions: The task's number of hidden vectors in a batch, if it has a fixed one.
+        fix: What `how_to_shrink` gives.
     """
     window = config.window if Kind.of(config).reads("window") else 1
     values = config.batch_size * window * config.model.features
     if Estimator.named(config.loss.estimator).samples:
         values += (positions or config.batch_size) * config.loss.samples
     needed = _FLOAT_BYTES * values // parallel.device_count()
-    memory.require(needed, "A training step", how_to_shrink(config))
+    memory.require(needed, "A training step", fix)
 
 
 def _times_default(one: Setting) -> float:

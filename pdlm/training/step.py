@@ -40,10 +40,10 @@ class Trainer:
     """A task, an objective and an optimiser, compiled into one sharded step."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        sizes.require_room_for_batch(config, task.positions)
+        self._how_to_shrink = sizes.how_to_shrink(config)
+        sizes.require_room_for_batch(config, task.positions, self._how_to_shrink)
         self._config, self.task = config, task
         self._padding = Padding(config.batch_size)
-        self._how_to_shrink = sizes.how_to_shrink(config)
         self._objective = Objective.from_config(config.loss, config.dtype)
         self._by_rows = config.optimizer.updates == "rows" and self._objective.estimator.samples
         self._horizon = config.optimizer.horizon or config.epochs

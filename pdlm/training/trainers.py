@@ -31,5 +31,5 @@ def compiled_fields(config: Config) -> Config:
     static.optimizer.horizon = config.optimizer.horizon or config.epochs
     for one in settings(static):
         if not one.facts.is_compiled:
-            one.assign(one.field.default)
+            one.assign(one.default)
     return static

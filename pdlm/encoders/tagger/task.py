@@ -1,7 +1,6 @@
 """Tagging as a task: the output table has a row for each tag."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import cast
 
@@ -58,8 +57,8 @@ class TaggerModel:
 
     def tag(self, params: Params, text: Text) -> np.ndarray:
         """Returns the likeliest tag of each word."""
-        devices, tags = parallel.device_count(), np.zeros(len(text.ids), np.int32)
-        rows = math.ceil(self._config.batch_size / devices) * devices
+        tags = np.zeros(len(text.ids), np.int32)
+        rows = parallel.padded_size(self._config.batch_size)
         for batch in batched(text.passages, lambda _: rows):
             examples = self.inputs.examples(text, batch, rows)
             kept = examples.places >= 0
