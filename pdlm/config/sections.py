@@ -89,6 +89,7 @@ class ModelConfig(Section):
     )
     learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
     unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
+    second_bias: bool = setting(False, "lstm: train two bias vectors a layer, as PyTorch does")
     row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
     embedding_noise: float = setting(
         0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE

@@ -19,6 +19,7 @@ from pdlm.losses import Estimator
 from pdlm.training import input_table, spelling_of
 
 _LANGUAGE_MODEL_FIELDS = (
+    "model.second_bias",
     "model.row_dropout",
     "model.embedding_noise",
     "model.weight_dropout",

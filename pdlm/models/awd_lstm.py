@@ -50,7 +50,9 @@ class AWDLSTM(nn.Module):
                 rate = config.hidden_dropout if layer else config.input_dropout
                 x = drop_locked(layer_keys[layer].sequences, x, rate)
                 weight_key = layer_keys[layer].shared
-            lstm = LSTM(width, config.weight_dropout, self.dtype, name=f"layer_{layer}")
+            lstm = LSTM(
+                width, config.weight_dropout, self.dtype, config.second_bias, name=f"layer_{layer}"
+            )
             x, state = lstm(x, state, lengths, key=weight_key)
             states.append(state)
         if keys is None:

@@ -28,11 +28,16 @@ class LSTMState(NamedTuple):
 
 
 class LSTM(nn.Module):
-    """One layer. Gates are in PyTorch's order: input, forget, cell, output."""
+    """One layer. Gates are in PyTorch's order: input, forget, cell, output.
+
+    With `second_bias` it has PyTorch's two biases, which start at random. Only their sum is used,
+    but each takes a whole step and counts in the gradient's norm.
+    """
 
     features: int
     weight_dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
+    second_bias: bool = False
 
     @nn.compact
     def __call__(
@@ -52,7 +57,11 @@ class LSTM(nn.Module):
         gates, bound = 4 * self.features, 1 / math.sqrt(self.features)
         kernel = self.param("kernel", uniform(bound), (inputs.shape[-1], gates))
         recurrent = self.param("recurrent", uniform(bound), (self.features, gates))
-        bias = self.param("bias", nn.initializers.zeros, (gates,))
+        if self.second_bias:
+            bias = self.param("bias", uniform(bound), (gates,))
+            bias += self.param("second_bias", uniform(bound), (gates,))
+        else:
+            bias = self.param("bias", nn.initializers.zeros, (gates,))
         if key is not None:
             recurrent = drop(key, recurrent, self.weight_dropout)
 

@@ -15,7 +15,7 @@ _NEVER_READ = (
     *("model.hidden", "model.layers", "model.tied", "model.row_dropout", "model.embedding_noise"),
     *("model.input_dropout", "model.hidden_dropout", "model.output_dropout"),
     *("model.weight_dropout", "model.activation_penalty", "model.temporal_penalty"),
-    *("data.word_dropout", "data.valid_share", "data.test_share"),
+    *("model.second_bias", "data.word_dropout", "data.valid_share", "data.test_share"),
     *("random_windows", "eval.", "monitor"),
 )
 _ONLY_FOR_COUNTING = (
