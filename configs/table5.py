@@ -1,9 +1,10 @@
 """Table 5 of Labeau and Cohen 2019: kl against the paper's best powers, on five seeds.
 
-    pdlm sweep --workdir=runs/table5 --config=ptb --study=table5
+    pdlm sweep --workdir=runs/table5 --config=paper_ptb --study=table5
 
 `ptb` and `wikitext2` each get their two pairings, which is 25 runs. Any other corpus
-gets all four, which is 35.
+gets all four, which is 35. `make replicate` trains the same runs on the Penn Treebank, in boxes
+of time and with the paper's largest gain first.
 """
 
 from pdlm.config import Config

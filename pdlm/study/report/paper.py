@@ -45,7 +45,7 @@ def _look_up(rows: _Rows, objective: Objective) -> float | None:
 
 
 _PTB = Paper(
-    preset="ptb",
+    preset="paper_ptb",
     grid_table=2,
     kl={"exact": 60.1, "sampled_softmax": 61.7, "blackout": 61.2},
     grid={
@@ -87,7 +87,7 @@ _PTB = Paper(
     },
 )
 _WT2 = Paper(
-    preset="wt2",
+    preset="paper_wt2",
     grid_table=3,
     kl={"exact": 64.9, "sampled_softmax": 65.3, "blackout": 65.8},
     grid={
@@ -136,6 +136,7 @@ _FREE = {
     *points.OBJECTIVE,
     *(points.RATE, "seed", "dtype", "checkpoint_minutes", "eval.buckets", "eval.streams"),
     *("epochs", "max_steps", "optimizer.horizon"),
+    "model.second_bias",  # `ptb` and `wt2` lack it, and are the paper's model all the same.
 }
 
 

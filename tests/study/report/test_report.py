@@ -168,12 +168,17 @@ def test_a_table_that_was_edited_is_kept(swept, no_figures, cli):
         ("ptb", {"epochs": 3, "seed": 4}, corpora.PTB, (60.1, 64.4)),
         ("ptb", {"data.source": "copy", "data.encoding": "latin-1"}, corpora.PTB, (60.1, 64.4)),
         ("wt2", {}, corpora.WIKITEXT2, (64.9, 64.7)),
+        ("paper_ptb", {}, corpora.PTB, (60.1, 64.4)),
+        ("paper_wt2", {}, corpora.WIKITEXT2, (64.9, 64.7)),
         ("ptb", {"model.layers": 2}, corpora.PTB, None),
         ("ptb", {"data.word_dropout": True}, corpora.PTB, None),
         ("ptb", {}, corpora.WIKITEXT2, None),
         ("ptb", {}, "of the same words in another order", None),
     ],
-    ids=["shorter", "copy", "wt2", "layers", "word_dropout", "other_benchmark", "same_size"],
+    ids=[
+        *("shorter", "copy", "wt2", "paper_ptb", "paper_wt2"),
+        *("layers", "word_dropout", "other_benchmark", "same_size"),
+    ],
 )
 def test_the_papers_values_need_its_corpus_and_preset(swept, preset, fields, checksum, expected):
     setting = setting_of(swept)
