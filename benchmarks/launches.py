@@ -41,7 +41,7 @@ from pdlm.system.allocator import keep_freed_memory
 keep_freed_memory()
 from pdlm.cli.main import main
 from pdlm.training.loop import Loop
-Loop._validate = lambda loop: os._exit(0)
+Loop._validate = lambda loop, place: os._exit(0)
 main()
 """
 

@@ -58,21 +58,25 @@ def training(preset: str, fields: Fields, steps: int) -> Turn:
     """Returns a turn of `steps` steps of the real loop, which counts its own tokens and seconds."""
     as_the_command()
     from pdlm.runs.folder import RunFolder
+    from pdlm.system import parallel
     from pdlm.system.console import progress_bar
-    from pdlm.training.loop import Loop
+    from pdlm.training.ledger import Ledger
+    from pdlm.training.loop import Alone, Loop
     from pdlm.training.step import Trainer
 
     config, _, task = build(preset, {**fields, "checkpoint_minutes": 1e6})
-    unused = RunFolder(tempfile.gettempdir())  # Nothing is saved.
-    loop = Loop(config, Trainer(config, task), unused, None)
+    trainer = Trainer(config, task)
+    ledger = Ledger(config, trainer, RunFolder(tempfile.mkdtemp()))  # No checkpoint is saved.
+    state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
+    loop = Loop([ledger], Alone(trainer, state))
     loop.compile_ahead()
-    progress, quiet = loop.progress, progress_bar("", None, disable=True)
+    progress, quiet = ledger.progress, progress_bar("", None, disable=True)
 
     def turn() -> Lap:
         if progress.cursor + steps > task.steps(config.seed, 0):
             progress.cursor = 0
         config.max_steps, progress.tokens, progress.seconds = progress.step + steps, 0, 0
-        loop.train_epoch(quiet)
+        loop.take_steps(quiet)
         return Lap(progress.tokens, progress.seconds)
 
     return turn

@@ -22,7 +22,7 @@ run = Loop.run
 def timed(loop):
     start = time.perf_counter()
     run(loop)
-    print(time.perf_counter() - start - loop._trainer.advance.compile_seconds)
+    print(time.perf_counter() - start - loop.compile_seconds)
 Loop.run = timed
 main()
 """

@@ -1,5 +1,6 @@
 """A toy language, and ways to train on it and to look into a run."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 
 import pdlm
 from pdlm.runs.folder import RunFolder
+from pdlm.system import time_box
 
 ROOT = Path(__file__).parent.parent
 WORDS = ["café", "naïve", *(f"w{i}" for i in range(28))]
@@ -131,3 +133,14 @@ def metrics(workdir):
     return [
         {name: value for name, value in row.items() if name != "tokens_per_second"} for row in rows
     ]
+
+
+def assert_same_run(workdir, other):
+    assert_same(latest(workdir).arrays, latest(other).arrays)
+    assert_same(metrics(workdir), metrics(other))
+    assert_same(results(workdir), results(other))
+
+
+def tick_hours(monkeypatch):
+    """Makes an hour pass whenever a time box reads the clock, so that real times do not count."""
+    monkeypatch.setattr(time_box, "monotonic", itertools.count(0, 3600).__next__)

@@ -45,6 +45,9 @@ CONFIG = Flag(
 )
 WORKDIR = Flag("workdir", str, None, "the run folder", "FOLDER", required=True)
 JSON = Flag("json", bool, False, "print JSON")
+MAX_MINUTES = Flag(
+    "max_minutes", float, None, "stop in this time; the same command then continues", "MINUTES"
+)
 PLUGIN = Flag(
     "plugin", list, None, "a file or module that calls pdlm.register; may repeat", "FILE.py"
 )

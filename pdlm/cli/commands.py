@@ -6,7 +6,7 @@ import pdlm
 from pdlm.cli import encoders, studies, tables, vectors
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
 from pdlm.cli.inputs import FORMAT, TEXT_FIELD
-from pdlm.cli.training import CLUSTER, run_training
+from pdlm.cli.training import TRAINING, run_training
 from pdlm.system import say, to_json
 
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
@@ -81,7 +81,7 @@ _ALL = [
         "train",
         "Train a language model, or continue its run.",
         _train,
-        [WORKDIR, CONFIG, JSON, *CLUSTER],
+        [WORKDIR, CONFIG, JSON, *TRAINING],
     ),
     Command(
         "evaluate",

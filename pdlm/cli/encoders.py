@@ -8,7 +8,7 @@ import pdlm
 from pdlm.cli import encoder_tables
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, numbers_from
 from pdlm.cli.inputs import FORMAT, TEXT_FIELD
-from pdlm.cli.training import CLUSTER, run_training
+from pdlm.cli.training import TRAINING, run_training
 from pdlm.errors import UserError
 from pdlm.system import say
 
@@ -86,7 +86,7 @@ ALL = [
             WORKDIR,
             CONFIG._replace(default="elmo", doc="elmo, bert, FILE.py or config.json"),
             JSON,
-            *CLUSTER,
+            *TRAINING,
         ],
     ),
     Command(
@@ -112,7 +112,7 @@ ALL = [
                 default="characters", doc="words, characters, elmo, bert, FILE.py or config.json"
             ),
             JSON,
-            *CLUSTER,
+            *TRAINING,
         ],
     ),
     Command(

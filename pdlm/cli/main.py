@@ -19,6 +19,7 @@ from pdlm.system import (
     interrupting_signals,
     keep_freed_memory,
     say,
+    time_box,
 )
 
 _CLOSED_PIPE = 141  # what a shell shows for a program that SIGPIPE ended
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     status, leaves_hosts_behind = 0, False
     try:
-        with interrupting_signals(), checked_stdout():
+        with interrupting_signals(), checked_stdout(), time_box.counted_from_now():
             _dispatch(sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         say(f"Error: {error}")

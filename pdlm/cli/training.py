@@ -1,18 +1,19 @@
-"""What the commands that train on several hosts share."""
+"""What the commands that train one run share."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
-from pdlm.cli.command import Flag, config_from
-from pdlm.system import reserve_stdout, to_json
+from pdlm.cli.command import MAX_MINUTES, Flag, config_from
+from pdlm.system import reserve_stdout, time_box, to_json
 
 if TYPE_CHECKING:
     from pdlm.config import Config
     from pdlm.training import Results
 
-CLUSTER = [
+TRAINING = [
+    MAX_MINUTES,
     Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
     Flag("coordinator", str, None, "join other hosts by hand: process 0's address", "HOST:PORT"),
     Flag("processes", int, None, "with --coordinator, the number of processes", "N"),
@@ -31,6 +32,17 @@ def run_training(
     if flags.distributed or cluster != (None, None, None):
         reserve_stdout()
         parallel.join(*cluster)
-    results = train(config, flags.workdir)
-    if parallel.is_primary():
+    train_and_print(flags, lambda: train(config, flags.workdir), show)
+
+
+def train_and_print(
+    flags: FlagValues, train: Callable[[], "Results"], show: Callable[["Results"], str]
+) -> None:
+    """Trains for at most `--max_minutes`. If they run out, there are no results."""
+    from pdlm.system import parallel
+
+    results: Results = {}
+    with time_box.limited(flags.max_minutes):
+        results = train()
+    if parallel.is_primary() and (results or flags.json):
         print(to_json(results) if flags.json else show(results))

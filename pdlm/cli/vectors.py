@@ -10,7 +10,17 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import vector_tables
-from pdlm.cli.command import CONFIG, JSON, WORKDIR, Command, Flag, config_from, numbers_from
+from pdlm.cli.command import (
+    CONFIG,
+    JSON,
+    MAX_MINUTES,
+    WORKDIR,
+    Command,
+    Flag,
+    config_from,
+    numbers_from,
+)
+from pdlm.cli.training import train_and_print
 from pdlm.errors import UserError, os_errors
 from pdlm.system import files, say, to_json
 
@@ -29,8 +39,11 @@ _VECTORS = [
 
 
 def _train(flags: FlagValues) -> None:
-    results = pdlm.vectors.train(config_from(flags), flags.workdir)
-    print(to_json(results) if flags.json else vector_tables.trained(results, flags.workdir))
+    train_and_print(
+        flags,
+        lambda: pdlm.vectors.train(config_from(flags), flags.workdir),
+        lambda results: vector_tables.trained(results, flags.workdir),
+    )
 
 
 def _evaluate(flags: FlagValues) -> None:
@@ -169,6 +182,7 @@ ALL = [
                 default="skipgram", doc="skipgram, cbow, ppmi_svd, FILE.py or config.json"
             ),
             JSON,
+            MAX_MINUTES,
         ],
     ),
     Command(

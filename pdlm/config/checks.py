@@ -29,6 +29,11 @@ def checked(config: Config) -> Config:
             "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
             "every row. Use optimizer.name=sgd or adamw, or optimizer.updates=dense."
         )
+    if config.accumulate > config.batch_size:
+        raise UserError(
+            f"accumulate={config.accumulate} is more parts than batch_size={config.batch_size} has "
+            "sequences. Lower it. For a larger step, raise batch_size: accumulate only divides it."
+        )
     cast(_ChecksConfig, registry.find("model.kind", config.model.kind)).check_config(config)
     return config
 

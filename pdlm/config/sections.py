@@ -278,6 +278,9 @@ class EvalConfig(Section):
     streams: int = setting(
         16, "contiguous parts that are read side by side", between(1, limits.STREAMS)
     )
+    every: int | None = setting(
+        None, "also validate every so many steps", POSITIVE, is_compiled=False
+    )
 
 
 @dataclass(kw_only=True)
@@ -302,7 +305,17 @@ class Config(Section):
     max_steps: int | None = setting(
         None, "stop after this many steps", POSITIVE, on_resume="grow", is_compiled=False
     )
+    early_stopping: int | None = setting(
+        None,
+        "stop after this many validations without a new best",
+        POSITIVE,
+        on_resume="grow",
+        is_compiled=False,
+    )
     batch_size: int = setting(32, "sequences in a step, over all devices", POSITIVE, is_size=True)
+    accumulate: int = setting(
+        1, "read a step's batch in this many parts, to save memory", POSITIVE, on_resume="free"
+    )
     window: int = setting(
         35,
         "tokens of a sequence in a step; for lbl and vectors, words of context",

@@ -4,32 +4,50 @@ import os
 from collections.abc import Sequence
 
 from pdlm.config import Config
+from pdlm.errors import UserError
 from pdlm.language.kind import LanguageKind
 from pdlm.language.task import check_long_enough
 from pdlm.runs import HELD_OUT, RunFolder
-from pdlm.system import parallel
-from pdlm.training import Results, check_devices, resolved, tell, train_and_evaluate
+from pdlm.system import parallel, time_box
+from pdlm.training import OnMetrics, Results, check_devices, resolved, tell, train_and_evaluate
 
 
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+def train(
+    config: Config | str,
+    workdir: str | os.PathLike[str],
+    *,
+    on_metrics: OnMetrics | None = None,
+    max_minutes: float | None = None,
+) -> Results:
     """Trains a language model, or continues the run that `workdir` holds.
 
     Args:
         config: A `Config`, or a name that `load_config` takes.
         workdir: The run folder.
+        on_metrics: Is called with each new row of `metrics.jsonl`, once that is saved. With several
+            hosts, only process 0 calls it.
+        max_minutes: Stops in that time, with a checkpoint. The same call then continues the run.
 
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
+        It is `{}` if the time ran out first.
 
     Raises:
         UserError: For bad input, or a run that diverged or could not be saved.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving a checkpoint.
     """
-    return fit(config, workdir)
+    if on_metrics is not None and not callable(on_metrics):
+        raise UserError(f"on_metrics={on_metrics!r} is not valid: give a function of one row.")
+    with time_box.limited(max_minutes):
+        return fit(config, workdir, on_metrics=on_metrics)
+    return {}
 
 
 def fit(
-    config: Config | str, workdir: str | os.PathLike[str], splits: Sequence[str] = HELD_OUT
+    config: Config | str,
+    workdir: str | os.PathLike[str],
+    splits: Sequence[str] = HELD_OUT,
+    on_metrics: OnMetrics | None = None,
 ) -> Results:
     """Trains as `train` does, and returns the results of `splits` alone."""
     with parallel.together():
@@ -38,7 +56,7 @@ def fit(
         check_devices(config)
         config, corpus = kind.corpus_in(config, folder)
         check_long_enough(config, corpus)
-    results = train_and_evaluate(config, corpus, folder, splits)
+    results = train_and_evaluate(config, corpus, folder, splits, on_metrics)
     words = len(corpus.vocabulary)
     if results and results["valid"]["calibrated_perplexity"] > words:
         tell(

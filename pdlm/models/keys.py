@@ -31,6 +31,11 @@ class Keys(NamedTuple):
         """A key for each local sequence, from its index in the global batch."""
         return self.stacked[1:]
 
+    def in_parts(self, count: int) -> "Keys":
+        """Returns the keys of `count` equal parts of the sequences, along a new leading axis."""
+        shared = jnp.broadcast_to(self.shared, (count, 1))
+        return Keys(jnp.concatenate([shared, self.sequences.reshape(count, -1)], 1))
+
     def split(self, count: int) -> list["Keys"]:
         """Returns independent keys for `count` uses."""
         split_each = jax.vmap(jax.random.split, in_axes=(0, None), out_axes=1)

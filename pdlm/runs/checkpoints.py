@@ -110,7 +110,10 @@ class Checkpoints:
         return self.folder / f"step-{step:09d}"
 
     def save(self, state: PyTree, progress: Progress, previous: Progress | None) -> None:
-        """Adds a checkpoint atomically, and only then deletes those that it replaces."""
+        """Adds a checkpoint atomically, and only then deletes those that it replaces.
+
+        `previous` is of the same step if a time box ended between that step and its validation.
+        """
         # Orbax refuses empty arrays, which a template can supply anyway.
         arrays = {
             _names(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state) if x.size
@@ -119,11 +122,14 @@ class Checkpoints:
             json.dumps(dataclasses.asdict(progress)).encode(), np.uint8
         )
         arrays["checksum",] = np.array(_checksum(arrays), np.uint32)
+        is_again = previous is not None and previous.step == progress.step
         try:
             with files.atomically(self.path(progress.step)) as scratch, _orbax() as orbax:
                 scratch.mkdir()
                 with _without_wildcards(scratch.absolute()) as plain:
                     orbax.save(plain / "state", traverse_util.unflatten_dict(arrays))
+                if is_again:
+                    self._make_way(progress.step)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             cause = _outside_cause(error) or str(error).partition("\n")[0]
             raise UserError(
@@ -131,6 +137,8 @@ class Checkpoints:
                 f"{cause}. Earlier checkpoints are whole. "
                 "Free some space, then run the same command again."
             ) from error
+        if is_again:
+            return  # The one before it is still the one to fall back on.
         kept = {step for p in (progress, previous) if p for step in (p.step, p.best_step)}
         for step in set(self.steps()) - kept:
             self._delete(step)
@@ -178,6 +186,13 @@ class Checkpoints:
             if later > step:
                 path = self.path(later)
                 path.rename(files.unused_path(self.folder / f"damaged-{path.name}"))
+
+    def _make_way(self, step: int) -> None:
+        """Frees a checkpoint's name, and keeps anything that a user has put in its folder."""
+        if (path := self.path(step)).exists():
+            self._delete(step)
+        if path.exists():
+            path.rename(files.unused_path(self.folder / f"replaced-{path.name}"))
 
     def _delete(self, step: int) -> None:
         """Deletes a checkpoint, unless a user has put something in its folder."""

@@ -37,6 +37,8 @@ _REWRITTEN_FILES = (
     *("config.json", "vocabulary.json", "metrics.jsonl", "results.json"),
     *(VECTORS_FILE, "tokenizer.json", "pretrained.bin"),
 )
+_PROGRESS_FILE = "progress.json"
+_PROGRESS_KEYS = ("step", "last_step", "epoch", "seconds_per_step")
 _OUTDATED_FILE = "results.outdated"
 _OUTDATED_NOTE = b"The run has gone on since results.json was written, and has not finished.\n"
 
@@ -180,6 +182,21 @@ class RunFolder:
         with reading(self.path / "metrics.jsonl") as content:
             return [json.loads(line) for line in content.splitlines() if line.strip()]
 
+    def find_progress(self) -> JsonObject | None:
+        """Returns the last word of an unfinished run, which may be ahead of its checkpoint."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            progress = json.loads((self.path / _PROGRESS_FILE).read_bytes())
+            if all(progress[key] >= 0 for key in _PROGRESS_KEYS):
+                return progress
+        return None
+
+    def write_progress(self, progress: JsonObject) -> None:
+        """Leaves word for `find_progress`, if it can. A user's file of that name stays."""
+        path = self.path / _PROGRESS_FILE
+        with contextlib.suppress(UserError), self.writing():
+            if self.find_progress() or not path.exists():
+                files.write_json(path, progress)
+
     def start(self, config: Config, corpus: JsonObject, vocabulary: Vocabulary) -> None:
         """Records a new or continued run.
 
@@ -223,6 +240,8 @@ class RunFolder:
         with self.writing():
             files.write_json(self.path / "results.json", results)
             files.remove(self.path / _OUTDATED_FILE)
+            if self.find_progress():
+                files.remove(self.path / _PROGRESS_FILE)
 
 
 def _require_utf8(workdir: Path) -> None:

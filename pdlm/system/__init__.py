@@ -49,5 +49,6 @@ __all__ = [
     "release_freed_memory",
     "reserve_stdout",
     "say",
+    "time_box",
     "to_json",
 ]

@@ -125,15 +125,16 @@ def write_json(path: Path, value: Json) -> None:
 
 def to_json(value: Json, indent: int | None = None) -> str:
     """Returns strict JSON, with `null` for a number that is not finite."""
-
-    def strict(x: Json) -> Json:
-        if isinstance(x, dict):
-            return {key: strict(item) for key, item in x.items()}
-        if isinstance(x, list | tuple):
-            return [strict(item) for item in x]
-        return None if isinstance(x, float) and not math.isfinite(x) else x
-
     return json.dumps(strict(value), indent=indent)
+
+
+def strict(x: Json) -> Json:
+    """Returns a copy with `None` for each number that is not finite."""
+    if isinstance(x, dict):
+        return {key: strict(item) for key, item in x.items()}
+    if isinstance(x, list | tuple):
+        return [strict(item) for item in x]
+    return None if isinstance(x, float) and not math.isfinite(x) else x
 
 
 def _is_stream(path: Path) -> bool:

@@ -19,7 +19,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from pdlm.errors import HostLost, UserError
-from pdlm.system import memory
+from pdlm.system import memory, time_box
 from pdlm.system.compilation import processor_features
 from pdlm.system.signals import fatal_signals
 
@@ -66,8 +66,12 @@ class Sharded:
         self._how_to_shrink = how_to_shrink
 
     def __call__(self, replicated: Tree, batch: Tree) -> Tree:
-        """Runs on a host batch whose leading axis is global and divides by the devices."""
+        """Runs on a host batch whose leading axis is global and divides by the devices.
+
+        At the end of a time box it raises `OutOfTime`, and leaves its arguments as they are.
+        """
         self.compile(replicated, [batch])
+        require_time()
         return self._pmap(replicated, jax.tree.map(_local_shards, batch))  # It finds its program.
 
     def compile(self, replicated: Tree, batches: Iterable[Tree]) -> None:
@@ -76,6 +80,7 @@ class Sharded:
         if not new:
             return
         jax.block_until_ready(replicated)  # A step in flight is not compilation time.
+        require_time(to_compile=True)
         start = time.perf_counter()
         with ThreadPoolExecutor() as pool:
             jobs = {
@@ -87,7 +92,17 @@ class Sharded:
         for key, job in jobs.items():
             memory.require(memory.of_program(job.result()), "One batch", self._how_to_shrink)
             self.programs[key] = job.result()
-        self.compile_seconds += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self.compile_seconds += seconds
+        time_box.note_compilation(seconds)
+
+
+def require_time(*, to_compile: bool = False) -> None:
+    """Raises `OutOfTime` if any host's time box is ending. All hosts must call this together."""
+    if not time_box.is_limited():
+        return
+    if on_any_host([time_box.is_short_of_time(to_compile=to_compile)])[0]:
+        raise time_box.OutOfTime
 
 
 def shapes(batch: Tree) -> Shapes:
@@ -104,9 +119,9 @@ def one_ahead(results: Iterable[_T]) -> Iterator[_T]:
     yield from waiting
 
 
-def padded_size(rows: int) -> int:
-    """Returns the smallest batch size of at least `rows` that the devices divide."""
-    return rows + -rows % device_count()
+def padded_size(rows: int, parts: int = 1) -> int:
+    """Returns the least batch size of `rows` or more that gives each device `parts` equal parts."""
+    return rows + -rows % (device_count() * parts)
 
 
 def _local_shards(x: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from pdlm.training.kind import (
     task_for,
 )
 from pdlm.training.launch import Launch, check_devices, launched, resolved
+from pdlm.training.ledger import OnMetrics
 from pdlm.training.notes import tell
 from pdlm.training.pretrained import Lookup, located, located_model, read_vectors, rows_for
 from pdlm.training.run import train_and_evaluate
@@ -39,6 +40,7 @@ __all__ = [
     "Launch",
     "Lookup",
     "MakeTask",
+    "OnMetrics",
     "Prediction",
     "Result",
     "Results",

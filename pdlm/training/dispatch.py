@@ -56,8 +56,8 @@ def run(
         state, loss = step(carry[0], jax.tree.map(lambda x: x[:, index], dispatch.batches))
         return state, carry[1].at[index].set(loss)
 
-    room = dispatch.batches.rate.shape[1]
-    start = (state, jnp.zeros((room, 2), jnp.float32))
+    _, room, *runs = dispatch.batches.rate.shape  # A population has an axis for its runs.
+    start = (state, jnp.zeros((room, *runs, 2), jnp.float32))
     if room == 1:
         return take_step(0, start)
     # One program serves any count, so where a run was stopped cannot change a bit of it.

@@ -10,7 +10,7 @@ import jax
 
 from pdlm.config import Config, settings
 from pdlm.errors import UserError, os_errors
-from pdlm.system import parallel
+from pdlm.system import parallel, time_box
 
 _SECONDS_TO_APPEAR = 5  # A network file system may show a new file late.
 
@@ -24,6 +24,8 @@ def require_same_run(config: Config, checksum: str, step: int | None = None) -> 
         return
     # A free field, such as a path, may differ: it counts only through the corpus's checksum.
     fields = {one.name: one.value for one in settings(config) if one.facts.on_resume != "free"}
+    fields["accumulate"] = config.accumulate  # It decides how a batch is padded.
+    fields["having --max_minutes"] = time_box.is_limited()
     _require_same(fields, "Start every process with the same flags and config.")
     _require_same(
         {"the corpus's checksum": checksum[:12]}, "Give every host the same text in data.source."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from pdlm.config import Config, checked, load_config
+from pdlm.config import Config, checked, load_config, settings
 from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
 from pdlm.objective import describe_objective
@@ -13,7 +13,9 @@ from pdlm.runs import RunFolder
 from pdlm.system import parallel
 from pdlm.training import hosts, notes, pretrained, resuming
 from pdlm.training.kind import Kind
-from pdlm.training.loop import Loop, is_finished
+from pdlm.training.ledger import Ledger, OnMetrics, is_finished
+from pdlm.training.loop import Alone, Loop
+from pdlm.training.step import State, Trainer
 from pdlm.training.task import Result
 from pdlm.training.trainers import trainer_for
 
@@ -63,27 +65,39 @@ class Launch:
         elif starts_over:
             notes.tell(f"Note: {folder.path} has no checkpoint left, so the run starts again.")
 
-    def train(self) -> dict[int, Result]:
-        """Takes the steps that are left. Returns this launch's validations, by step."""
-        config = self.config
-        initial = None if self._resumed else Kind.of(config).initial_values(config, self._corpus)
+    def ledger(self, trainer: Trainer, on_metrics: OnMetrics | None = None) -> Ledger:
+        """Returns the host's side of the run, from where it stands."""
+        progress = self._resumed.progress if self._resumed else None
+        return Ledger(self.config, trainer, self._folder, progress, on_metrics)
+
+    def start(self, trainer: Trainer) -> State:
+        """Records the launch, and returns the state to go on from. Call it once, after `ledger`."""
+        config, resumed = self.config, self._resumed
+        initial = None if resumed else Kind.of(config).initial_values(config, self._corpus)
         self.begin()
-        trainer = trainer_for(config, self._corpus)
-        loop = Loop(config, trainer, self._folder, self._resumed, initial)
-        self._resumed = initial = None  # They are as large as the model.
+        self._resumed = None  # It is as large as the model.
+        state = trainer.initial_state(config.seed, config.loss.power, initial)
+        parameters = sum(x.size for x in jax.tree.leaves(state.params))
         notes.tell(
-            f"{loop.parameters:,} parameters; products in {config.dtype}; objective: "
+            f"{parameters:,} parameters; products in {config.dtype}; objective: "
             f"{describe_objective(config.loss)}"
         )
         for note in notes.before_training(config, self._corpus):
             notes.tell(note)
-        loop.run()
-        return loop.validated
+        return parallel.replicate(resumed.fill(state) if resumed else state)
+
+    def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Result]:
+        """Takes the steps that are left. Returns this launch's validations, by step."""
+        trainer = trainer_for(self.config, self._corpus)
+        ledger = self.ledger(trainer, on_metrics)
+        Loop([ledger], Alone(trainer, self.start(trainer))).run()
+        return ledger.validated
 
 
 def _refuse_to_extend(config: Config, stored: Config, folder: RunFolder) -> None:
     """Refuses more steps for a finished run whose checkpoints are gone."""
-    is_longer = (config.epochs, config.max_steps) != (stored.epochs, stored.max_steps)
+    pairs = zip(settings(config), settings(stored), strict=True)
+    is_longer = any(new.facts.on_resume == "grow" and new.value != old.value for new, old in pairs)
     if is_longer and Kind.of(config).task:  # Count vectors take no steps.
         raise UserError(
             f"The run in {folder.path} is finished, and has no checkpoint left to continue from. "
@@ -123,8 +137,9 @@ def check_devices(config: Config) -> None:
             "Install the extra cuda, or cuda12 if nvidia-smi shows CUDA 12. JAX_PLATFORMS=cuda "
             "shows the cause, and JAX_PLATFORMS=cpu hides this warning."
         )
-    if (padded := parallel.padded_size(config.batch_size)) != config.batch_size:
+    if (padded := parallel.padded_size(config.batch_size, config.accumulate)) != config.batch_size:
+        parts = "devices" if config.accumulate == 1 else "parts of accumulate"
         notes.tell(
-            f"Note: the devices do not divide batch_size={config.batch_size}, so each batch is "
+            f"Note: the {parts} do not divide batch_size={config.batch_size}, so each batch is "
             f"padded to {padded} with sequences of weight 0. The results are the same."
         )

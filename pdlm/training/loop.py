@@ -1,273 +1,287 @@
-"""The training loop: steps, validation and checkpoints, for any task."""
+"""The training loop: steps, validation and checkpoints, for any task and any number of runs."""
 
-import copy
+import contextlib
 import itertools
-import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from pdlm import registry
-from pdlm.config import Config
-from pdlm.errors import Diverged, UserError
-from pdlm.losses import Family
-from pdlm.runs import Checkpoint, MetricsRow, Progress, RunFolder
+from pdlm.errors import UserError
 from pdlm.system import (
     Interrupted,
     Stopped,
     deferred_signals,
-    number,
+    memory,
     parallel,
     progress_bar,
     release_freed_memory,
-    say,
+    time_box,
 )
 from pdlm.training.dispatch import Dispatch
-from pdlm.training.kind import monitored
-from pdlm.training.step import Trainer
-from pdlm.training.task import InitialValues, Result
+from pdlm.training.ledger import Ledger
+from pdlm.training.step import State, Trainer
+from pdlm.training.task import Batch
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 # Hosts must agree on when to save or stop, and asking them all takes a round trip.
 _DISPATCHES_BETWEEN_POLLS = 4
-_COUNTED_EPOCHS = 100  # for the progress bar; counting an epoch's steps can take a pass over it
 _LOOK_AHEAD = 200  # dispatches, among which nearly every shape of batch turns up
+_SLOW_DISK = 50e6  # bytes a second, as a guess until a checkpoint has been timed
 
 
-def is_finished(config: Config, progress: Progress) -> bool:
-    """Returns whether the run has reached `epochs` or `max_steps`, and validated there."""
-    is_validated = bool(progress.rows) and progress.rows[-1]["step"] == progress.step
-    is_at_max_steps = progress.step >= (config.max_steps or math.inf)
-    return progress.epoch >= config.epochs or (is_validated and is_at_max_steps)
+class States(Protocol):
+    """The devices' side of some runs. Each has a place, numbered from 0."""
+
+    state: State  # of all runs, as `advance` takes it
+    advance: parallel.Sharded
+
+    def dispatches(self, batches: Sequence[Iterator[Batch] | None]) -> Iterator[Dispatch]:
+        """Groups each place's batches for `advance`. A run that has ended has none."""
+
+    def __getitem__(self, place: int) -> State: ...
+
+    def __setitem__(self, place: int, state: State) -> None: ...
+
+    def keep(self, places: Sequence[int]) -> None:
+        """Drops all other places, and numbers these anew."""
+
+
+class Alone:
+    """The `States` of a single run."""
+
+    def __init__(self, trainer: Trainer, state: State) -> None:
+        self._trainer, self.state, self.advance = trainer, state, trainer.advance
+
+    def dispatches(self, batches: Sequence[Iterator[Batch] | None]) -> Iterator[Dispatch]:
+        return self._trainer.dispatches(self.state, batches[0] or ())
+
+    def __getitem__(self, place: int) -> State:
+        return self.state
+
+    def __setitem__(self, place: int, state: State) -> None:
+        self.state = state
+
+    def keep(self, places: Sequence[int]) -> None:
+        assert places == [0]
+
+
+def _raise_any_error(run: Ledger) -> None:
+    if run.error:
+        raise run.error
 
 
 class Loop:
-    """Takes a run from its start, or from a checkpoint, to its end."""
+    """Takes runs from their start, or from a checkpoint, to their end.
+
+    All take their steps together, but each validates, saves and ends when it is due to.
+
+    Args:
+        runs: The host's side of each run.
+        states: The devices' side, in the same order.
+        on_end: Is called once with each run, when it has finished or has an `error`.
+    """
 
     def __init__(
         self,
-        config: Config,
-        trainer: Trainer,
-        folder: RunFolder,
-        resumed: Checkpoint | None,
-        initial: InitialValues | None = None,
+        runs: Sequence[Ledger],
+        states: States,
+        on_end: Callable[[Ledger], None] = _raise_any_error,
     ) -> None:
-        self._config, self._folder = config, folder
-        self._trainer, self._task = trainer, trainer.task
-        state = trainer.initial_state(config.seed, config.loss.power, initial)
-        self._state = parallel.replicate(resumed.fill(state) if resumed else state)
-        self.progress = resumed.progress if resumed else Progress()
-        self._saved = copy.deepcopy(self.progress) if resumed else None
-        self._saved_at = time.monotonic()
-        self._unread: list[tuple[range, jax.Array]] = []  # losses that the host has not seen
+        self._runs, self._states, self._on_end = list(runs), states, on_end
+        self._not_ended = list(runs)
+        self._unread: list[tuple[int, jax.Array]] = []  # steps whose losses the host has not seen
         self._signals: list[int] = []
-        self._clock = 0.0
-        self.validated: dict[int, Result] = {}  # this launch's results, by step
+        self._clock = self._idle_seconds = self._dispatch_seconds = 0.0
+        self._save_seconds = 1 + memory.of_arrays(states.state) / len(runs) / _SLOW_DISK
 
     @property
-    def parameters(self) -> int:
-        """Returns the number of parameters."""
-        return sum(x.size for x in jax.tree.leaves(self._state.params))
+    def compile_seconds(self) -> float:
+        return self._states.advance.compile_seconds
 
     def run(self) -> None:
-        """Trains, validates and saves, epoch by epoch, until the run is finished."""
-        config, progress = self._config, self.progress
-        self.compile_ahead()
-        options = {
-            "initial": progress.step,
-            "bar_format": _BAR,
-            "smoothing": 0,
-            "disable": not parallel.is_primary(),
-        }
+        """Trains, validates and saves until every run has ended."""
         try:
-            with (
-                deferred_signals() as self._signals,
-                progress_bar("", self._last_step(), **options) as bar,
-            ):
-                while not is_finished(config, progress) and not self._is_signalled():
-                    self._run_epoch(bar)
+            self._reserve_time()
+            self.compile_ahead()
+            with deferred_signals() as self._signals, self._progress_bar() as bar:
+                self._run_all(bar)
+        except time_box.OutOfTime:
+            raise time_box.OutOfTime(self._how_far()) from None
         except UserError as error:
             if not self._signals:
                 raise
             # A sweep would go on to its next run after the error, but not after the signal.
             raise Interrupted(self._signals[0], f"Error: {error}") from error
+        finally:
+            time_box.reserve(0)
         if self._is_signalled():
-            raise self._stopped()
+            raise Stopped(
+                f"Stopped at step {self._runs[0].progress.step}, with nothing lost. Run the same "
+                "command to continue.",
+                self._signals[0] if self._signals else signal.SIGTERM,  # Another host had it.
+            )
 
-    def _run_epoch(self, bar: tqdm) -> None:
-        epoch = f"epoch {self.progress.epoch + 1}/{self._config.epochs}"
-        bar.set_description_str(epoch, refresh=False)
-        release_freed_memory()
-        self.train_epoch(bar)
-        release_freed_memory()
-        self._validate()
-        release_freed_memory()
-        self._save()
+    def _run_all(self, bar: tqdm) -> None:
+        try:
+            self._hand_over_ended()
+            while self._live() and not self._is_signalled():
+                self._drop_idle_places()
+                release_freed_memory()
+                self.take_steps(bar)
+                for place, run in self._live():
+                    if run.steps_to_validation() == 0:
+                        self._validate(place)
+                waited = self._lap()
+                for run in self._runs:
+                    run.add_time(waited)
+                self._hand_over_ended()
+        except time_box.OutOfTime:
+            self._save_unsaved()
+            self._hand_over_ended(only_failed=True)
+            raise
+        self._save_unsaved()
+        self._hand_over_ended(only_failed=True)
+
+    def _live(self) -> list[tuple[int, Ledger]]:
+        return [(place, run) for place, run in enumerate(self._runs) if run.is_live]
 
     def _is_signalled(self) -> bool:
         """Returns whether any host has had a signal. All hosts must ask together."""
         return parallel.on_any_host([bool(self._signals)])[0]
 
-    def _stopped(self) -> Stopped:
-        return Stopped(
-            f"Stopped at step {self.progress.step}, with nothing lost. Run the same command to "
-            "continue.",
-            self._signals[0] if self._signals else signal.SIGTERM,  # Another host may have had it.
-        )
-
-    def _last_step(self) -> int:
-        """Returns the step at which the run will end. For very many epochs, it is an estimate."""
-        config, progress = self._config, self.progress
-        counted = range(progress.epoch, config.epochs)[:_COUNTED_EPOCHS]
-        step, steps = progress.step - progress.cursor, 0
-        for epoch in counted:
-            steps = self._task.steps(config.seed, epoch)
-            step += steps
-            if config.max_steps and step >= config.max_steps:
-                return config.max_steps
-        step += steps * (config.epochs - counted.stop)
-        return min(step, config.max_steps or step)
-
     def _dispatches(self) -> Iterator[Dispatch]:
-        """Returns the dispatches that are left of this epoch."""
-        config, progress = self._config, self.progress
-        batches = self._task.batches(config.seed, progress.epoch, progress.cursor)
-        steps_left = config.max_steps and config.max_steps - progress.step
-        return self._trainer.dispatches(self._state, itertools.islice(batches, steps_left))
+        """Returns the dispatches up to the first validation of any run."""
+        steps = min((run.steps_to_validation() for _, run in self._live()), default=0)
+        batches = [run.batches(steps) if run.is_live else None for run in self._runs]
+        return self._states.dispatches(batches) if steps else iter(())
 
     def compile_ahead(self) -> None:
         """Compiles for all shapes of batch at once. On a CPU, each alone fills the cores."""
         if jax.default_backend() != "cpu":
             ahead = itertools.islice(self._dispatches(), _LOOK_AHEAD)
-            self._trainer.advance.compile(self._state, ahead)
+            self._states.advance.compile(self._states.state, ahead)
 
-    def train_epoch(self, bar: tqdm) -> None:
-        """Takes the steps that are left of this epoch."""
-        progress, self._bar = self.progress, bar
+    def take_steps(self, bar: tqdm) -> None:
+        """Takes steps until a validation is due, a run fails, or a signal comes."""
+        states, live, self._bar = self._states, self._live(), bar
         self._lap()
         for index, dispatch in enumerate(self._dispatches()):
             if jax.process_count() == 1 or index % _DISPATCHES_BETWEEN_POLLS == 0:
-                self._save_if_due()
-            self._state, losses = self._trainer.advance(self._state, dispatch)
-            self._unread.append((range(progress.step, progress.step + dispatch.steps), losses))
-            progress.step += dispatch.steps
-            progress.cursor += dispatch.steps
-            # One dispatch stays in flight, so that the devices never wait for the host.
-            self._read_losses(leave=1)
+                is_due = any(run.is_checkpoint_due for _, run in live)
+                is_due, must_stop = parallel.on_any_host([is_due, bool(self._signals)])
+                if must_stop:
+                    break
+                if is_due:
+                    self._save_unsaved()
+                    self._lap()
+            if any(run.error for _, run in live):
+                break
+            states.state, losses = states.advance(states.state, dispatch)
+            self._unread.append((dispatch.steps, losses))
+            # One dispatch stays in flight, so that the devices never wait for the host. The first
+            # is timed at once, since a time box must know how long one takes.
+            self._read_losses(leave=1 if self._dispatch_seconds else 0)
         self._read_losses()
 
     def _lap(self) -> float:
         """Returns the seconds since the last call, less those of compilation."""
-        now = time.perf_counter() - self._trainer.advance.compile_seconds
+        now = time.perf_counter() - self.compile_seconds
         before, self._clock = self._clock, now
         return now - before
 
     def _read_losses(self, leave: int = 0) -> None:
-        """Waits for all dispatches but the last `leave`, and adds up their losses."""
-        progress = self.progress
+        """Waits for all dispatches but the last `leave`, and gives each run its losses."""
         while len(self._unread) > leave:
-            steps, losses = self._unread.pop(0)
-            for step, (total, count) in zip(steps, np.asarray(losses).tolist(), strict=False):
-                if not math.isfinite(total):
-                    kind = "NaN" if math.isnan(total) else "infinite"
-                    raise self._diverged(f"The loss turned {kind} at step {step + 1}")
-                progress.loss += total
-                progress.tokens += count
-            progress.seconds += self._lap()
-            speed = progress.tokens / progress.seconds
-            mean = progress.loss / max(progress.tokens, 1)
-            self._bar.set_postfix_str(f"loss {mean:.3f}, {speed:,.0f} tokens/s", refresh=False)
-            self._bar.update(len(steps))
+            steps, on_device = self._unread.pop(0)
+            losses = np.asarray(on_device)[:steps].reshape(steps, len(self._runs), 2)
+            seconds, live = self._lap(), self._live()
+            for place, run in live:
+                with _kept_as_error_of(run):
+                    run.add_steps(losses[:, place].tolist(), seconds)
+            self._idle_seconds += seconds * (1 - len(live) / len(self._runs))
+            # Shapes differ, so a long dispatch is forgotten only slowly.
+            self._dispatch_seconds = max(seconds, 0.9 * self._dispatch_seconds)
+            self._reserve_time()
+            self._show([run for _, run in live], steps)
 
-    def _save_if_due(self) -> None:
-        """Saves a checkpoint when it is time to. After a signal, it saves one and stops."""
-        progress = self.progress
-        due = time.monotonic() - self._saved_at >= 60 * self._config.checkpoint_minutes
-        due, stop = parallel.on_any_host([due, bool(self._signals)])
-        if (due or stop) and progress.step > (self._saved.step if self._saved else 0):
-            self._read_losses()
-            self._save()
-            self._lap()
-        if stop:
-            raise self._stopped()
+    def _validate(self, place: int) -> None:
+        run = self._runs[place]
+        with _kept_as_error_of(run):
+            release_freed_memory()
+            self._states[place] = run.validate(self._states[place])
+            release_freed_memory()
+            self._save(place)
 
-    def _validate(self) -> None:
-        """Adds a row of metrics, and ends the epoch if all its steps are taken."""
-        progress, trainer = self.progress, self._trainer
-        evaluation = self._task.evaluate(trainer.weights(self._state), "valid")
-        score = monitored(self._config, evaluation.result) if evaluation else math.nan
-        if evaluation and not math.isfinite(score):
-            raise self._diverged(f"The validation loss is NaN or infinite at step {progress.step}")
-        row = {
-            "epoch": progress.epoch + 1,
-            "step": progress.step,
-            "train_loss": progress.loss / max(progress.tokens, 1),
-            "tokens_per_second": progress.tokens / progress.seconds,
-            "averaging": trainer.is_averaging(self._state),
-        }
-        progress.rows.append(row)
-        if evaluation:
-            row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
-            self.validated[progress.step] = evaluation.result
-            if progress.best_score is None or score < progress.best_score:
-                progress.best_score, progress.best_step = score, progress.step
-        if parallel.is_primary():
-            say(_describe(row))
+    def _save(self, place: int) -> None:
+        start = time.perf_counter()
+        self._runs[place].save(self._states[place])
+        self._save_seconds = 1.5 * (time.perf_counter() - start)
 
-        # Where `max_steps` cuts an epoch short, leave all as a longer run would need it.
-        if progress.cursor == self._task.steps(self._config.seed, progress.epoch):
-            progress.epoch += 1
-            progress.cursor, progress.loss, progress.tokens, progress.seconds = 0, 0.0, 0.0, 0.0
-            self._state = trainer.end_epoch(self._state, progress.epoch, score)
+    def _save_unsaved(self) -> None:
+        self._read_losses()
+        for place, run in self._live():
+            if run.has_unsaved_steps:
+                with _kept_as_error_of(run):
+                    self._save(place)
 
-    def _save(self) -> None:
-        progress, state = self.progress, self._state
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(state.params)):
-            raise self._diverged(f"The parameters turned NaN or infinite at step {progress.step}")
+    def _reserve_time(self) -> None:
+        """Keeps enough of a time box for the dispatch in flight, one more, and all checkpoints."""
+        time_box.reserve(2 * self._dispatch_seconds + len(self._not_ended) * self._save_seconds)
 
-        def write() -> None:
-            with self._folder.writing():
-                self._folder.checkpoints.save(state, progress, self._saved)
-            self._folder.write_metrics(progress.rows)
+    def _hand_over_ended(self, only_failed: bool = False) -> None:
+        for run in list(self._not_ended):
+            if run.error or not (run.is_live or only_failed):
+                self._not_ended.remove(run)
+                try:
+                    self._on_end(run)
+                except Exception:
+                    self._save_unsaved()
+                    raise
 
-        parallel.on_primary(write)
-        self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
+    def _drop_idle_places(self) -> None:
+        """Compiles a step without the runs that have ended, once they have wasted as much time."""
+        live = self._live()
+        if len(live) < len(self._runs) and self._idle_seconds > self.compile_seconds:
+            self._states.keep([place for place, _ in live])
+            self._runs, self._idle_seconds = [run for _, run in live], 0.0
+            self.compile_ahead()
 
-    def _diverged(self, what: str) -> Diverged:
-        """Returns the error for a NaN or an infinity, with the fixes that suit the config."""
-        kept = "No checkpoint had been saved."
-        if self._saved:
-            kept = (
-                f"The checkpoint of step {self._saved.step} is whole, so retry in a new --workdir."
-            )
-        optimizer, loss = self._config.optimizer, self._config.loss
-        fixes = [f"Lower optimizer.learning_rate={optimizer.learning_rate:g}"]
-        if optimizer.clip_norm is None:
-            fixes.append("set optimizer.clip_norm")
-        family = Family.named(loss.divergence)
-        if family.has_power and family.is_kl_at_one and loss.power != 1:
-            fixes.append(f"move loss.power={loss.power:g} towards 1")
-        if origin := registry.origin(family):
-            fixes.append(f"test {family.name}, from {origin.file}, with pdlm.testing.check_family")
-        return Diverged(f"{what}, so training stopped. {', or '.join(fixes)}. {kept}")
+    def _progress_bar(self) -> contextlib.AbstractContextManager[tqdm]:
+        longest = max(self._runs, key=lambda run: run.last_step - run.progress.step)
+        options = {"initial": longest.progress.step, "bar_format": _BAR, "smoothing": 0}
+        return progress_bar("", longest.last_step, disable=not parallel.is_primary(), **options)
+
+    def _show(self, runs: Sequence[Ledger], steps: int) -> None:
+        runs = [run for run in runs if not run.error]
+        if not runs:
+            return
+        first = runs[0].progress
+        speed = sum(run.progress.tokens / run.progress.seconds for run in runs)
+        what = f"{len(runs)} runs" if runs[1:] else f"loss {first.loss / max(first.tokens, 1):.3f}"
+        epoch = f"epoch {first.epoch + 1}/{runs[0].config.epochs}"
+        self._bar.set_description_str(epoch, refresh=False)
+        self._bar.set_postfix_str(f"{what}, {speed:,.0f} tokens/s", refresh=False)
+        self._bar.update(steps)
+
+    def _how_far(self) -> str:
+        runs = [run for _, run in self._live()]
+        if not runs:
+            return "All steps are taken."
+        last = min(runs, key=lambda run: run.progress.step)
+        if len(runs) == 1:
+            return f"The run {last.folder.path.name} is at {last.how_far()}."
+        return f"{len(runs)} runs have reached {last.how_far()}."
 
 
-def _describe(row: MetricsRow) -> str:
-    """Returns the line that is printed after a validation."""
-    line = (
-        f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
-        f"{row['tokens_per_second']:,.0f} tokens/s"
-    )
-    figures = [
-        f"{name.removeprefix('valid_').replace('_', ' ')} {number(value, 2)}"
-        for name, value in row.items()
-        if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
-    ]
-    if not figures:
-        return line
-    averaged = " (averaged)" if row["averaging"] else ""
-    return f"{line}; valid {', '.join(figures)}{averaged}"
+@contextlib.contextmanager
+def _kept_as_error_of(run: Ledger) -> Iterator[None]:
+    """Lets an error in the block end this run alone."""
+    try:
+        yield
+    except UserError as error:
+        run.error = error

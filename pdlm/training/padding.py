@@ -13,13 +13,14 @@ from pdlm.training.task import Batch
 class Padding:
     """The spare sequences after the real ones of a global batch.
 
-    Where the devices divide the batch there are none, and no method adds an operation to a step.
+    They let each device read its share in `parts` equal parts. Where the batch divides so there
+    are none, and no method adds an operation to a step.
     A run's state never holds them, so a checkpoint still loads on any number of devices.
     """
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self, batch_size: int, parts: int) -> None:
         self._real = batch_size
-        self._spare = parallel.padded_size(batch_size) - batch_size
+        self._spare = parallel.padded_size(batch_size, parts) - batch_size
 
     def added_to(self, batch: Batch) -> Batch:
         """Returns a host batch with empty sequences at its end."""
@@ -39,12 +40,18 @@ class Padding:
         carry = parallel.gather(carry)
         return jax.tree.map(lambda x: x[: self._real], carry) if self._spare else carry
 
-    def masked(self, x: Array, fill: int) -> Array:
-        """Returns this device's `[batch, ...]` array, with `fill` for the spare sequences."""
+    def own_real(self) -> Array | None:
+        """Returns which of this device's sequences are real, or `None` if there is no spare one."""
         if not self._spare:
-            return x
-        is_real = parallel.own_part(jnp.arange(self._real + self._spare) < self._real)
-        return jnp.where(is_real.reshape(-1, *[1] * (x.ndim - 1)), x, fill)
+            return None
+        return parallel.own_part(jnp.arange(self._real + self._spare) < self._real)
 
     def _widths(self, x: np.ndarray | Array) -> list[tuple[int, int]]:
         return [(0, self._spare)] + [(0, 0)] * (x.ndim - 1)
+
+
+def masked(x: Array, is_real: Array | None, fill: int) -> Array:
+    """Returns a `[batch, ...]` array with `fill` for the spare sequences."""
+    if is_real is None:
+        return x
+    return jnp.where(is_real.reshape(-1, *[1] * (x.ndim - 1)), x, fill)

@@ -33,8 +33,8 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
     if changes:
         raise UserError(
             f"{workdir} holds a run with other settings: {', '.join(changes)}. Choose a new "
-            f"--workdir, or continue with --config={workdir / 'config.json'}; only epochs and "
-            "max_steps may grow."
+            f"--workdir, or continue with --config={workdir / 'config.json'}; only epochs, "
+            "max_steps and early_stopping may grow."
         )
     if checksum == record.corpus_checksum:
         return

@@ -6,15 +6,20 @@ from typing import cast
 from pdlm.config import Config
 from pdlm.data import Corpus
 from pdlm.runs import HELD_OUT, RunFolder
-from pdlm.system import parallel
+from pdlm.system import parallel, time_box
 from pdlm.training.launch import launched
+from pdlm.training.ledger import OnMetrics
 from pdlm.training.notes import tell
 from pdlm.training.task import Evaluation, Result, Results, Task, Weights
 from pdlm.training.trainers import trainer_for
 
 
 def train_and_evaluate(
-    config: Config, corpus: Corpus, folder: RunFolder, splits: Sequence[str] = HELD_OUT
+    config: Config,
+    corpus: Corpus,
+    folder: RunFolder,
+    splits: Sequence[str] = HELD_OUT,
+    on_metrics: OnMetrics | None = None,
 ) -> Results:
     """Takes a run to its end, and returns its best checkpoint's results on `splits`.
 
@@ -24,13 +29,13 @@ def train_and_evaluate(
         if launch.has_no_steps_left and splits and (results := folder.find_results(splits)):
             tell(f"The run in {folder.path} is finished.")
             return results
-        validated = launch.train()
+        validated = launch.train(on_metrics)
         if not splits:
             return {}
-        return _evaluate_best(trainer_for(launch.config, corpus).task, folder, splits, validated)
+        return evaluate_best(trainer_for(launch.config, corpus).task, folder, splits, validated)
 
 
-def _evaluate_best(
+def evaluate_best(
     task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, Result]
 ) -> Results:
     """Writes and returns the results of the best checkpoint, reusing its validation if known."""
@@ -44,7 +49,15 @@ def _evaluate_best(
         if split == "valid" and step in validated:
             result = validated[step]
         else:
-            result = cast(Evaluation, task.evaluate(weights, split)).result
+            result = _evaluate(task, weights, split)
         results[split] = result | {"step": step}
     parallel.on_primary(lambda: folder.write_results(results))
+    time_box.note_progress()
     return results
+
+
+def _evaluate(task: Task, weights: Weights, split: str) -> Result:
+    try:
+        return cast(Evaluation, task.evaluate(weights, split)).result
+    except time_box.OutOfTime:
+        raise time_box.OutOfTime("All steps are taken, and the last evaluation is left.") from None

@@ -20,7 +20,9 @@ def how_to_shrink(config: Config) -> str:
     sizes.sort(key=_times_default, reverse=True)
     # A field that is far less out of line than the first is not the cause.
     named = [one for one in sizes if _times_default(one) >= _times_default(sizes[0]) / 10]
-    return f"Lower {' or '.join(f'{one.name}={one.value}' for one in named[:_MOST_NAMED])}."
+    values = {one.name: f"{one.name}={one.value}" for one in named[:_MOST_NAMED]}
+    in_parts = " A larger accumulate reads a batch in parts." if "batch_size" in values else ""
+    return f"Lower {' or '.join(values.values())}.{in_parts}"
 
 
 def require_room_for_batch(config: Config, positions: int | None, fix: str) -> None:
@@ -36,7 +38,7 @@ def require_room_for_batch(config: Config, positions: int | None, fix: str) -> N
     window = config.window if Kind.of(config).reads("window") else 1
     values = config.batch_size * window * config.model.features
     if Estimator.named(config.loss.estimator).samples:
-        values += (positions or config.batch_size) * config.loss.samples
+        values += (positions or config.batch_size) * config.loss.samples // config.accumulate
     needed = _FLOAT_BYTES * values // parallel.device_count()
     memory.require(needed, "A training step", fix)
 

@@ -1,7 +1,7 @@
 """The state that lives on the devices, and the training steps on it."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, cast
 
 import jax
@@ -19,7 +19,7 @@ from pdlm.system import memory, parallel, release_freed_memory
 from pdlm.training import dispatch, sizes
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
-from pdlm.training.padding import Padding
+from pdlm.training.padding import Padding, masked
 from pdlm.training.task import Batch, Examples, InitialValues, Prediction, Task, Weights
 from pdlm.training.updates import Gradients, RowGradient, choose_update
 
@@ -36,6 +36,14 @@ class State(NamedTuple):
     noise: Noise
 
 
+class _Sequences(NamedTuple):
+    """Some of a device's sequences, with all that belongs to each."""
+
+    examples: Examples
+    carry: ModelState
+    is_real: Array | None  # `None` if all are
+
+
 class Trainer:
     """A task, an objective and an optimiser, compiled into one sharded step."""
 
@@ -43,7 +51,7 @@ class Trainer:
         self._how_to_shrink = sizes.how_to_shrink(config)
         sizes.require_room_for_batch(config, task.positions, self._how_to_shrink)
         self._config, self.task = config, task
-        self._padding = Padding(config.batch_size)
+        self._padding = Padding(config.batch_size, config.accumulate)
         self._objective = Objective.from_config(config.loss, config.dtype)
         self._by_rows = config.optimizer.updates == "rows" and self._objective.estimator.samples
         self._horizon = config.optimizer.horizon or config.epochs
@@ -53,7 +61,7 @@ class Trainer:
         self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows, task.module_rates)
         self._update = choose_update(config.optimizer, self._by_rows)
         self.advance = parallel.Sharded(
-            functools.partial(dispatch.run, self._step),
+            functools.partial(dispatch.run, self.step),
             donate=True,
             how_to_shrink=self._how_to_shrink,
         )
@@ -61,14 +69,21 @@ class Trainer:
 
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
         """Yields the batches, grouped for `advance`."""
-        config, table = self._config, state.params["tables"][self.task.output[0]]
-        batches = map(self._padding.added_to, batches)
+        return dispatch.grouped(map(self.padded, batches), self.steps_per_dispatch(state.params))
+
+    def padded(self, batch: Batch) -> Batch:
+        """Returns a host batch of a size that the devices divide."""
+        return self._padding.added_to(batch)
+
+    def steps_per_dispatch(self, params: Params, runs: int = 1) -> int:
+        """Returns how many steps to send at once, if `runs` runs take each of them together."""
         if self.task.positions is None:
-            return dispatch.grouped(batches, 1)
-        scored = config.loss.samples if self._objective.estimator.samples else len(table)
-        model = sum(x.size for x in jax.tree.leaves(state.params["model"]))
-        operations = 6 * self.task.positions * (model + scored * table.shape[1])
-        return dispatch.grouped(batches, dispatch.room_for(operations, self._by_rows))
+            return 1
+        rows, features = params["tables"][self.task.output[0]].shape
+        scored = self._config.loss.samples if self._objective.estimator.samples else rows
+        model = sum(x.size for x in jax.tree.leaves(params["model"]))
+        operations = 6 * runs * self.task.positions * (model + scored * features)
+        return dispatch.room_for(operations, self._by_rows)
 
     def initial_state(self, seed: int, power: float, initial: InitialValues | None = None) -> State:
         """Returns the state before the first step. The seed and the power are not compiled in."""
@@ -106,25 +121,58 @@ class Trainer:
             )
         return parallel.replicate(state._replace(carry=self.task.fresh_carry()))
 
-    def _step(self, state: State, batch: Batch) -> tuple[State, Array]:
-        """Returns the next state, and the batch's loss as a sum and a count."""
+    def step(self, state: State, batch: Batch) -> tuple[State, Array]:
+        """Returns the next state, and the batch's loss as a sum and a count, on each device."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        gradients, carry, loss = self._gradients(
-            state, batch.examples, Keys.for_shard(key, len(batch.rate))
-        )
+        keys, padding = Keys.for_shard(key, len(batch.rate)), self._padding
+        sequences = _Sequences(batch.examples, padding.own_carry(state.carry), padding.own_real())
+        if self._config.accumulate == 1:
+            gradients, carry, loss = self._gradients(state, sequences, keys, _share_of_mean)
+        else:
+            gradients, carry, loss = self._gradients_in_parts(state, sequences, keys)
         params, optimizer = self._update(
             self._optimizer, state.params, state.optimizer, gradients, batch.rate[0]
         )
-        carry = self._padding.whole_carry(carry)
+        carry = padding.whole_carry(carry)
         state = state._replace(params=params, optimizer=optimizer, carry=carry, step=state.step + 1)
         return state, parallel.total(loss)
 
-    def _gradients(
-        self, state: State, examples: Examples, keys: Keys
+    def _gradients_in_parts(
+        self, state: State, sequences: _Sequences, keys: Keys
     ) -> tuple[Gradients, ModelState, Array]:
-        """Differentiates model and objective apart, as the rows to score depend on the targets."""
-        task, tables, padding = self.task, state.params["tables"], self._padding
-        carry = padding.own_carry(state.carry)
+        """Returns what `_gradients` gives for the mean, with one part in memory at a time."""
+        count, names = self._config.accumulate, []
+
+        def add(sums: Params, part: tuple[_Sequences, Keys]) -> tuple[Params, parallel.Tree]:
+            (model, tables, rows), carry, loss = self._gradients(state, *part, jnp.ones_like)
+            names[:] = [one.table for one in rows]  # A scan returns only arrays.
+            sums = optax.tree.add(sums, {"model": model, "tables": tables})
+            return sums, ([(one.ids, one.values) for one in rows], carry, loss)
+
+        whole = () if self._by_rows else self.task.output
+        tables = {name: state.params["tables"][name] for name in whole}
+        zeros = optax.tree.zeros_like({"model": state.params["model"], "tables": tables})
+        parts = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), sequences)
+        sums, (rows, carry, losses) = jax.lax.scan(add, zeros, (parts, keys.in_parts(count)))
+
+        loss = losses.sum(0)
+        share = _share_of_mean(loss[1])
+        means = optax.tree.scale(share, sums)
+        rows = [
+            RowGradient(name, ids, share * x) for name, (ids, x) in zip(names, rows, strict=True)
+        ]
+        carry = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), carry)
+        return Gradients(means["model"], means["tables"], rows), carry, loss
+
+    def _gradients(
+        self, state: State, sequences: _Sequences, keys: Keys, scale: Callable[[Array], Array]
+    ) -> tuple[Gradients, ModelState, Array]:
+        """Differentiates model and objective apart, as the rows to score depend on the targets.
+
+        The loss is a sum, times what `scale` gives for its count.
+        """
+        task, tables = self.task, state.params["tables"]
+        examples, carry, is_real = sequences
         model_keys, noise_keys = keys.split(2)
 
         def predict(
@@ -137,7 +185,7 @@ class Trainer:
         vectors = {name: tables[name][ids] for name, ids in read.items()}
         primals, backward, out = jax.vjp(predict, state.params["model"], vectors, has_aux=True)
         hidden, log_z, _ = primals
-        weights = padding.masked(out.weights, 0)
+        weights = masked(out.weights, is_real, 0)
 
         candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
         output = [
@@ -154,13 +202,13 @@ class Trainer:
 
         total, loss_backward, count = jax.vjp(loss, hidden, log_z, *output, has_aux=True)
 
-        share = 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)
+        share = scale(count)
         d_hidden, d_log_z, *d_output = loss_backward(share)
         d_model, d_vectors = backward((d_hidden, d_log_z, share))
 
         def of_sequences(name: str, ids: Array, values: Array) -> RowGradient:
             # A spare sequence points past the table, or Adam would count its rows as read.
-            return RowGradient(name, padding.masked(ids, len(tables[name])), values)
+            return RowGradient(name, masked(ids, is_real, len(tables[name])), values)
 
         rows = [of_sequences(name, read[name], d_vectors[name]) for name in read]
         whole = dict(zip(task.output, d_output, strict=True))
@@ -173,3 +221,8 @@ class Trainer:
                 rows.append(of_samples(name, candidates.samples, d_samples))
         gradients = Gradients(d_model, whole, rows).scaled(task.row_rates)
         return gradients, out.carry, jnp.stack([total, count])
+
+
+def _share_of_mean(count: Array) -> Array:
+    """Returns what turns a sum into a mean over all devices, given this device's count."""
+    return 1 / jnp.maximum(parallel.total(count), jnp.finfo(count.dtype).tiny)

@@ -16,7 +16,7 @@ _NEVER_READ = (
     *("model.input_dropout", "model.hidden_dropout", "model.output_dropout"),
     *("model.weight_dropout", "model.activation_penalty", "model.temporal_penalty"),
     *("model.second_bias", "data.word_dropout", "data.valid_share", "data.test_share"),
-    *("random_windows", "eval.", "monitor"),
+    *("random_windows", "eval.", "monitor", "early_stopping"),
 )
 _ONLY_FOR_COUNTING = (
     "vectors.contexts",
@@ -25,7 +25,7 @@ _ONLY_FOR_COUNTING = (
     "vectors.singular_power",
 )
 _ONLY_FOR_PREDICTING = (
-    *("loss.", "optimizer.", "epochs", "max_steps", "batch_size"),
+    *("loss.", "optimizer.", "epochs", "max_steps", "batch_size", "accumulate"),
     *("model.unigram_bias", "model.vectors", "vectors.subsample"),
 )
 

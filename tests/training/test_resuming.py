@@ -21,6 +21,7 @@ from tests.support import (
     ON_CPU,
     RECIPE,
     assert_same,
+    assert_same_run,
     finish,
     latest,
     metrics,
@@ -51,12 +52,6 @@ def unbroken(contrary, tmp_path_factory):
     pdlm.train(small_config(contrary, FIELDS), workdir)
     assert metrics(workdir)[-1]["averaging"]
     return workdir
-
-
-def assert_same_run(workdir, unbroken):
-    assert_same(latest(workdir).arrays, latest(unbroken).arrays)
-    assert_same(metrics(workdir), metrics(unbroken))
-    assert_same(results(workdir), results(unbroken))
 
 
 def wait_for_step(process, workdir, step):
@@ -157,7 +152,7 @@ def test_a_signal_is_not_lost_when_the_run_diverges(corpus, tmp_path, monkeypatc
         signal.raise_signal(signal.SIGTERM)
         raise Diverged("The loss turned NaN.")
 
-    monkeypatch.setattr(Loop, "train_epoch", diverge)
+    monkeypatch.setattr(Loop, "take_steps", diverge)
     with pytest.raises(KeyboardInterrupt, match="NaN") as stop:
         pdlm.train(small_config(corpus), tmp_path)
     assert stop.value.signal_number == signal.SIGTERM

@@ -97,7 +97,7 @@ def test_a_dispatch_takes_its_steps_in_order_and_no_spare_one(corpus):
     (together,) = trainer.dispatches(state, batches)
     got, got_losses = trainer.advance(state, together)
 
-    plain = parallel.Sharded(trainer._step)
+    plain = parallel.Sharded(trainer.step)
     expected = parallel.replicate(trainer.initial_state(0, GAMMA["loss.power"]))
     for batch, got_loss in zip(batches, got_losses, strict=False):
         expected, loss = plain(expected, batch)
