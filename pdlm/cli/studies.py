@@ -32,6 +32,7 @@ def _sweep(flags: FlagValues) -> None:
         rates=numbers_from(flags, "rates"),
         workers=flags.workers,
         retry=flags.retry,
+        drop=flags.drop or (),
         dry_run=flags.dry_run,
     )
     if flags.json:
@@ -61,7 +62,8 @@ def _require_no_failure(runs: Sequence[Result]) -> None:
     if failed := [run for run in runs if run["status"] == "failed"]:
         raise UserError(
             f"{len(failed)} of {len(runs)} runs failed, first {failed[0]['name']}: "
-            f"{failed[0]['error']} After mending the cause, --retry runs them again."
+            f"{failed[0]['error']} After mending the cause, --retry runs them again. "
+            "--drop=NAME gives one up."
         )
 
 
@@ -111,6 +113,7 @@ ALL = [
             Flag("rates", str, None, "learning rates to try on each point's first seed", "R1,R2"),
             Flag("workers", int, 1, "processes, each with a GPU or a share of the cores", "N"),
             Flag("retry", bool, False, "run the points that failed again"),
+            Flag("drop", list, None, "give up a run that can never finish; may repeat", "NAME"),
             Flag("dry_run", bool, False, "only show the plan, and estimate its time"),
             JSON,
         ],

@@ -1,7 +1,7 @@
 """Checks that all runs of a sweep or a search are what its plan says, on the same corpus."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pdlm.config import Config
 from pdlm.errors import UserError
@@ -15,17 +15,20 @@ from pdlm.training import Kind, resolved, resuming
 _MOVE_IT = "Move that folder away to train it again, or choose a new --workdir."
 
 
-def check_folder(folder: StudyFolder, plan: Plan, stored: Plan | None) -> None:
+def check_folder(
+    folder: StudyFolder, plan: Plan, stored: Plan | None, dropped: Collection[str] = ()
+) -> None:
     """Refuses a plan that disagrees with the runs that the folder already holds.
 
     Args:
         folder: The folder of the sweep or the search.
         plan: The plan that is about to be stored.
         stored: The plan that the folder has now, if any.
+        dropped: The names of points that will not run, whose folders may hold anything.
     """
     if stored is None:
         _check_left_over_runs(folder, plan)
-    check_corpora(folder, plan, plan.points)
+    check_corpora(folder, plan, [point for point in plan.points if point.name not in dropped])
     for point in plan.points[len(stored.points) if stored else 0 :]:
         check_settings(folder, plan, point)
 

@@ -12,16 +12,17 @@ from pdlm.errors import Diverged, UserError, os_errors
 from pdlm.runs import STUDY_FILE, STUDY_FORMAT, RunFolder, reading
 from pdlm.study.claims import Claims
 from pdlm.study.plan import JsonObject, Plan
-from pdlm.study.points import Point
+from pdlm.study.points import Point, limits, raised_limits
 from pdlm.system import files
+from pdlm.training import Kind
 
-Status = Literal["finished", "diverged", "failed", "started", "pending"]
+Status = Literal["finished", "diverged", "failed", "dropped", "started", "pending"]
 
 
 class Failure(NamedTuple):
     """Why a run ended without results."""
 
-    status: Literal["diverged", "failed"]
+    status: Literal["diverged", "failed", "dropped"]
     message: str
 
 
@@ -93,9 +94,15 @@ class StudyFolder:
         """Stores the error that ended a point's run, and returns the record."""
         message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         failure = Failure("diverged" if isinstance(error, Diverged) else "failed", message)
-        with self.writing():
-            files.write_json(self._failure_file(point), failure._asdict())
+        self._write_failure(point, failure)
         return failure
+
+    def record_drop(self, point: Point) -> None:
+        """Marks a point as one that is not to run. Its run folder stays as it is."""
+        message = "It was taken out of the sweep with --drop."
+        if failure := self.failure(point):
+            message += f" It had failed: {failure.message}"
+        self._write_failure(point, Failure("dropped", message))
 
     def forget_failure(self, point: Point) -> None:
         """Removes a point's recorded failure, so that it runs again."""
@@ -105,7 +112,8 @@ class StudyFolder:
     def status(self, point: Point) -> Status:
         """Returns how far a point's run has come."""
         run = self.run(point)
-        if run.find_results([]):  # No split is required: searches and word vectors lack some.
+        # No split is required: searches and word vectors lack some.
+        if run.find_results([]) and not _is_too_short(run, point):
             return "finished"
         if failure := self.failure(point):
             return failure.status
@@ -120,8 +128,21 @@ class StudyFolder:
         stored = json.loads(path.read_bytes()) if path.exists() else {}  # A user's own keys stay.
         files.write_json(path, {**stored, "format_version": STUDY_FORMAT.version, **plan.to_dict()})
 
+    def _write_failure(self, point: Point, failure: Failure) -> None:
+        with self.writing():
+            files.write_json(self._failure_file(point), failure._asdict())
+
     def _failure_file(self, point: Point) -> Path:
         return self.path / "failures" / f"{point.name}.json"
+
+
+def _is_too_short(run: RunFolder, point: Point) -> bool:
+    """Returns whether the point's limits have been raised since its run was last launched."""
+    with contextlib.suppress(UserError):  # A damaged run is reported when it is run or read.
+        record = run.find_record()
+        if record and Kind.of(record.config).task:  # Count vectors take no steps.
+            return bool(raised_limits(limits(record.config), point.limits))
+    return False
 
 
 def _stored_fields(stored: JsonObject) -> Iterator[tuple[str, object]]:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from pdlm.config import Config, DataConfig, from_dict
 from pdlm.errors import UserError
@@ -18,6 +18,7 @@ from pdlm.study.points import (
     changed,
     differences,
     fixed_changes,
+    limits,
     name_for,
 )
 from pdlm.system import files
@@ -46,6 +47,9 @@ class Plan:
     # The runs that were pending. They have their rate now, and are among the points.
     released: list[PendingRun] = dataclasses.field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._give_limits()
+
     @classmethod
     def from_dict(cls, stored: JsonObject) -> "Plan":
         """Returns the plan that `to_dict` gave."""
@@ -63,15 +67,26 @@ class Plan:
 
     def to_dict(self) -> JsonObject:
         """Returns the plan under the keys of `study.json`."""
-        return {
+        stored = {
             "followers" if name == "pending" else name: value
             for name, value in dataclasses.asdict(self).items()
         }
+        for point in stored["points"]:
+            del point["limits"]
+        return stored
 
     @property
     def size(self) -> int:
-        """The number of runs, pending ones included."""
-        return len(self.points) + len(self.pending)
+        """The number of runs, waiting ones included."""
+        return len(self.points) + len(self.waiting)
+
+    @property
+    def waiting(self) -> list[PendingRun]:
+        """The pending runs that are not among the points yet at any rate."""
+        if not self.pending:
+            return []
+        placed = {_key_without_rate(point.fields) for point in self.points}
+        return [run for run in self.pending if _key_without_rate(run.fields) not in placed]
 
     @property
     def has_powers(self) -> bool:
@@ -110,7 +125,8 @@ class Plan:
                 corpus = corpus_key(own_fields)
                 if corpus not in checksums:
                     checksums[corpus] = corpus_for(config).checksum
-                point = Point(name_for(config, shown, taken), own_fields, checksums[corpus])
+                name = name_for(config, shown, taken)
+                point = Point(name, own_fields, checksums[corpus], limits(config))
                 by_config[key] = point
                 taken.add(point.name.lower())
                 self.points.append(point)
@@ -136,12 +152,24 @@ class Plan:
                 if repr(pending) not in known:
                     self.pending.append(pending)
 
-    def adopt(self, base: Config, where: str) -> None:
+    def lengthen(self, fields: Fields) -> None:
+        """Gives all runs these fields, which make them train for longer.
+
+        A longer trial may favour another rate, so the released runs wait for theirs again.
+        """
+        self.base = changed(self.base, fields)
+        self._give_limits()
+        latest = {_key_without_rate(run.fields): run for run in self.released + self.pending}
+        self.pending = list(latest.values())
+        self.released = [run for run in self.released if run not in self.pending]
+
+    def adopt(self, base: Config, where: str, dropped: Collection[str] = ()) -> None:
         """Takes `base` as the base config, and refuses it unless it gives the same runs.
 
         Args:
             base: The config of the command that continues this plan.
             where: How a message names the plan, such as "the sweep in runs/grid".
+            dropped: The names of points that will not run, whose corpora need not exist.
         """
         if changes := fixed_changes(self.base, base):
             raise UserError(
@@ -152,7 +180,8 @@ class Plan:
         self.base = copy.deepcopy(base)
         if base.data.format == DataConfig.format:
             self.base.data.format = stored_format
-        one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in self.points}.values()
+        kept = [point for point in self.points if point.name not in dropped]
+        one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in kept}.values()
         for point in one_per_corpus:
             # pdlm 0.1 read some files differently. All runs of its plan keep that reading.
             config = self.config(point)
@@ -167,6 +196,14 @@ class Plan:
         config = self.config(point)
         if corpus_for(config).checksum != point.corpus:
             raise _changed_source(config, where)
+
+    def _give_limits(self) -> None:
+        shared = limits(self.base)
+
+        def own_limits(point: Point) -> Fields:
+            return {name: point.fields.get(name, value) for name, value in shared.items()}
+
+        self.points = [dataclasses.replace(p, limits=own_limits(p)) for p in self.points]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,6 +221,10 @@ def _changed_source(config: Config, where: str) -> UserError:
 
 def _is_folder_name(name: str) -> bool:
     return bool(name.strip(".")) and not set(name) & set("/\\\0")
+
+
+def _key_without_rate(fields: Fields) -> str:
+    return repr(sorted(item for item in _as_json(fields).items() if item[0] != RATE))
 
 
 def _as_json(fields: Fields) -> dict[str, Value]:

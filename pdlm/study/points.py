@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import PurePath
@@ -30,6 +31,8 @@ class Point:
     name: str  # of its folder
     fields: dict[str, Value]  # those in which it differs from the base config
     corpus: str  # its corpus's checksum
+    # How long it is to train, as `limits` gives it. The plan fills this in, and does not store it.
+    limits: Fields = dataclasses.field(default_factory=dict, compare=False)
 
 
 def changed(base: Config, fields: Fields) -> Config:
@@ -75,6 +78,18 @@ def fixed_changes(old: Config, new: Config) -> str:
         for name, value in differences(old, new).items()
         if find(new, name).facts.on_resume != "free"
     )
+
+
+def limits(config: Config) -> dict[str, Value]:
+    """Returns the fields that end a run and may be raised, such as `epochs`. `None` is no limit."""
+    return {one.name: one.value for one in settings(config) if one.facts.on_resume == "grow"}
+
+
+def raised_limits(old: Fields, new: Fields) -> dict[str, Value]:
+    """Returns those of the `new` limits that are above the `old` ones."""
+    return {
+        name: value for name, value in new.items() if (value or math.inf) > (old[name] or math.inf)
+    }
 
 
 def without_seed(fields: Fields) -> dict[str, Value]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from pdlm.config import Config, checked, load_config, settings
+from pdlm.config import Config, checked, load_config
 from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
 from pdlm.objective import describe_objective
@@ -35,7 +35,10 @@ class Launch:
         step = self._resumed.progress.step if self._resumed else 0
         hosts.require_same_run(self.config, corpus.checksum, step)
         if self._resumed:
-            self.has_no_steps_left = is_finished(self.config, self._resumed.progress)
+            # A raised limit is recorded even if another one ends the run: a sweep waits for that.
+            is_raised = record and resuming.raises_a_limit(self.config, record.config)
+            is_over = is_finished(self.config, self._resumed.progress)
+            self.has_no_steps_left = is_over and not is_raised
         else:
             self.has_no_steps_left = bool(record and folder.find_results([]))
             if record and self.has_no_steps_left:
@@ -96,9 +99,8 @@ class Launch:
 
 def _refuse_to_extend(config: Config, stored: Config, folder: RunFolder) -> None:
     """Refuses more steps for a finished run whose checkpoints are gone."""
-    pairs = zip(settings(config), settings(stored), strict=True)
-    is_longer = any(new.facts.on_resume == "grow" and new.value != old.value for new, old in pairs)
-    if is_longer and Kind.of(config).task:  # Count vectors take no steps.
+    takes_steps = Kind.of(config).task is not None  # Count vectors take none.
+    if takes_steps and resuming.raises_a_limit(config, stored):
         raise UserError(
             f"The run in {folder.path} is finished, and has no checkpoint left to continue from. "
             f"Restore {folder.checkpoints.folder}, or give the larger epochs or max_steps a new "

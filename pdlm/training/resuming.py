@@ -49,6 +49,12 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
     )
 
 
+def raises_a_limit(config: Config, stored: Config) -> bool:
+    """Returns whether a config that continues the stored one lets the run go on for longer."""
+    pairs = zip(settings(config), settings(stored), strict=True)
+    return any(new.facts.on_resume == "grow" and new.value != old.value for new, old in pairs)
+
+
 def _may_follow(new: Setting, old: Setting) -> bool:
     if new.facts.on_resume == "grow":
         return (new.value or math.inf) >= (old.value or math.inf)  # `None` is no limit.

@@ -56,7 +56,7 @@ def read(workdir: str | os.PathLike[str]) -> Contents:
         return Contents(name, "run", [_single_run(name, RunFolder(workdir))])
 
     plan = folder.plan()
-    contents = Contents(name, "sweep", [], plan.studies, len(plan.pending))
+    contents = Contents(name, "sweep", [], plan.studies, len(plan.waiting))
     if plan.search is not None:
         contents.kind = "search"
         try:
@@ -120,7 +120,8 @@ def _read_results(run: Run) -> None:
             run.valid = scores.best_validation(run.config, run.rows)
             for row in run.rows:
                 _check(scores.validation(row))
-    if results := run.folder.find_results(["valid"]):
+    # Once a sweep's `epochs` is raised, a run's results are those of a shorter run.
+    if run.status == "finished" and (results := run.folder.find_results(["valid"])):
         run.valid, run.test = results["valid"], results.get("test")
         with reading(run.folder.path / "results.json"):
             for result in (run.valid, run.test):

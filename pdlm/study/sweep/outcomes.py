@@ -1,5 +1,7 @@
 """What `sweep` returns: an entry for each run, with its results or the time that it needs."""
 
+from collections.abc import Collection
+
 from pdlm.errors import UserError
 from pdlm.study import points
 from pdlm.study.folder import StudyFolder
@@ -17,15 +19,20 @@ def outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
                 "name": point.name,
                 "fields": point.fields,
                 "status": status,
-                "results": folder.run(point).find_results([]),
+                "results": folder.run(point).find_results([]) if status == "finished" else None,
                 "error": failure.message if failure and status != "finished" else None,
             }
         )
     return entries
 
 
-def estimated_outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
-    """Returns the outcomes so far, pending runs included, with the `seconds` that each needs."""
+def estimated_outcomes(
+    folder: StudyFolder, plan: Plan, dropped: Collection[str] = ()
+) -> list[JsonObject]:
+    """Returns the outcomes so far, pending runs included, with the `seconds` that each needs.
+
+    The points named in `dropped` count as dropped, whether the folder says so yet or not.
+    """
     timer = Timer()
 
     def timed(entry: JsonObject, steps_done: int) -> JsonObject:
@@ -39,10 +46,12 @@ def estimated_outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
 
     entries = []
     for point, entry in zip(plan.points, outcomes(folder, plan), strict=True):
+        if point.name in dropped:
+            entry["status"] = "dropped"
         steps_done = max((row["step"] for row in folder.run(point).metrics()), default=0)
         entries.append(timed(entry, steps_done))
     taken = {point.name.lower() for point in plan.points}
-    for run in plan.pending:
+    for run in plan.waiting:
         name = points.name_for(points.changed(plan.base, run.fields), run.fields, taken)
         entry = {
             "name": f"{name} at the best rate",

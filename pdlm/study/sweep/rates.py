@@ -11,7 +11,7 @@ from pdlm.training import monitored
 def release_pending(folder: StudyFolder) -> Plan:
     """Turns each pending run whose trials have ended into a point, and returns the plan.
 
-    A run whose trials all diverged is dropped.
+    A run whose trials all diverged or were dropped is left out.
     """
     plan = folder.plan()
     if not _ready(folder, plan):
@@ -33,13 +33,13 @@ def release_pending(folder: StudyFolder) -> Plan:
 def _ready(folder: StudyFolder, plan: Plan) -> list[PendingRun]:
     """Returns the pending runs whose trials have all ended.
 
-    A trial that failed says nothing about its rate, so its runs wait for `--retry`.
+    A trial that failed says nothing about its rate, so its runs wait for `--retry` or `--drop`.
     """
     trials = {name for run in plan.pending for name in run.trials}
     open_trials = {
         point.name
         for point in plan.points
-        if point.name in trials and folder.status(point) not in ("finished", "diverged")
+        if point.name in trials and folder.status(point) not in ("finished", "diverged", "dropped")
     }
     return [run for run in plan.pending if open_trials.isdisjoint(run.trials)]
 

@@ -13,8 +13,10 @@ from pdlm.study import agreement, corpora, named, points
 from pdlm.study.folder import StudyFolder
 from pdlm.study.grid import Grid, check_size, combinations
 from pdlm.study.plan import JsonObject, Plan
+from pdlm.study.sweep import dropping
 from pdlm.study.sweep.outcomes import estimated_outcomes, outcomes
 from pdlm.study.sweep.pool import require_importable, work_together
+from pdlm.study.sweep.raising import describe_raise, raise_limits
 from pdlm.study.sweep.rates import release_pending
 from pdlm.study.sweep.worker import work
 from pdlm.system import say
@@ -32,6 +34,7 @@ def sweep(
     rates: Sequence[float] = (),
     workers: int = 1,
     retry: bool = False,
+    drop: Sequence[str] = (),
     dry_run: bool = False,
 ) -> list[JsonObject]:
     """Trains every point of a grid or a study that `workdir` does not hold yet.
@@ -39,17 +42,19 @@ def sweep(
     Args:
         config: What the points share: a `Config`, or a name that `load_config` takes.
             `None` is the folder's own, or else the study's preset, or else `quick`.
+            A larger `epochs`, `max_steps` or `early_stopping` than the folder's extends every run.
         workdir: The sweep's folder. Other processes may work on it too.
         grid: Values by dotted field name. Every combination is a point.
         study: A named study, or a Python file. Each of its points meets each of the grid's.
         rates: Learning rates that each point tries on its first seed. The others take the best.
         workers: The most processes to start, each with a GPU or a share of the cores.
         retry: Runs the points that failed again; not those that diverged.
+        drop: The names of runs that are to be left undone. Nothing of them is deleted.
         dry_run: Trains and stores nothing, and estimates the `seconds` that each run needs.
 
     Returns:
         For each run in the folder its `name`, the `fields` that it changes, its `status`
-        (finished, diverged, failed, started or pending), and its `results` or `error`.
+        (finished, diverged, failed, dropped, started or pending), and its `results` or `error`.
     """
     require("workers", workers, _WORKERS)
     folder = StudyFolder(workdir)
@@ -60,9 +65,10 @@ def sweep(
     wanted = _wanted_points(base, grid or {}, loaded)
     if rates:
         _check_tunable(base, wanted, rates)
+    dropped = dropping.names(folder, stored, drop)
 
     def extend(plan: Plan) -> None:
-        plan.adopt(base, f"the sweep in {folder.path}")
+        plan.adopt(raise_limits(folder, plan, base), f"the sweep in {folder.path}", dropped)
         if rates:
             plan.add_tuned(wanted, rates)
         else:
@@ -73,16 +79,20 @@ def sweep(
     # A draft comes first, so that a mistake leaves no folder behind.
     draft = copy.deepcopy(stored) or Plan(base)
     extend(draft)
-    agreement.check_folder(folder, draft, stored)
+    to_drop = dropping.checked_points(folder, draft, dropped)
+    agreement.check_folder(folder, draft, stored, dropped)
     if workers > 1:
         require_importable(draft)
     _describe(draft, wanted, rates)
+    if stored:
+        describe_raise(stored, draft)
     if dry_run:
         say("Timing a few steps of each kind of run.")
-        return estimated_outcomes(folder, draft)
+        return estimated_outcomes(folder, draft, dropped)
 
     with folder.editing_plan(Plan(base)) as plan:
         extend(plan)  # Another worker may have changed the plan since it was read.
+    dropping.drop(folder, to_drop)
     if retry:
         for point in plan.points:
             if folder.status(point) == "failed":

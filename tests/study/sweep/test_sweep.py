@@ -116,8 +116,8 @@ def test_fields_without_a_preset_apply_to_the_stored_config(corpus, tmp_path, pr
     pdlm.sweep(small_config(corpus), tmp_path, grid=POWERS)
     assert cli("sweep", f"--workdir={tmp_path}", "--config.epochs=2")[0] == 0
     assert (
-        "settings: epochs=3 (was 2)."
-        in cli("sweep", f"--workdir={tmp_path}", "--config.epochs=3")[2]
+        "settings: epochs=1 (was 2)."
+        in cli("sweep", f"--workdir={tmp_path}", "--config.epochs=1")[2]
     )
 
 
@@ -125,8 +125,8 @@ def test_a_moved_corpus_is_accepted_and_a_changed_one_is_not(corpus, tmp_path, p
     pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid=POWERS)
     moved = shutil.copytree(corpus, tmp_path / "moved")
     assert len(pdlm.sweep(small_config(moved), tmp_path / "sweep")) == len(pretended) == 2
-    with pytest.raises(pdlm.UserError, match=r"epochs=5 \(was 2\)"):
-        pdlm.sweep(small_config(moved, {"epochs": 5}), tmp_path / "sweep")
+    with pytest.raises(pdlm.UserError, match=r"window=5 \(was 10\)"):
+        pdlm.sweep(small_config(moved, {"window": 5}), tmp_path / "sweep")
     (moved / "train.txt").write_text(support.toy_text(200, seed=9), encoding="utf-8")
     with pytest.raises(pdlm.UserError, match=r"data\.source=.* is not what the sweep"):
         pdlm.sweep(None, tmp_path / "sweep")

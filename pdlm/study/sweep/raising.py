@@ -1,0 +1,64 @@
+"""Raising `epochs`, or another limit on a run's length, for all runs of a sweep."""
+
+import copy
+
+from pdlm.config import Config
+from pdlm.errors import UserError
+from pdlm.study import points
+from pdlm.study.folder import StudyFolder
+from pdlm.study.plan import Plan
+from pdlm.system import say
+
+
+def raise_limits(folder: StudyFolder, plan: Plan, base: Config) -> Config:
+    """Gives the plan those limits of a command's config that are higher than its own.
+
+    Returns:
+        The command's config, with the plan's `optimizer.horizon` if it leaves that open.
+    """
+    raised = _raised(plan.base, base)
+    _require_shared(folder, plan, raised)
+    if "epochs" in raised and plan.base.optimizer.horizon is None and _has_begun(folder, plan):
+        # A run keeps the schedule that it began with. Those that start later must have it too.
+        raised["optimizer.horizon"] = plan.base.epochs
+    if raised:
+        plan.lengthen(raised)
+    base = copy.deepcopy(base)
+    if base.optimizer.horizon is None:
+        base.optimizer.horizon = plan.base.optimizer.horizon
+    return base
+
+
+def describe_raise(stored: Plan, plan: Plan) -> None:
+    """Says which limits `plan` has raised, and what that leaves as it was."""
+    raised, old = _raised(stored.base, plan.base), points.limits(stored.base)
+    for name, value in raised.items():
+        say(f"Raising {name} from {old[name]} to {value or 'none'} for every run.")
+    optimizer = plan.base.optimizer
+    ends_early = "epochs" in raised and optimizer.horizon and optimizer.horizon < plan.base.epochs
+    if ends_early and optimizer.schedule != "constant":
+        say(
+            f"Note: the {optimizer.schedule} schedule still ends at epoch {optimizer.horizon} "
+            "(optimizer.horizon), so later epochs have 1% of the peak rate. For a schedule over "
+            "all epochs, choose a new --workdir."
+        )
+
+
+def _raised(old: Config, new: Config) -> dict[str, points.Value]:
+    return points.raised_limits(points.limits(old), points.limits(new))
+
+
+def _require_shared(folder: StudyFolder, plan: Plan, raised: points.Fields) -> None:
+    """Refuses to raise a limit that the sweep varies, since two points could become one."""
+    for name, value in raised.items():
+        if any(name in point.fields for point in plan.points):
+            raise UserError(
+                f"The points of the sweep in {folder.path} set {name} themselves, so it cannot be "
+                f"raised for all. To add longer runs, give --grid={name}={value or 'none'}."
+            )
+
+
+def _has_begun(folder: StudyFolder, plan: Plan) -> bool:
+    return any(
+        folder.run(point).holds_work() or folder.claims.is_open(point.name) for point in plan.points
+    )
