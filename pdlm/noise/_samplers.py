@@ -47,14 +47,16 @@ class Noise(NamedTuple):
             previous: For bigram noise, the word before; broadcasts to `shape`.
         """
         keys = jax.random.split(key, 5)
-        words = _draw(keys[:2], shape, 0, len(self.log_q), self.threshold, self.alias)
+        # A flat draw gives the same words, and a CPU vectorises it even if k is small.
+        flat = (int(np.prod(shape)),)
+        words = _draw(keys[:2], flat, 0, len(self.log_q), self.threshold, self.alias)
         if (pairs := self.bigrams) is None:
-            return words
-        previous = jnp.broadcast_to(_required(previous), shape)
+            return words.reshape(shape)
+        previous = jnp.broadcast_to(_required(previous), shape).ravel()
         start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
-        places = _draw(keys[2:4], shape, start, stop, pairs.threshold, pairs.alias)
-        is_from_bigram = jax.random.uniform(keys[4], shape) < pairs.share[previous]
-        return jnp.where(is_from_bigram, pairs.words[places], words)
+        places = _draw(keys[2:4], flat, start, stop, pairs.threshold, pairs.alias)
+        is_from_bigram = jax.random.uniform(keys[4], flat) < pairs.share[previous]
+        return jnp.where(is_from_bigram, pairs.words[places], words).reshape(shape)
 
     def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
         """Returns each word's log-probability. Bigram noise needs the `previous` word too."""
