@@ -2,6 +2,7 @@
 
 - To train and use a language model, see `load_config`, `train`, `load` and `evaluate`.
 - To compare objectives, see `sweep`, `search` and `report`.
+- To follow a long run, see `status`.
 - To add a loss or a model of your own, see `register`, `causal_kind` and `pdlm.testing`.
 - For a training loop of your own, see `read_corpus`, `pdlm.losses`, `pdlm.noise` and `pdlm.optim`.
 - For word vectors, see `pdlm.vectors`. For ELMo, BERT and the tagger, see `pdlm.encoders`.
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from pdlm.registry import register
     from pdlm.study.report import report
     from pdlm.study.search import search
+    from pdlm.study.status import status
     from pdlm.study.sweep import sweep
     from pdlm.training import Kind
 
@@ -53,6 +55,7 @@ __all__ = [
     "register",
     "report",
     "search",
+    "status",
     "sweep",
     "testing",
     "train",
@@ -80,6 +83,7 @@ _HOMES = {
     "register": "registry",
     "report": "study.report",
     "search": "study.search",
+    "status": "study.status",
     "sweep": "study.sweep",
     "train": "language",
 }

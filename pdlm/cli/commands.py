@@ -3,7 +3,7 @@
 from absl.flags import FlagValues
 
 import pdlm
-from pdlm.cli import encoders, studies, tables, vectors
+from pdlm.cli import encoders, status, studies, tables, vectors
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
 from pdlm.cli.inputs import FORMAT, TEXT_FIELD
 from pdlm.cli.training import TRAINING, run_training
@@ -130,4 +130,7 @@ _ALL = [
         ],
     ),
 ]
-COMMANDS = {command.name: command for command in [*_ALL, *studies.ALL, *vectors.ALL, *encoders.ALL]}
+COMMANDS = {
+    command.name: command
+    for command in [*_ALL, *studies.ALL, status.COMMAND, *vectors.ALL, *encoders.ALL]
+}

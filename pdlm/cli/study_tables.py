@@ -10,7 +10,7 @@ from pdlm.cli.tables import Result, table
 from pdlm.system import number
 
 _UNITS = {"days": 86400, "h": 3600, "min": 60}  # in seconds
-_LINE_WIDTH = 100
+LINE_WIDTH = 100
 
 
 class _Layout(NamedTuple):
@@ -73,11 +73,11 @@ def measure(runs: Sequence[Result]) -> str | None:
 
 def plan(runs: Sequence[Result]) -> str:
     """Returns each run's status, and the time that it still needs."""
-    rows = [[run["name"], run["status"], _duration(run["seconds"])] for run in runs]
+    rows = [[run["name"], run["status"], duration(run["seconds"])] for run in runs]
     lines = [table("Plan", ["run", "status", "estimate"], rows), ""]
     lines += [f"{run['name']}: {run['error']}" for run in runs if run["error"]]
     left = [run["seconds"] for run in runs if run["status"] in ("started", "pending")]
-    total = f": about {_duration(sum(left))} for one worker on this machine" if left else ""
+    total = f": about {duration(sum(left))} for one worker on this machine" if left else ""
     lines.append(f"{len(left)} of {len(runs)} runs to go{total}.")
     return "\n".join(lines)
 
@@ -90,11 +90,12 @@ def search(state: Result) -> str:
     for found in search_tables(dict(state)):
         parts.append(table(found.title, [name for _, name in found.columns], found.rows))
     spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."
-    parts.append(textwrap.fill(f"{spent} {state['summary']}", _LINE_WIDTH))
+    parts.append(textwrap.fill(f"{spent} {state['summary']}", LINE_WIDTH))
     return "\n\n".join(parts)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
+    """Returns a length of time in a unit that suits it, or a dash for none."""
     if not seconds:
         return "-"
     for unit, size in _UNITS.items():

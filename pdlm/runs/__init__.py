@@ -1,7 +1,7 @@
 """The run folder: its format, lock, checkpoints and metrics."""
 
 from pdlm.runs.checkpoints import Checkpoint, MetricsRow, Progress
-from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Record, RunFolder, reading
+from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Failure, Record, RunFolder, reading
 from pdlm.runs.migrations import STUDY_FORMAT
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "STUDY_FORMAT",
     "VECTORS_FILE",
     "Checkpoint",
+    "Failure",
     "MetricsRow",
     "Progress",
     "Record",

@@ -8,11 +8,12 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple, Self
 
 from pdlm import __version__
 from pdlm.config import Config, by_dotted_name, from_dict, require_registered
 from pdlm.data import Vocabulary
-from pdlm.errors import UserError, os_errors
+from pdlm.errors import Diverged, UserError, os_errors
 from pdlm.runs import edits
 from pdlm.runs.checkpoints import Checkpoints, MetricsRow
 from pdlm.runs.curves import Curves
@@ -39,6 +40,7 @@ _REWRITTEN_FILES = (
 )
 _PROGRESS_FILE = "progress.json"
 _PROGRESS_KEYS = ("step", "last_step", "epoch", "seconds_per_step")
+_FAILURE_FILE = ".failure.json"
 _OUTDATED_FILE = "results.outdated"
 _OUTDATED_NOTE = b"The run has gone on since results.json was written, and has not finished.\n"
 
@@ -52,6 +54,18 @@ class Record:
     corpus: JsonObject  # the checksum, the sizes and a tagger's tags
 
 
+class Failure(NamedTuple):
+    """Why a run ended without results."""
+
+    status: Literal["diverged", "failed", "dropped"]
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        return cls("diverged" if isinstance(error, Diverged) else "failed", message)
+
+
 class RunFolder:
     """One run on disk. Anyone may read it; only the holder of `lock` writes."""
 
@@ -61,6 +75,7 @@ class RunFolder:
         self.path = files.local_path(workdir)
         _require_utf8(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.lock_path = self.path / ".lock"
         self._curves = Curves(self.path / "tensorboard")
         self._lock: Lock | None = None
         self._has_started = False
@@ -87,12 +102,17 @@ class RunFolder:
             "another --workdir."
         )
         with self.writing():
-            self._lock, self._has_started = files.exclusive(self.path / ".lock", taken), False
+            self._lock, self._has_started = files.exclusive(self.lock_path, taken), False
         with self._lock as lock:
             try:
                 with self.writing():
                     files.remove_partials(self.path)
                 yield
+            except Exception as error:
+                if self._has_started:
+                    with contextlib.suppress(UserError), self.writing():
+                        files.write_json(self.path / _FAILURE_FILE, Failure.of(error)._asdict())
+                raise
             finally:
                 with contextlib.suppress(OSError):  # On a full disk the first error said it all.
                     self._curves.close()
@@ -183,11 +203,17 @@ class RunFolder:
             return [json.loads(line) for line in content.splitlines() if line.strip()]
 
     def find_progress(self) -> JsonObject | None:
-        """Returns the last word of an unfinished run, which may be ahead of its checkpoint."""
+        """Returns a run's last word on its step and its speed. It may be past the checkpoint."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             progress = json.loads((self.path / _PROGRESS_FILE).read_bytes())
             if all(progress[key] >= 0 for key in _PROGRESS_KEYS):
                 return progress
+        return None
+
+    def find_failure(self) -> Failure | None:
+        """Returns the error that ended the last launch, if one did."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return Failure(**json.loads((self.path / _FAILURE_FILE).read_bytes()))
         return None
 
     def write_progress(self, progress: JsonObject) -> None:
@@ -219,6 +245,7 @@ class RunFolder:
                 if (self.path / "results.json").exists():
                     files.write_bytes(self.path / _OUTDATED_FILE, _OUTDATED_NOTE)
             files.write_bytes(self.path / "vocabulary.json", vocabulary.to_json())
+            files.remove(self.path / _FAILURE_FILE)
 
     def restore_missing(self, vocabulary: Vocabulary, rows: Sequence[MetricsRow]) -> None:
         """Writes a finished run's vocabulary and metrics again, if they were deleted."""
@@ -240,8 +267,6 @@ class RunFolder:
         with self.writing():
             files.write_json(self.path / "results.json", results)
             files.remove(self.path / _OUTDATED_FILE)
-            if self.find_progress():
-                files.remove(self.path / _PROGRESS_FILE)
 
 
 def _require_utf8(workdir: Path) -> None:

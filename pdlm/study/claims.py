@@ -26,7 +26,11 @@ class Claims:
         with self._lock(name) as lock:
             yield lock.try_acquire()
 
+    def lock_path(self, name: str) -> Path:
+        """Returns the lock that a point's worker holds."""
+        return self._folder / name / "lock"
+
     def _lock(self, name: str) -> Lock:
         if name not in self._locks:
-            self._locks[name] = Lock(self._folder / name / "lock")
+            self._locks[name] = Lock(self.lock_path(name))
         return self._locks[name]

@@ -5,11 +5,11 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pdlm.config import by_dotted_name, require_registered
-from pdlm.errors import Diverged, UserError, os_errors
-from pdlm.runs import STUDY_FILE, STUDY_FORMAT, RunFolder, reading
+from pdlm.errors import UserError, os_errors
+from pdlm.runs import STUDY_FILE, STUDY_FORMAT, Failure, RunFolder, reading
 from pdlm.study.claims import Claims
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.points import Point, limits, raised_limits
@@ -19,19 +19,13 @@ from pdlm.training import Kind
 Status = Literal["finished", "diverged", "failed", "dropped", "started", "pending"]
 
 
-class Failure(NamedTuple):
-    """Why a run ended without results."""
-
-    status: Literal["diverged", "failed", "dropped"]
-    message: str
-
-
 class StudyFolder:
     """A plan, and a run folder for each of its points."""
 
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         self.path = RunFolder(workdir).path
         self.claims = Claims(self.path / "claims")
+        self.search_lock = self.path / ".search.lock"
 
     def run(self, point: Point) -> RunFolder:
         """Returns a point's run folder."""
@@ -92,8 +86,7 @@ class StudyFolder:
 
     def record_failure(self, point: Point, error: Exception) -> Failure:
         """Stores the error that ended a point's run, and returns the record."""
-        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        failure = Failure("diverged" if isinstance(error, Diverged) else "failed", message)
+        failure = Failure.of(error)
         self._write_failure(point, failure)
         return failure
 

@@ -15,7 +15,7 @@ from pdlm.system.console import (
 )
 from pdlm.system.extras import library
 from pdlm.system.files import to_json
-from pdlm.system.locks import Claim, Lock
+from pdlm.system.locks import Claim, Lock, holders
 from pdlm.system.plugins import load_plugins, plugin_flags
 from pdlm.system.signals import (
     Interrupted,
@@ -37,6 +37,7 @@ __all__ = [
     "drop_unwritable",
     "fatal_signals",
     "files",
+    "holders",
     "interrupting_signals",
     "keep_freed_memory",
     "library",

@@ -12,11 +12,12 @@ import math
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
 import filelock
+import psutil
 
 from pdlm.errors import UserError
 from pdlm.system.console import say
@@ -44,15 +45,9 @@ class Lock:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lease_path = path, path.with_name(f"{path.name}.lease")
+        self._path, self._lease_path = path, _lease_of(path)
         self._flock = self._new_flock()
-        self._lease = filelock.SoftFileLease(
-            self._lease_path,
-            lease_duration=LEASE_SECONDS,
-            heartbeat_interval=_RENEWAL_SECONDS,
-            blocking=False,
-            thread_local=False,
-        )
+        self._lease = _new_lease(self._lease_path)
         # What this process has seen of another holder: the file's time, and when it looked.
         self._last_renewal: int | None = None
         self._looked_at = self._changed_at = self._heard_at = -math.inf
@@ -112,12 +107,12 @@ class Lock:
         holder = self._lease.owner
         if holder is None:
             # A process that is killed as it takes a lease can leave the file empty.
-            is_watched = self._last_renewal is not None and self._last_renewal == self._renewal()
+            renewal = _renewal(self._lease_path)
+            is_watched = renewal is not None and renewal == self._last_renewal
             return is_watched and time.monotonic() - self._changed_at > LEASE_SECONDS
         # A holder on this host would have the flock too. Its process number proves less, since
         # that may belong to a container, or the folder may be a copy of a running one.
-        is_from_here = holder.hostname.partition("?")[0] == socket.gethostname()
-        return is_from_here and self._flock.is_locked and self._flock_excludes()
+        return _is_from_here(holder) and self._flock.is_locked and self._flock_excludes()
 
     def _flock_excludes(self) -> bool:
         """Returns whether the flock keeps a second holder out. Some mounts grant it to all."""
@@ -127,14 +122,9 @@ class Lock:
         except filelock.Timeout:
             return True
 
-    def _renewal(self) -> int | None:
-        with contextlib.suppress(OSError), self._lease_path.open("rb") as file:
-            return os.fstat(file.fileno()).st_mtime_ns  # Opening it makes NFS ask the server.
-        return None
-
     def _watch_holder(self) -> Claim:
         """Returns `HELD` if the lease was lately seen to be renewed, and `SILENT` otherwise."""
-        now, renewal = time.monotonic(), self._renewal()
+        now, renewal = time.monotonic(), _renewal(self._lease_path)
         if renewal != self._last_renewal:
             self._changed_at = now
             # A change since a look long ago is no sign of life now.
@@ -161,6 +151,74 @@ def locked(path: Path) -> Iterator[None]:
         for _ in _attempts(lock, path):
             pass
         yield
+
+
+def holders(paths: Iterable[Path]) -> dict[Path, str]:
+    """Returns a name for the process that holds each lock, if that process lives.
+
+    It takes no lock and writes nothing. A holder on another host counts as alive until its lease
+    expires. One on this host is found out within two renewals.
+    """
+    alive, doubtful = {}, {}
+    for path in paths:
+        lease = _lease_of(path)
+        if (renewal := _renewal(lease)) is None or not (holder := _new_lease(lease).owner):
+            continue
+        name = f"{holder.hostname}:{holder.pid}"
+        if not _is_from_here(holder):
+            if _age(renewal) < LEASE_SECONDS:
+                alive[path] = name
+        elif _has_open(holder.pid, lease):
+            alive[path] = name
+        else:  # It is dead, or else another user's or a container's.
+            doubtful[path] = (name, renewal)
+    patience = 1.5 * _RENEWAL_SECONDS
+    deadline = time.monotonic() + patience  # A file's time may lie in the future.
+    while doubtful:
+        for path, (name, renewal) in list(doubtful.items()):
+            now = _renewal(_lease_of(path))
+            if now not in (None, renewal):
+                alive[path] = name
+            if now != renewal or _age(renewal) > patience or time.monotonic() > deadline:
+                del doubtful[path]
+        time.sleep(_POLL_SECONDS)
+    return alive
+
+
+def _lease_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lease")
+
+
+def _new_lease(lease: Path) -> filelock.SoftFileLease:
+    return filelock.SoftFileLease(
+        lease,
+        lease_duration=LEASE_SECONDS,
+        heartbeat_interval=_RENEWAL_SECONDS,
+        blocking=False,
+        thread_local=False,
+    )
+
+
+def _renewal(lease: Path) -> int | None:
+    """Returns when a lease was last touched, in nanoseconds, or `None` if there is none."""
+    with contextlib.suppress(OSError), lease.open("rb") as file:
+        return os.fstat(file.fileno()).st_mtime_ns  # Opening it makes NFS ask the server.
+    return None
+
+
+def _age(renewal: int) -> float:
+    return time.time() - renewal / 1e9
+
+
+def _is_from_here(holder: filelock.OwnerRecord) -> bool:
+    return holder.hostname.partition("?")[0] == socket.gethostname()
+
+
+def _has_open(pid: int, lease: Path) -> bool:
+    """Returns whether a process is seen to have this very file open, as its holder does."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return str(lease.resolve()) in {file.path for file in psutil.Process(pid).open_files()}
+    return False
 
 
 def _attempts(lock: Lock, path: Path) -> Iterator[Claim]:

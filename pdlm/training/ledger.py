@@ -51,6 +51,7 @@ class Ledger:
         error: What ended the run, if it did not finish.
         last_step: The step at which it will end. For very many epochs, it is an estimate.
         label: Starts the lines that it prints, to tell runs apart.
+        together: The number of runs that share each of its steps, itself included.
     """
 
     def __init__(
@@ -69,8 +70,8 @@ class Ledger:
         self._steps_taken, self._seconds_taken = 0, 0.0  # in this launch, validation included
         self.validated: dict[int, Result] = {}
         self.error: UserError | None = None
-        self.last_step = self._count_steps()
-        self.label = ""
+        self.last_step, self._steps_per_epoch = self._count_steps()
+        self.label, self.together = "", 1
 
     @property
     def is_live(self) -> bool:
@@ -193,10 +194,13 @@ class Ledger:
                     "last_step": self.last_step,
                     "epoch": self.progress.epoch,
                     "seconds_per_step": self._seconds_taken / self._steps_taken,
+                    "steps_per_epoch": self._steps_per_epoch,
+                    "together": self.together,
                 }
             )
 
-    def _count_steps(self) -> int:
+    def _count_steps(self) -> tuple[int, float]:
+        """Returns the step at which the run ends, and the mean number of steps in an epoch."""
         config, progress = self.config, self.progress
         counted = range(progress.epoch, config.epochs)[:_COUNTED_EPOCHS]
         step, steps = progress.step - progress.cursor, 0
@@ -204,9 +208,9 @@ class Ledger:
             steps = self._task.steps(config.seed, epoch)
             step += steps
             if config.max_steps and step >= config.max_steps:
-                return config.max_steps
+                return config.max_steps, step / (epoch + 1)
         step += steps * (config.epochs - counted.stop)
-        return min(step, config.max_steps or step)
+        return min(step, config.max_steps or step), step / config.epochs
 
     def _diverged(self, what: str) -> Diverged:
         """Returns the error for a NaN or an infinity, with the fixes that suit the config."""

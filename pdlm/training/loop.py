@@ -94,6 +94,8 @@ class Loop:
     ) -> None:
         self._runs, self._states, self._on_end = list(runs), states, on_end
         self._not_ended = list(runs)
+        for run in runs:
+            run.together = len(runs)
         self._unread: list[tuple[int, jax.Array]] = []  # steps whose losses the host has not seen
         self._signals: list[int] = []
         self._clock = self._idle_seconds = self._dispatch_seconds = 0.0

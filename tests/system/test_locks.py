@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from pdlm.errors import UserError
@@ -115,3 +116,46 @@ def test_waiting_writers_take_turns(tmp_path, monkeypatch, has_flock):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(count, range(20)))
     assert counter.read_text() == "20"
+
+
+def test_looking_at_a_lock_never_keeps_a_worker_from_it(tmp_path):
+    path = tmp_path / "lock"
+
+    def take_often():
+        for _ in range(100):
+            with Lock(path) as lock:
+                assert lock.try_acquire() is Claim.MINE
+
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(take_often)
+        while not worker.done():
+            locks.holders([path])
+        worker.result()
+
+
+def test_only_a_live_holder_is_named(tmp_path, monkeypatch):
+    held, copied, dead, free = (tmp_path / name / "lock" for name in ("a", "b", "c", "d"))
+    leave_lease(dead, monkeypatch, socket.gethostname())
+    with locks.exclusive(held, "taken"):
+        shutil.copytree(held.parent, copied.parent)
+        assert list(locks.holders([held, copied, dead, free])) == [held]
+    assert not locks.holders([held]) and not free.parent.exists()
+
+
+def test_a_holder_that_cannot_be_inspected_is_known_by_its_renewals(tmp_path, monkeypatch):
+    def hidden(pid):
+        raise psutil.AccessDenied(pid)
+
+    monkeypatch.setattr(psutil, "Process", hidden)
+    with locks.exclusive(tmp_path / "lock", "taken"):
+        monkeypatch.setattr(
+            locks, "_RENEWAL_SECONDS", 60
+        )  # The watcher's patience, on a busy host.
+        assert locks.holders([tmp_path / "lock"])
+
+
+def test_another_hosts_holder_lives_until_its_lease_expires(tmp_path, monkeypatch):
+    lease = leave_lease(tmp_path / "lock", monkeypatch, "elsewhere")
+    assert locks.holders([tmp_path / "lock"])[tmp_path / "lock"].startswith("elsewhere")
+    os.utime(lease, (0, time.time() - locks.LEASE_SECONDS - 1))
+    assert not locks.holders([tmp_path / "lock"])

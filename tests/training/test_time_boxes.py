@@ -46,7 +46,6 @@ def test_a_run_cut_into_three_boxes_ends_like_an_uncut_one(
     status, out, _ = cli(*flags, "--max_minutes=6000")
     assert (status, json.loads(out)) == (0, results(uncut))
     assert_same_run(tmp_path, uncut)
-    assert not (tmp_path / "progress.json").exists()
 
 
 @pytest.mark.slow

@@ -131,4 +131,4 @@ def _lock(folder: StudyFolder) -> contextlib.AbstractContextManager[object]:
         "for it, or choose another --workdir."
     )
     with folder.writing():
-        return files.exclusive(folder.path / ".search.lock", if_taken)
+        return files.exclusive(folder.search_lock, if_taken)
