@@ -11,6 +11,8 @@ import pytest
 # Set before JAX loads, and inherited by the processes that tests start.
 os.environ["JAX_PLATFORMS"] = os.environ.get("PDLM_TEST_PLATFORM", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Many processes share one GPU.
+# Weights & Biases works in a process of its own, which the guard on the network does not reach.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 # The toy batches cannot be split over just any number of devices, so tests see one, or else two.
 _devices = int(os.environ.get("PDLM_TEST_DEVICES", 1))
 os.environ["JAX_NUM_CPU_DEVICES"] = str(_devices)

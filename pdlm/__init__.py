@@ -2,7 +2,7 @@
 
 - To train and use a language model, see `load_config`, `train`, `load` and `evaluate`.
 - To compare objectives, see `sweep`, `search` and `report`.
-- To follow a long run, see `status`.
+- To follow a long run, see `status` and `wandb_logger`.
 - To add a loss or a model of your own, see `register`, `causal_kind` and `pdlm.testing`.
 - For a training loop of your own, see `read_corpus`, `pdlm.losses`, `pdlm.noise` and `pdlm.optim`.
 - For word vectors, see `pdlm.vectors`. For ELMo, BERT and the tagger, see `pdlm.encoders`.
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pdlm.language import LanguageModel, bucket_metrics, causal_kind, evaluate, load, train
     from pdlm.models import CausalModel, Tokens
     from pdlm.registry import register
+    from pdlm.runs import wandb_logger
     from pdlm.study.report import report
     from pdlm.study.search import search
     from pdlm.study.status import status
@@ -60,6 +61,7 @@ __all__ = [
     "testing",
     "train",
     "vectors",
+    "wandb_logger",
 ]
 
 # The subpackage or module that defines each name.
@@ -86,6 +88,7 @@ _HOMES = {
     "status": "study.status",
     "sweep": "study.sweep",
     "train": "language",
+    "wandb_logger": "runs",
 }
 
 

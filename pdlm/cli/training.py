@@ -1,19 +1,25 @@
 """What the commands that train one run share."""
 
+import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from absl.flags import FlagValues
 
+import pdlm
 from pdlm.cli.command import MAX_MINUTES, Flag, config_from
 from pdlm.system import reserve_stdout, time_box, to_json
 
 if TYPE_CHECKING:
     from pdlm.config import Config
-    from pdlm.training import Results
+    from pdlm.training import OnMetrics, Results
 
+WANDB = Flag(
+    "wandb", str, None, "also send the metrics to this Weights & Biases project", "PROJECT"
+)
 TRAINING = [
     MAX_MINUTES,
+    WANDB,
     Flag("distributed", bool, False, "join the other hosts of a Slurm job or TPU pod"),
     Flag("coordinator", str, None, "join other hosts by hand: process 0's address", "HOST:PORT"),
     Flag("processes", int, None, "with --coordinator, the number of processes", "N"),
@@ -21,9 +27,15 @@ TRAINING = [
 ]
 
 
-def run_training(
-    flags: FlagValues, train: Callable[["Config", str], "Results"], show: Callable[["Results"], str]
-) -> None:
+class Train(Protocol):
+    """The function that trains one kind of model, such as `pdlm.train`."""
+
+    def __call__(
+        self, config: "Config", workdir: str, *, on_metrics: "OnMetrics | None"
+    ) -> "Results": ...
+
+
+def run_training(flags: FlagValues, train: Train, show: Callable[["Results"], str]) -> None:
     """Joins the other hosts if asked to, trains, and prints the results once."""
     from pdlm.system import parallel
 
@@ -32,17 +44,21 @@ def run_training(
     if flags.distributed or cluster != (None, None, None):
         reserve_stdout()
         parallel.join(*cluster)
-    train_and_print(flags, lambda: train(config, flags.workdir), show)
+    train_and_print(flags, config, train, show)
 
 
 def train_and_print(
-    flags: FlagValues, train: Callable[[], "Results"], show: Callable[["Results"], str]
+    flags: FlagValues, config: "Config", train: Train, show: Callable[["Results"], str]
 ) -> None:
     """Trains for at most `--max_minutes`. If they run out, there are no results."""
     from pdlm.system import parallel
 
     results: Results = {}
-    with time_box.limited(flags.max_minutes):
-        results = train()
+    with contextlib.ExitStack() as stack:
+        log = None
+        if flags.wandb is not None:
+            log = stack.enter_context(pdlm.wandb_logger(flags.wandb, flags.workdir))
+        with time_box.limited(flags.max_minutes):
+            results = train(config, flags.workdir, on_metrics=log)
     if parallel.is_primary() and (results or flags.json):
         print(to_json(results) if flags.json else show(results))

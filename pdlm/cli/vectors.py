@@ -20,7 +20,7 @@ from pdlm.cli.command import (
     config_from,
     numbers_from,
 )
-from pdlm.cli.training import train_and_print
+from pdlm.cli.training import WANDB, train_and_print
 from pdlm.errors import UserError, os_errors
 from pdlm.system import files, say, to_json
 
@@ -41,7 +41,8 @@ _VECTORS = [
 def _train(flags: FlagValues) -> None:
     train_and_print(
         flags,
-        lambda: pdlm.vectors.train(config_from(flags), flags.workdir),
+        config_from(flags),
+        pdlm.vectors.train,
         lambda results: vector_tables.trained(results, flags.workdir),
     )
 
@@ -183,6 +184,7 @@ ALL = [
             ),
             JSON,
             MAX_MINUTES,
+            WANDB,
         ],
     ),
     Command(

@@ -10,37 +10,58 @@ from pdlm.encoders.tagger.trained import TaggerKind
 from pdlm.encoders.tagger.treebank import VECTORS_COPY, with_copies
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
-from pdlm.training import Kind, Results, check_devices, resolved, train_and_evaluate
+from pdlm.training import (
+    Kind,
+    OnMetrics,
+    Results,
+    check_callback,
+    check_devices,
+    resolved,
+    train_and_evaluate,
+)
 
 
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+def train(
+    config: Config | str, workdir: str | os.PathLike[str], *, on_metrics: OnMetrics | None = None
+) -> Results:
     """Pre-trains an encoder, or continues the run that `workdir` holds.
 
     Args:
         config: A `Config`, or a name that `load_config` takes: `elmo` or `bert`.
         workdir: The run folder.
+        on_metrics: Is called with each new row of `metrics.jsonl`, as in `pdlm.train`.
 
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
-    return _fit(EncoderKind, config, workdir)
+    return _fit(EncoderKind, config, workdir, on_metrics)
 
 
-def train_tagger(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+def train_tagger(
+    config: Config | str, workdir: str | os.PathLike[str], *, on_metrics: OnMetrics | None = None
+) -> Results:
     """Trains a part-of-speech tagger, or continues the run that `workdir` holds.
 
     Args:
         config: A `Config`, such as `load_config("characters", {"data.source": folder})`. The
             other presets are `words`, `tagger_elmo` and `tagger_bert`.
         workdir: The run folder.
+        on_metrics: Is called with each new row of `metrics.jsonl`, as in `pdlm.train`.
 
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
-    return _fit(TaggerKind, for_tagger(config) if isinstance(config, str) else config, workdir)
+    config = for_tagger(config) if isinstance(config, str) else config
+    return _fit(TaggerKind, config, workdir, on_metrics)
 
 
-def _fit(wanted: type[Kind], config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+def _fit(
+    wanted: type[Kind],
+    config: Config | str,
+    workdir: str | os.PathLike[str],
+    on_metrics: OnMetrics | None,
+) -> Results:
+    check_callback(on_metrics)
     with parallel.together():
         config, folder = resolved(config), RunFolder(workdir)
         kind = wanted.of(config)
@@ -48,4 +69,4 @@ def _fit(wanted: type[Kind], config: Config | str, workdir: str | os.PathLike[st
         check_devices(config)
         as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
     config.data = as_read.data
-    return train_and_evaluate(config, corpus, folder)
+    return train_and_evaluate(config, corpus, folder, on_metrics=on_metrics)

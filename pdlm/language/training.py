@@ -4,12 +4,19 @@ import os
 from collections.abc import Sequence
 
 from pdlm.config import Config
-from pdlm.errors import UserError
 from pdlm.language.kind import LanguageKind
 from pdlm.language.task import check_long_enough
 from pdlm.runs import HELD_OUT, RunFolder
 from pdlm.system import parallel, time_box
-from pdlm.training import OnMetrics, Results, check_devices, resolved, tell, train_and_evaluate
+from pdlm.training import (
+    OnMetrics,
+    Results,
+    check_callback,
+    check_devices,
+    resolved,
+    tell,
+    train_and_evaluate,
+)
 
 
 def train(
@@ -36,8 +43,7 @@ def train(
         UserError: For bad input, or a run that diverged or could not be saved.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, after saving a checkpoint.
     """
-    if on_metrics is not None and not callable(on_metrics):
-        raise UserError(f"on_metrics={on_metrics!r} is not valid: give a function of one row.")
+    check_callback(on_metrics)
     with time_box.limited(max_minutes):
         return fit(config, workdir, on_metrics=on_metrics)
     return {}

@@ -3,6 +3,7 @@
 from pdlm.runs.checkpoints import Checkpoint, MetricsRow, Progress
 from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Failure, Record, RunFolder, reading
 from pdlm.runs.migrations import STUDY_FORMAT
+from pdlm.runs.tracking import wandb_logger
 
 __all__ = [
     "HELD_OUT",
@@ -16,4 +17,5 @@ __all__ = [
     "Record",
     "RunFolder",
     "reading",
+    "wandb_logger",
 ]

@@ -33,7 +33,7 @@ class Curves:
             self._writer = self._start_file(rows[-1]["step"] + 1 if rows else 0)
         for row in rows:
             if row["step"] >= self._next_step:
-                values = [Summary.Value(tag=tag, simple_value=x) for tag, x in _scalars(row)]
+                values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row)]
                 _write(self._writer, Event(step=row["step"], summary=Summary(value=values)))
                 self._next_step = row["step"] + 1
         self._writer.flush()
@@ -80,7 +80,7 @@ def _end_of(path: Path) -> int | None:
     return end
 
 
-def _scalars(row: MetricsRow) -> Iterator[tuple[str, float]]:
+def scalars(row: MetricsRow) -> Iterator[tuple[str, float]]:
     """Yields the tag and the value of each of a row's points."""
     for name, value in row.items():
         if name == "valid_buckets":

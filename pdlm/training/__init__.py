@@ -12,7 +12,7 @@ from pdlm.training.kind import (
     task_for,
 )
 from pdlm.training.launch import Launch, check_devices, launched, resolved
-from pdlm.training.ledger import OnMetrics
+from pdlm.training.ledger import OnMetrics, check_callback
 from pdlm.training.notes import tell
 from pdlm.training.pretrained import Lookup, located, located_model, read_vectors, rows_for
 from pdlm.training.run import train_and_evaluate
@@ -46,6 +46,7 @@ __all__ = [
     "Results",
     "Trainer",
     "Weights",
+    "check_callback",
     "check_devices",
     "compiled_fields",
     "corpus_for",

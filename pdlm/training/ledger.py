@@ -26,6 +26,12 @@ _COUNTED_EPOCHS = 100  # for the progress bar; counting an epoch's steps can tak
 _SECONDS_BETWEEN_REPORTS = 10
 
 
+def check_callback(on_metrics: OnMetrics | None) -> None:
+    """Refuses an `on_metrics` that could not be called after the first epoch."""
+    if on_metrics is not None and not callable(on_metrics):
+        raise UserError(f"on_metrics={on_metrics!r} is not valid: give a function of one row.")
+
+
 def is_finished(config: Config, progress: Progress) -> bool:
     """Returns whether the run has validated at `epochs` or `max_steps`, or has stopped early."""
     is_at_max_steps = _is_validated(progress) and progress.step >= (config.max_steps or math.inf)

@@ -9,7 +9,18 @@ from pdlm.data import Corpus, of_words, vector_files
 from pdlm.errors import UserError
 from pdlm.runs import VECTORS_FILE, RunFolder
 from pdlm.system import parallel
-from pdlm.training import Commands, Kind, Launch, Results, check_devices, launched, notes, resolved
+from pdlm.training import (
+    Commands,
+    Kind,
+    Launch,
+    OnMetrics,
+    Results,
+    check_callback,
+    check_devices,
+    launched,
+    notes,
+    resolved,
+)
 
 _FEW_STEPS = 100
 
@@ -23,16 +34,20 @@ class VectorKind(Kind):
     figure = None
 
 
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
+def train(
+    config: Config | str, workdir: str | os.PathLike[str], *, on_metrics: OnMetrics | None = None
+) -> Results:
     """Trains word vectors, or continues the run that `workdir` holds, and writes `vectors.txt`.
 
     Args:
         config: A `Config`, or a name that `load_config` takes: `skipgram`, `cbow`, `ppmi_svd`.
         workdir: The run folder.
+        on_metrics: Is called with each new row of `metrics.jsonl`, as in `pdlm.train`.
 
     Returns:
         What `results.json` holds: `{"train": {"words": ..., "features": ..., "tokens": ...}}`.
     """
+    check_callback(on_metrics)
     with parallel.together():
         config, folder = resolved(config), RunFolder(workdir)
         kind, file = VectorKind.of(config), folder.path / VECTORS_FILE
@@ -46,7 +61,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
         if is_done and (results := folder.find_results(["train"])):
             notes.tell(f"The run in {folder.path} is finished.")
             return results
-        table = _predict(launch, folder) if takes_steps else _count(launch, corpus)
+        table = _predict(launch, folder, on_metrics) if takes_steps else _count(launch, corpus)
         words, matrix, _ = of_words(corpus.vocabulary, table)
         tokens = len(corpus.splits["train"])
         results = {"train": {"words": len(words), "features": matrix.shape[1], "tokens": tokens}}
@@ -55,8 +70,8 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> Results:
         return results
 
 
-def _predict(launch: Launch, folder: RunFolder) -> np.ndarray:
-    launch.train()
+def _predict(launch: Launch, folder: RunFolder, on_metrics: OnMetrics | None) -> np.ndarray:
+    launch.train(on_metrics)
     last = folder.checkpoints.best()
     if last.progress.step < _FEW_STEPS and not launch.config.max_steps:
         notes.tell(
