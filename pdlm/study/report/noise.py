@@ -142,12 +142,13 @@ def _table(
 
 
 def plots(comparison: Comparison) -> Iterator[Plot]:
-    """Yields the learning curves by noise, with a panel for each k, if there are several epochs."""
+    """Yields the learning curves by noise, with a panel for each k, once runs have two rows."""
     sampled = [cell for cell in comparison.cells if cell.samples]
     if not any(len(run.rows) > 1 for cell in sampled for run in cell.group.runs):
         return
     sizes = sorted({cell.samples or 0 for cell in sampled})
-    figure, grid = style.panels(["validation, nats"], [f"k = {k}" for k in sizes], "epoch")
+    unit = curves.unit_for(run for cell in sampled for run in cell.group.runs)
+    figure, grid = style.panels(["validation, nats"], [f"k = {k}" for k in sizes], unit)
     has_several_objectives = len({cell.group.objective for cell in sampled}) > 1
     palette = matplotlib.colormaps["tab10"]
     colours: dict[str, ColorType] = {}
@@ -156,7 +157,7 @@ def plots(comparison: Comparison) -> Iterator[Plot]:
         if has_several_objectives:
             label += f", {group.objective.estimator}, {group.objective.label}"
         colour = colours.setdefault(label, palette(len(colours) % palette.N))
-        series = curves.series(group, partial(scores.overall, kind=CALIBRATED))
+        series = curves.series(group, partial(scores.overall, kind=CALIBRATED), unit)
         curves.draw(grid[0, sizes.index(samples or 0)], series, colour, label)
     style.legend(figure)
     caption = "Calibrated validation cross-entropy. Bands are one standard deviation over seeds."

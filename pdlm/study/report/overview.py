@@ -72,7 +72,11 @@ def description(setting: Setting, with_noise: bool = True) -> str:
     sentences.append(f"Features: {config.model.features}.")
     if config.max_steps:
         sentences.append(f"Steps: at most {config.max_steps}.")
-    sentences.append(f"Epochs: {config.epochs}.")
+    sentences.append(f"Epochs: {'at most ' if config.early_stopping else ''}{config.epochs}.")
+    if config.eval.every:
+        sentences.append(f"Validation: every {config.eval.every} steps, and after each epoch.")
+    if config.early_stopping:
+        sentences.append(f"Early stopping: {config.early_stopping} validations after the best.")
     if with_noise and any(objective.samples for objective in setting.groups):
         sentences.append(f"Noise: {config.loss.samples} {config.loss.noise} samples.")
     if not setting.example.valid:

@@ -135,7 +135,7 @@ _BY_CHECKSUM = {corpora.PTB: _PTB, corpora.WIKITEXT2: _WT2}
 _FREE = {
     *points.OBJECTIVE,
     *(points.RATE, "seed", "dtype", "checkpoint_minutes", "eval.buckets", "eval.streams"),
-    *("epochs", "max_steps", "optimizer.horizon"),
+    *("epochs", "max_steps", "optimizer.horizon", "early_stopping", "eval.every", "accumulate"),
     "model.second_bias",  # `ptb` and `wt2` lack it, and are the paper's model all the same.
 }
 

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 
 from pdlm.errors import UserError
+from pdlm.runs import RunFolder
 from pdlm.study import points
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.sweep.timing import Timer
+from pdlm.system import say
 
 
 def outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
@@ -48,8 +50,7 @@ def estimated_outcomes(
     for point, entry in zip(plan.points, outcomes(folder, plan), strict=True):
         if point.name in dropped:
             entry["status"] = "dropped"
-        steps_done = max((row["step"] for row in folder.run(point).metrics()), default=0)
-        entries.append(timed(entry, steps_done))
+        entries.append(timed(entry, _steps_done(folder.run(point), entry["status"])))
     taken = {point.name.lower() for point in plan.points}
     for run in plan.waiting:
         name = points.name_for(points.changed(plan.base, run.fields), run.fields, taken)
@@ -61,4 +62,11 @@ def estimated_outcomes(
             "error": None,
         }
         entries.append(timed(entry, steps_done=0))
+    if any(point.limits["early_stopping"] for point in plan.points):
+        say("Note: the estimates are for all epochs. early_stopping may end the runs sooner.")
     return entries
+
+
+def _steps_done(run: RunFolder, status: str) -> int:
+    """Returns the step from which a run goes on. A time box may have left it within an epoch."""
+    return max(run.checkpoints.steps(), default=0) if status == "started" else 0

@@ -13,7 +13,7 @@ from pdlm.objective import is_kl
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.system import parallel
-from pdlm.training import Trainer, compiled_fields, corpus_for, resolved, resuming, task_for
+from pdlm.training import Kind, Trainer, compiled_fields, corpus_for, resolved, resuming, task_for
 
 _TIMED_SECONDS = 1.0
 _TIMED_TOKENS = 2048
@@ -27,6 +27,8 @@ _TYPICAL = {
     RATE: 1e-6,
     "epochs": 1,
     "max_steps": None,
+    "early_stopping": None,
+    "eval.every": None,
     "random_windows": False,
 }
 
@@ -49,6 +51,8 @@ class Timer:
     def seconds(self, config: Config, steps_done: int = 0, tempered: bool = True) -> float:
         """Returns the time that a run still needs, if it follows those asked about before.
 
+        With `early_stopping`, it is the most that the run can need.
+
         Args:
             config: The run's config.
             steps_done: The steps that it has already taken.
@@ -58,8 +62,8 @@ class Timer:
         steps = config.epochs * costs.steps_per_epoch
         if config.max_steps:
             steps = min(steps, config.max_steps)
+        validations = float(_validations(config, costs.steps_per_epoch, steps_done, steps))
         steps = max(steps - steps_done, 0)
-        validations = float(math.ceil(steps / costs.steps_per_epoch))
         if tempered and has_perplexity(config) and is_kl(config.loss):
             validations += _VALIDATIONS_PER_TEMPERATURE * len(TEMPERATURES)
         seconds = steps * costs.step_seconds + validations * costs.valid_seconds
@@ -78,6 +82,20 @@ class Timer:
             with parallel.explained_failures():
                 self._costs[key] = _measure(typical)
         return self._costs[key]
+
+
+def _validations(config: Config, steps_per_epoch: int, done: int, last: int) -> int:
+    """Returns how often a run validates after the step `done`, up to its `last` step."""
+
+    def multiples(period: int) -> int:
+        return (last - 1) // period - done // period
+
+    if last <= done:
+        return 0
+    count = 1 + multiples(steps_per_epoch)  # The last step is validated, wherever it falls.
+    if (every := config.eval.every) and Kind.of(config).reads("eval.every"):
+        count += multiples(every) - multiples(math.lcm(every, steps_per_epoch))
+    return count
 
 
 def _measure(config: Config) -> _Costs:
