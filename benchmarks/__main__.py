@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
-from benchmarks import launches, output_layer, steps, word_vectors
+from benchmarks import launches, output_layer, steps, together, word_vectors
 from benchmarks.machine import Machine
 from pdlm.errors import UserError
 
@@ -19,6 +19,7 @@ _GROUPS = {
         output_layer.fused,
         steps.vocabulary,
         steps.evaluation,
+        together.together,
         launches.start_up,
         launches.precision,
         launches.race,

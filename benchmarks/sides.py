@@ -3,6 +3,7 @@
 Libraries are imported late: a side must tune its allocator before any of them starts a thread.
 """
 
+import dataclasses
 import itertools
 import tempfile
 from collections.abc import Mapping
@@ -54,30 +55,42 @@ def as_the_command() -> None:
     compilation.keep_compiled_programs()
 
 
-def training(preset: str, fields: Fields, steps: int) -> Turn:
-    """Returns a turn of `steps` steps of the real loop, which counts its own tokens and seconds."""
+def training(preset: str, fields: Fields, steps: int, runs: int = 1) -> Turn:
+    """Returns a turn of `steps` steps of the real loop, which counts its own tokens and seconds.
+
+    With several `runs`, so many seeds take them together.
+    """
     as_the_command()
     from pdlm.runs.folder import RunFolder
     from pdlm.system import parallel
     from pdlm.system.console import progress_bar
     from pdlm.training.ledger import Ledger
-    from pdlm.training.loop import Alone, Loop
-    from pdlm.training.step import Trainer
+    from pdlm.training.loop import Alone, Loop, States
+    from pdlm.training.population import Population
+    from pdlm.training.step import State, Trainer
 
-    config, _, task = build(preset, {**fields, "checkpoint_minutes": 1e6})
-    trainer = Trainer(config, task)
-    ledger = Ledger(config, trainer, RunFolder(tempfile.mkdtemp()))  # No checkpoint is saved.
-    state = parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
-    loop = Loop([ledger], Alone(trainer, state))
+    first, corpus, task = build(preset, {**fields, "checkpoint_minutes": 1e6})
+    configs = [dataclasses.replace(first, seed=first.seed + index) for index in range(runs)]
+    trainer, folder = Trainer(first, task), RunFolder(tempfile.mkdtemp())  # No checkpoint is saved.
+    ledgers = [Ledger(config, trainer, folder) for config in configs]
+
+    def start(config: "Config") -> State:
+        return parallel.replicate(trainer.initial_state(config.seed, config.loss.power))
+
+    states: States = Population(configs, corpus) if runs > 1 else Alone(trainer, start(first))
+    for place, config in enumerate(configs):
+        states[place] = start(config)
+    loop, quiet = Loop(ledgers, states), progress_bar("", None, disable=True)
     loop.compile_ahead()
-    progress, quiet = ledger.progress, progress_bar("", None, disable=True)
 
     def turn() -> Lap:
-        if progress.cursor + steps > task.steps(config.seed, 0):
-            progress.cursor = 0
-        config.max_steps, progress.tokens, progress.seconds = progress.step + steps, 0, 0
+        for run in ledgers:
+            progress = run.progress
+            if progress.cursor + steps > task.steps(run.config.seed, 0):
+                progress.cursor = 0
+            run.config.max_steps, progress.tokens, progress.seconds = progress.step + steps, 0, 0
         loop.take_steps(quiet)
-        return Lap(progress.tokens, progress.seconds)
+        return Lap(sum(run.progress.tokens for run in ledgers), ledgers[0].progress.seconds)
 
     return turn
 

@@ -17,4 +17,6 @@
 
 # Without this, JAX would train on the CPU of a node whose GPU it cannot use.
 export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda}
+# So that the first task does not take all runs into its population.
+export PDLM_WORKERS=${SLURM_ARRAY_TASK_COUNT:-1}
 exec srun pdlm sweep "$@"

@@ -24,6 +24,10 @@ class Diverged(UserError):
     """Training met a NaN or an infinity. The same config would meet it again."""
 
 
+class OutOfMemory(UserError):
+    """A device or the host could not allocate an array."""
+
+
 class HostLost(UserError):
     """Another process of a run on several hosts has died."""
 

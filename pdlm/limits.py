@@ -27,3 +27,4 @@ LINE_WORDS = 2**15
 
 # Studies
 GRID_POINTS = 100_000
+TOGETHER = 128  # Each run of a population holds two files open, and a process may have 1,024.

@@ -141,6 +141,21 @@ def assert_same_run(workdir, other):
     assert_same(results(workdir), results(other))
 
 
+def assert_close_run(workdir, other):
+    """Every array of the last checkpoint, every row of metrics and every result, to rounding."""
+    for read in (lambda path: latest(path).arrays, metrics, results):
+        got, expected = read(workdir), read(other)
+        assert jax.tree.structure(got) == jax.tree.structure(expected)
+        for (path, x), y in zip(
+            jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True
+        ):
+            if np.asarray(x).dtype.kind == "f":
+                close = tolerance(2e-4, 1e-2)
+                np.testing.assert_allclose(x, y, close, close, err_msg=jax.tree_util.keystr(path))
+            else:
+                np.testing.assert_array_equal(x, y)
+
+
 def tick_hours(monkeypatch):
     """Makes an hour pass whenever a time box reads the clock, so that real times do not count."""
     monkeypatch.setattr(time_box, "monotonic", itertools.count(0, 3600).__next__)

@@ -52,6 +52,10 @@ def large_grid(folder, past):
     return ["sweep", "--workdir=run", f"--grid=seed={seeds}", f"--grid=epochs={epochs}"], "grid"
 
 
+def large_population(folder, past):
+    return ["sweep", "--workdir=run", "--grid=seed=0,1", f"--together={past}"], "together"
+
+
 CASES = [
     ("TOKEN_CHARACTERS", corpus("a.txt.gz", lambda past: "a\n" + "b" * past, "line 2")),
     ("LINE_CHARACTERS", corpus("a.csv.gz", lambda past: "text\n" + ("b " * past)[:past], "line 2")),
@@ -69,6 +73,7 @@ CASES = [
     ("COUNT_FEATURES", field("model.features", "ppmi_svd", "vectors train")),
     ("LINE_WORDS", long_sentence),
     ("GRID_POINTS", large_grid),
+    ("TOGETHER", large_population),
 ]
 
 

@@ -9,7 +9,7 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import study_tables
-from pdlm.cli.command import CONFIG, JSON, Command, Flag, numbers_from, overrides_from
+from pdlm.cli.command import CONFIG, JSON, MAX_MINUTES, Command, Flag, numbers_from, overrides_from
 from pdlm.cli.tables import Result
 from pdlm.errors import UserError
 from pdlm.system import say, to_json
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 _STUDIES = "table2, table3, table5, figure1, figure4, mnih_teh, noise"
+_TOGETHER = Flag("together", int, None, "runs to train at once (default: by the device)", "N")
 
 
 def _sweep(flags: FlagValues) -> None:
@@ -34,13 +35,15 @@ def _sweep(flags: FlagValues) -> None:
         retry=flags.retry,
         drop=flags.drop or (),
         dry_run=flags.dry_run,
+        together=flags.together,
+        max_minutes=flags.max_minutes,
     )
     if flags.json:
         print(to_json(runs))
     elif flags.dry_run:
         print(study_tables.plan(runs))
     else:
-        print(study_tables.sweep(runs))
+        print(study_tables.sweep(runs, is_time_boxed=flags.max_minutes is not None))
     if not flags.dry_run:
         if any(run["results"] for run in runs):
             _suggest_next_command(flags, runs)
@@ -77,6 +80,8 @@ def _search(flags: FlagValues) -> None:
         bucket=flags.bucket,
         cap=flags.cap,
         seeds=flags.seeds,
+        together=flags.together,
+        max_minutes=flags.max_minutes,
     )
     print(to_json(found) if flags.json else study_tables.search(found))
     if found.get("confirmation"):
@@ -115,6 +120,8 @@ ALL = [
             Flag("retry", bool, False, "run the points that failed again"),
             Flag("drop", list, None, "give up a run that can never finish; may repeat", "NAME"),
             Flag("dry_run", bool, False, "only show the plan, and estimate its time"),
+            _TOGETHER,
+            MAX_MINUTES,
             JSON,
         ],
     ),
@@ -137,6 +144,8 @@ ALL = [
                 "NATS",
             ),
             Flag("seeds", int, None, "fresh seeds that confirm the winner (default 5)", "N"),
+            _TOGETHER,
+            MAX_MINUTES,
             JSON,
         ],
     ),

@@ -42,7 +42,7 @@ _LAYOUTS = {
 _VECTORS_LAYOUT = _Layout("Word vectors", {}, str)
 
 
-def sweep(runs: Sequence[Result]) -> str:
+def sweep(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
     """Returns each run's status and validation figures. Taggers also get their means over seeds."""
     key = measure(runs)
     layout = _LAYOUTS[key] if key else _VECTORS_LAYOUT
@@ -58,7 +58,7 @@ def sweep(runs: Sequence[Result]) -> str:
         lines += ["", encoder_tables.over_seeds(runs)]
     counts = collections.Counter(run["status"] for run in runs)
     lines += ["", ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
-    if counts["started"] or counts["pending"]:
+    if (counts["started"] or counts["pending"]) and not is_time_boxed:
         lines.append("Other workers have the runs that are left.")
     return "\n".join(lines)
 
@@ -89,6 +89,8 @@ def search(state: Result) -> str:
     parts = []
     for found in search_tables(dict(state)):
         parts.append(table(found.title, [name for _, name in found.columns], found.rows))
+    if "verdict" not in state:
+        return "\n\n".join([*parts, "The search has no verdict yet."])
     spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."
     parts.append(textwrap.fill(f"{spent} {state['summary']}", LINE_WIDTH))
     return "\n\n".join(parts)

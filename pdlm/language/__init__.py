@@ -6,7 +6,7 @@ from pdlm.language.kinds import LOG_BILINEAR, LSTM, causal_kind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.scorer import Scorer
 from pdlm.language.trained import LanguageModel, evaluate, load
-from pdlm.language.training import fit, train
+from pdlm.language.training import fit, fit_together, train
 
 __all__ = [
     "LOG_BILINEAR",
@@ -20,6 +20,7 @@ __all__ = [
     "causal_kind",
     "evaluate",
     "fit",
+    "fit_together",
     "load",
     "train",
 ]

@@ -17,6 +17,11 @@ from pdlm.training import Kind, input_table, rows_for
 
 # The fields of `model` that pdlm itself reads, whatever the network.
 _SHARED = ("model.kind", "model.features", "model.tied", "model.vectors", "model.unigram_bias")
+_OPTIMIZER_RATES = ("optimizer.learning_rate", "optimizer.weight_decay")
+# A user's model may branch on a dropout rate, so only the built-in ones are given traced rates.
+_DROPOUT_RATES = tuple(
+    f"model.{name}_dropout" for name in ("row", "input", "hidden", "output", "weight")
+)
 
 
 def causal_kind(
@@ -49,6 +54,7 @@ def causal_kind(
         word_table=input_table,
         sections=("characters",) if reads_spellings else (),
         ignores=() if reads is None else _unread(name, [*reads]),
+        may_vary=_OPTIMIZER_RATES,
         notes=_notes,
     )
     registry.require_arguments(kind, model, "config")
@@ -85,7 +91,10 @@ def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
         )
 
 
-LSTM = causal_kind("lstm", lambda config: AWDLSTM(config.model, config.dtype), reads_spellings=True)
+LSTM = dataclasses.replace(
+    causal_kind("lstm", lambda config: AWDLSTM(config.model, config.dtype), reads_spellings=True),
+    may_vary=(*_OPTIMIZER_RATES, *_DROPOUT_RATES),
+)
 
 _log_bilinear = causal_kind(
     "lbl",
@@ -102,5 +111,6 @@ LOG_BILINEAR = dataclasses.replace(
     _log_bilinear,
     task=LogBilinearTask,
     ignores=(*_log_bilinear.ignores, "random_windows"),
+    may_vary=LSTM.may_vary,
     learns_normalizer=True,
 )

@@ -1,21 +1,28 @@
 """What `pdlm train` does."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pdlm.config import Config
+from pdlm.data import Corpus
+from pdlm.errors import UserError
 from pdlm.language.kind import LanguageKind
 from pdlm.language.task import check_long_enough
 from pdlm.runs import HELD_OUT, RunFolder
 from pdlm.system import parallel, time_box
 from pdlm.training import (
+    Member,
     OnMetrics,
     Results,
     check_callback,
     check_devices,
+    notes,
     resolved,
     tell,
     train_and_evaluate,
+    train_together,
 )
 
 
@@ -56,17 +63,63 @@ def fit(
     on_metrics: OnMetrics | None = None,
 ) -> Results:
     """Trains as `train` does, and returns the results of `splits` alone."""
+    config, corpus, folder = _prepared(config, workdir)
+    results = train_and_evaluate(config, corpus, folder, splits, on_metrics)
+    _warn_if_useless(results, corpus)
+    return results
+
+
+def fit_together(
+    runs: Sequence[tuple[Config, Path]],
+    splits: Sequence[str],
+    on_end: Callable[[int, Results | UserError], None],
+) -> None:
+    """Trains as `fit` does, with the runs that are alike in one population.
+
+    Args:
+        runs: Each run's config and folder.
+        splits: Those to evaluate.
+        on_end: Is called as each run ends, with its index and its results or its own error.
+
+    Raises:
+        TooMany: If a population does not fit in memory.
+    """
+
+    def end(index: int, corpus: Corpus, outcome: Results | UserError) -> None:
+        if not isinstance(outcome, UserError):
+            _warn_if_useless(outcome, corpus)
+        on_end(index, outcome)
+
+    members: list[Member] = []
+    with notes.without_repeats():
+        for index, (config, workdir) in enumerate(runs):
+            try:
+                config, corpus, folder = _prepared(config, workdir)
+            except UserError as error:
+                on_end(index, error)
+            else:
+                members.append(
+                    Member(config, corpus, folder, functools.partial(end, index, corpus))
+                )
+    train_together(members, splits)
+
+
+def _prepared(
+    config: Config | str, workdir: str | os.PathLike[str]
+) -> tuple[Config, Corpus, RunFolder]:
     with parallel.together():
         config, folder = resolved(config), RunFolder(workdir)
         kind = LanguageKind.of(config)
         check_devices(config)
         config, corpus = kind.corpus_in(config, folder)
         check_long_enough(config, corpus)
-    results = train_and_evaluate(config, corpus, folder, splits, on_metrics)
+    return config, corpus, folder
+
+
+def _warn_if_useless(results: Results, corpus: Corpus) -> None:
     words = len(corpus.vocabulary)
     if results and results["valid"]["calibrated_perplexity"] > words:
         tell(
             f"Warning: this model is worse than guessing evenly among its {words:,} words. If the "
             "text is long enough, try a lower optimizer.learning_rate or another objective."
         )
-    return results

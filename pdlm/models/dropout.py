@@ -8,15 +8,23 @@ from jax import Array
 
 from pdlm.models.keys import Keys
 
+_WIDTHS = (1, 2, 4, 8, 16)  # the numbers of bits that one entry may draw
 
-def drop(key: Array, x: Array, rate: float) -> Array:
+Rate = float | Array  # Runs that train together have their rates traced.
+
+
+def drop(key: Array, x: Array, rate: Rate) -> Array:
     """Returns `x` with single entries dropped.
 
     Random bits are costly, so each entry draws as few as the rate needs: one at a rate of 0.5.
     """
+    if isinstance(rate, Array):
+        return jnp.where(
+            _kept_at_traced_rate(key, x.shape, rate), x / (1 - rate).astype(x.dtype), 0
+        )
     if rate == 0:
         return x
-    bits = next((n for n in (1, 2, 4, 8) if (rate * 2**n).is_integer()), 16)
+    bits = next((n for n in _WIDTHS if (rate * 2**n).is_integer()), _WIDTHS[-1])
     per_word = 32 // bits
     words = jax.random.bits(key, (math.ceil(len(x) / per_word), 1, *x.shape[1:]), jnp.uint32)
     shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32).reshape(per_word, *[1] * (x.ndim - 1))
@@ -25,16 +33,33 @@ def drop(key: Array, x: Array, rate: float) -> Array:
     return jnp.where(kept.reshape(-1, *x.shape[1:])[: len(x)], x / (1 - rate), 0)
 
 
-def drop_locked(keys: Array, x: Array, rate: float) -> Array:
+def _kept_at_traced_rate(key: Array, shape: tuple[int, ...], rate: Array) -> Array:
+    """Returns the mask that `drop` draws for this rate as a number.
+
+    It draws words for the widest entries, since a shorter draw is the start of a longer one.
+    """
+    is_exact = [rate * 2**n % 1 == 0 for n in _WIDTHS]
+    bits = jnp.select(is_exact, _WIDTHS, _WIDTHS[-1]).astype(jnp.uint32)
+    words = jax.random.bits(key, (math.ceil(shape[0] * _WIDTHS[-1] / 32), *shape[1:]), jnp.uint32)
+    word, shift = jnp.divmod(jnp.arange(shape[0], dtype=jnp.uint32) * bits, 32)
+    draws = (words[word] >> shift.reshape(-1, *[1] * (len(shape) - 1))) & ((1 << bits) - 1)
+    return draws >= jnp.round(rate * (1 << bits))
+
+
+def _is_off(rate: Rate) -> bool:
+    return not isinstance(rate, Array) and rate == 0
+
+
+def drop_locked(keys: Array, x: Array, rate: Rate) -> Array:
     """Drops features of `[time, batch, features]`, with one mask a sequence for all times."""
-    if rate == 0:
+    if _is_off(rate):
         return x
     return x * jax.vmap(lambda key: drop(key, jnp.ones(x.shape[-1], x.dtype), rate))(keys)
 
 
-def drop_rows(key: Array, vectors: Array, words: Array, rate: float) -> Array:
+def drop_rows(key: Array, vectors: Array, words: Array, rate: Rate) -> Array:
     """Drops whole words: every occurrence of an id shares one draw."""
-    if rate == 0:
+    if _is_off(rate):
         return vectors
     draws = jax.vmap(lambda word: jax.random.uniform(jax.random.fold_in(key, word)))(words.ravel())
     return jnp.where(draws.reshape(*words.shape, 1) >= rate, vectors / (1 - rate), 0)

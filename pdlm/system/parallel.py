@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from pdlm.errors import HostLost, UserError
+from pdlm.errors import HostLost, OutOfMemory, UserError
 from pdlm.system import memory, time_box
 from pdlm.system.compilation import processor_features
 from pdlm.system.signals import fatal_signals
@@ -45,6 +45,7 @@ class Sharded:
         function: What to run.
         donate: Lets the result overwrite `replicated`.
         how_to_shrink: Ends the message that refuses a program too large for a device's memory.
+        require_room: Is given the bytes that each program needs, and may refuse it first.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Sharded:
         *,
         donate: bool = False,
         how_to_shrink: str = "Lower batch_size, window or the model's size.",
+        require_room: Callable[[int], None] = lambda needed: None,
     ) -> None:
         def traced(replicated: Tree, batch: Tree) -> Tree:
             with true_float32():
@@ -63,7 +65,7 @@ class Sharded:
         )
         self.programs: dict[Shapes, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
-        self._how_to_shrink = how_to_shrink
+        self._how_to_shrink, self._require_room = how_to_shrink, require_room
 
     def __call__(self, replicated: Tree, batch: Tree) -> Tree:
         """Runs on a host batch whose leading axis is global and divides by the devices.
@@ -90,7 +92,8 @@ class Sharded:
                 for key, batch in new.items()
             }
         for key, job in jobs.items():
-            memory.require(memory.of_program(job.result()), "One batch", self._how_to_shrink)
+            self._require_room(needed := memory.of_program(job.result()))
+            memory.require(needed, "One batch", self._how_to_shrink)
             self.programs[key] = job.result()
         seconds = time.perf_counter() - start
         self.compile_seconds += seconds
@@ -131,8 +134,17 @@ def _local_shards(x: np.ndarray) -> np.ndarray:
 
 def replicate(tree: _T) -> _T:
     """Returns a copy on every device, so that each call need not send one."""
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
-    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+    return jax.device_put(tree, _on_every_device())
+
+
+def replicated_shapes(tree: _T) -> _T:
+    """Returns what stands for `replicate(tree)` in a compilation, and takes no memory."""
+    sharding = _on_every_device()
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _on_every_device() -> jax.NamedSharding:
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,)), jax.P())
 
 
 def total(tree: _T) -> _T:
@@ -223,7 +235,7 @@ def explained_failures() -> Iterator[None]:
         if isinstance(error, MemoryError) or re.search(
             "RESOURCE_EXHAUSTED|Out of memory", str(error)
         ):
-            raise UserError(
+            raise OutOfMemory(
                 "Out of memory. Lower batch_size, window, loss.samples or the model's size."
             ) from error
         if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE", str(error)):

@@ -13,6 +13,7 @@ from time import monotonic
 from pdlm.errors import UserError
 from pdlm.system.console import say
 
+TOO_SHORT = "is too short for one step or one evaluation"
 _SECONDS_TO_EXIT = 2.0
 
 
@@ -45,29 +46,31 @@ def counted_from_now() -> Iterator[None]:
         _starts.pop()
 
 
-def check_minutes(minutes: float | None) -> None:
-    """Refuses a `max_minutes` that is neither `None` nor a length of time."""
+def start(minutes: float | None) -> float:
+    """Returns when a box that is asked for now begins. Refuses minutes that are not valid."""
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise UserError(f"max_minutes={minutes!r} is not valid: it must be a number above 0.")
+    return _starts[-1] if _starts else monotonic()
 
 
 @contextlib.contextmanager
-def limited(minutes: float | None) -> Iterator[None]:
-    """Ends the block early if the minutes run out, and refuses a box that got nothing done."""
-    check_minutes(minutes)
+def limited(minutes: float | None, began: float | None = None) -> Iterator[None]:
+    """Ends the block early if the minutes run out, and refuses a box that got nothing done.
+
+    `began` is what `start` gave, if there was work before the block that counts too.
+    """
     if minutes is None:
         yield
         return
-    start = _starts[-1] if _starts else monotonic()
-    _boxes.append(box := _Box(start + 60 * minutes))
+    began = start(minutes) if began is None else began
+    _boxes.append(box := _Box(began + 60 * minutes))
     try:
         yield
     except OutOfTime as stop:
         if not box.has_progressed:
             raise UserError(
-                f"max_minutes={minutes:g} is too short for one step or one evaluation, with the "
-                f"time to start and to save: nothing was done in {monotonic() - start:.0f} s. "
-                "Raise it. Nothing is lost."
+                f"max_minutes={minutes:g} {TOO_SHORT}, with the time to start and to save: nothing "
+                f"was done in {monotonic() - began:.0f} s. Raise it. Nothing is lost."
             ) from None
         parts = ["The time is up.", str(stop), "Run the same command to continue."]
         say(" ".join(filter(None, parts)))

@@ -1,5 +1,6 @@
 """The state of a run, its step and its loop. They serve every kind of model and name none."""
 
+from pdlm.training.alike import can_have_company, can_join
 from pdlm.training.kind import (
     Commands,
     Figure,
@@ -14,6 +15,7 @@ from pdlm.training.kind import (
 from pdlm.training.launch import Launch, check_devices, launched, resolved
 from pdlm.training.ledger import OnMetrics, check_callback
 from pdlm.training.notes import tell
+from pdlm.training.population import TooMany
 from pdlm.training.pretrained import Lookup, located, located_model, read_vectors, rows_for
 from pdlm.training.run import train_and_evaluate
 from pdlm.training.step import Trainer
@@ -27,6 +29,7 @@ from pdlm.training.task import (
     Results,
     Weights,
 )
+from pdlm.training.together import Member, train_together
 from pdlm.training.trainers import compiled_fields
 from pdlm.training.word_table import input_table, read_word_table
 
@@ -40,12 +43,16 @@ __all__ = [
     "Launch",
     "Lookup",
     "MakeTask",
+    "Member",
     "OnMetrics",
     "Prediction",
     "Result",
     "Results",
+    "TooMany",
     "Trainer",
     "Weights",
+    "can_have_company",
+    "can_join",
     "check_callback",
     "check_devices",
     "compiled_fields",
@@ -69,4 +76,5 @@ __all__ = [
     "task_for",
     "tell",
     "train_and_evaluate",
+    "train_together",
 ]

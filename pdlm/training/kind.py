@@ -75,6 +75,9 @@ class Kind(registry.Part):
     sections: tuple[str, ...] = ()  # the config's optional sections that it reads
     ignores: tuple[str, ...] = ()  # fields that it does not read, and whole sections, as "loss."
     inputs: tuple[str, ...] = ("data.source",)  # the fields that its corpus's checksum covers
+    # The fields that its step can take as traced values, so that runs which differ in them can
+    # train together. Without any, each run trains alone.
+    may_vary: tuple[str, ...] = ()
     learns_normalizer: bool = False
     check: Callable[[Config], None] = lambda config: None
     check_source: Callable[[str], None] = lambda source: None  # runs only before training

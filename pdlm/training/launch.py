@@ -24,7 +24,7 @@ class Launch:
     """A locked folder, and a config that may start or continue its run."""
 
     def __init__(self, config: Config, corpus: Corpus, folder: RunFolder) -> None:
-        self._corpus, self._folder = corpus, folder
+        self.corpus, self.folder = corpus, folder
         # A run that has left nothing but its config may start again with other settings.
         record = folder.record() if folder.holds_work() else None
         self.config = resuming.settle(config, record.config if record else None)
@@ -49,18 +49,18 @@ class Launch:
 
     def begin(self) -> None:
         """Records the launch in the folder."""
-        folder = self._folder
+        folder = self.folder
         progress = self._resumed.progress if self._resumed else None
         starts_over = not progress and Kind.of(self.config).task and folder.holds_work()
 
         def write() -> None:
-            folder.start(self.config, self._corpus.summary(), self._corpus.vocabulary)
+            folder.start(self.config, self.corpus.summary(), self.corpus.vocabulary)
             with folder.writing():
-                self._corpus.attach_to(folder.path)
+                self.corpus.attach_to(folder.path)
                 folder.checkpoints.set_aside_after(progress.step if progress else 0)
             folder.write_metrics(progress.rows if progress else [])
 
-        notes.tell(self._corpus.describe())
+        notes.tell(self.corpus.describe())
         parallel.on_any_host([False])  # Every process has read the folder before one changes it.
         parallel.on_primary(write)
         if progress:
@@ -71,12 +71,12 @@ class Launch:
     def ledger(self, trainer: Trainer, on_metrics: OnMetrics | None = None) -> Ledger:
         """Returns the host's side of the run, from where it stands."""
         progress = self._resumed.progress if self._resumed else None
-        return Ledger(self.config, trainer, self._folder, progress, on_metrics)
+        return Ledger(self.config, trainer, self.folder, progress, on_metrics)
 
     def start(self, trainer: Trainer) -> State:
         """Records the launch, and returns the state to go on from. Call it once, after `ledger`."""
         config, resumed = self.config, self._resumed
-        initial = None if resumed else Kind.of(config).initial_values(config, self._corpus)
+        initial = None if resumed else Kind.of(config).initial_values(config, self.corpus)
         self.begin()
         self._resumed = None  # It is as large as the model.
         state = trainer.initial_state(config.seed, config.loss.power, initial)
@@ -85,13 +85,13 @@ class Launch:
             f"{parameters:,} parameters; products in {config.dtype}; objective: "
             f"{describe_objective(config.loss)}"
         )
-        for note in notes.before_training(config, self._corpus):
+        for note in notes.before_training(config, self.corpus):
             notes.tell(note)
         return parallel.replicate(resumed.fill(state) if resumed else state)
 
     def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Result]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
-        trainer = trainer_for(self.config, self._corpus)
+        trainer = trainer_for(self.config, self.corpus)
         ledger = self.ledger(trainer, on_metrics)
         Loop([ledger], Alone(trainer, self.start(trainer))).run()
         return ledger.validated
@@ -110,10 +110,21 @@ def _refuse_to_extend(config: Config, stored: Config, folder: RunFolder) -> None
 
 @contextlib.contextmanager
 def launched(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Launch]:
-    """Holds the folder for the block."""
-    folder.find_record()  # Refuses another program's folder before a lock is left in it.
+    """Holds the folder for a block that trains its run."""
     # A notebook may have float64 on; a run is the same either way.
-    with jax.enable_x64(False), parallel.explained_failures(), contextlib.ExitStack() as stack:
+    with (
+        jax.enable_x64(False),
+        parallel.explained_failures(),
+        held(config, corpus, folder) as launch,
+    ):
+        yield launch
+
+
+@contextlib.contextmanager
+def held(config: Config, corpus: Corpus, folder: RunFolder) -> Iterator[Launch]:
+    """Locks the folder for the block."""
+    folder.find_record()  # Refuses another program's folder before a lock is left in it.
+    with contextlib.ExitStack() as stack:
         parallel.on_primary(lambda: stack.enter_context(folder.lock()))
         hosts.require_shared(folder.path)
         hosts.require_same_run(config, corpus.checksum)

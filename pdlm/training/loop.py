@@ -37,7 +37,7 @@ _SLOW_DISK = 50e6  # bytes a second, as a guess until a checkpoint has been time
 class States(Protocol):
     """The devices' side of some runs. Each has a place, numbered from 0."""
 
-    state: State  # of all runs, as `advance` takes it
+    state: parallel.Tree  # of all runs, as `advance` takes it
     advance: parallel.Sharded
 
     def dispatches(self, batches: Sequence[Iterator[Batch] | None]) -> Iterator[Dispatch]:

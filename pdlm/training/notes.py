@@ -1,5 +1,6 @@
 """What a user should hear about a config that is allowed, but probably not what they meant."""
 
+import contextlib
 from collections.abc import Iterator
 
 from pdlm.config import Config, LossConfig, settings
@@ -8,11 +9,25 @@ from pdlm.losses import Estimator, Family
 from pdlm.system import parallel, say
 from pdlm.training.kind import Kind
 
+_told: list[set[str]] = []  # within `without_repeats`
+
 
 def tell(message: str) -> None:
     """Prints a message once, however many processes there are."""
-    if parallel.is_primary():
+    if parallel.is_primary() and not any(message in told for told in _told):
         say(message)
+    for told in _told:
+        told.add(message)
+
+
+@contextlib.contextmanager
+def without_repeats() -> Iterator[None]:
+    """Tells each message once in the block, since runs that start together have much in common."""
+    _told.append(set())
+    try:
+        yield
+    finally:
+        _told.pop()
 
 
 def ignored_fields(config: Config) -> Iterator[str]:

@@ -33,7 +33,7 @@ def build_optimizer(
         parts["clip"] = optax.clip_by_global_norm(config.clip_norm)
     if config.name == "adamw":
         parts["adam"] = optax.scale_by_adam()
-    if config.weight_decay:
+    if isinstance(config.weight_decay, Array) or config.weight_decay:  # A population traces it.
         parts["decay"] = optax.add_decayed_weights(config.weight_decay, decayed)
     parts["rate"] = _scale_by_rate(
         {name: rate / config.learning_rate for name, rate in (own_rates or {}).items()}

@@ -7,7 +7,7 @@ from pdlm.config import Config
 from pdlm.data import Corpus
 from pdlm.runs import HELD_OUT, RunFolder
 from pdlm.system import parallel, time_box
-from pdlm.training.launch import launched
+from pdlm.training.launch import Launch, launched
 from pdlm.training.ledger import OnMetrics
 from pdlm.training.notes import tell
 from pdlm.training.task import Evaluation, Result, Results, Task, Weights
@@ -26,19 +26,25 @@ def train_and_evaluate(
     Without any split, no `results.json` is written.
     """
     with launched(config, corpus, folder) as launch:
-        if launch.has_no_steps_left and splits and (results := folder.find_results(splits)):
-            tell(f"The run in {folder.path} is finished.")
-            return results
-        validated = launch.train(on_metrics)
-        if not splits:
-            return {}
-        return evaluate_best(trainer_for(launch.config, corpus).task, folder, splits, validated)
+        return finish(launch, splits, on_metrics)
+
+
+def finish(launch: Launch, splits: Sequence[str], on_metrics: OnMetrics | None = None) -> Results:
+    """Does what `train_and_evaluate` does, in a folder that is already held."""
+    folder = launch.folder
+    if launch.has_no_steps_left and splits and (results := folder.find_results(splits)):
+        tell(f"The run in {folder.path} is finished.")
+        return results
+    validated = launch.train(on_metrics)
+    return evaluate_best(trainer_for(launch.config, launch.corpus).task, folder, splits, validated)
 
 
 def evaluate_best(
     task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, Result]
 ) -> Results:
     """Writes and returns the results of the best checkpoint, reusing its validation if known."""
+    if not splits:
+        return {}
     best = folder.checkpoints.best()
     step, epoch = best.progress.step, best.progress.rows[-1]["epoch"]
     weights = parallel.replicate(Weights.of(best))

@@ -95,6 +95,11 @@ class Trainer:
         memory.require(memory.of_arrays((shapes, gradients)), "The model", self._how_to_shrink)
         return self._initial(*arguments)
 
+    def state_shapes(self) -> State:
+        """Returns the shape and the type of each array of a state."""
+        nothing = InitialValues({}, {})
+        return self._initial.eval_shape(np.uint32(0), np.float32(1), self.task.noise(), nothing)
+
     def _initialize(self, seed: Array, power: Array, noise: Noise, initial: InitialValues) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
         params, raw_key = self.task.init(init_key), jax.random.key_data(key)

@@ -86,6 +86,13 @@ def test_packed_masks_have_their_rate_and_independent_rows(rate):
     assert np.abs(np.corrcoef(kept) - np.eye(45)).max() < 0.04
 
 
+@pytest.mark.parametrize("shape", [(1,), (33,), (45, 7), (64, 2, 3)])
+def test_a_traced_rate_draws_the_mask_of_a_fixed_one(shape):
+    rates, x = [0, 0.5, 0.75, 0.125, 3 / 256, 0.1, 0.65], jnp.ones(shape)
+    traced = jax.vmap(lambda rate: dropout.drop(KEY, x, rate))(jnp.array(rates))
+    np.testing.assert_allclose(traced, [dropout.drop(KEY, x, rate) for rate in rates], 1e-6)
+
+
 def test_the_penalties_are_mean_squares_that_ignore_padding():
     options = {"lengths": (4, 4, 4), "activation_penalty": 2.0, "temporal_penalty": 3.0}
     undropped, reading = read(**options).hidden[:, :4], read(output_dropout=0.5, **options)

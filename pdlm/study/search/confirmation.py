@@ -26,7 +26,11 @@ def confirm(trials: Trials, target: Target, winner: TrialRecord, seeds: int) -> 
         return _nothing_found(trials, target)
     label = family_label(winner["family"], winner["power"])
     records = []
-    for seed in range(trials.seed + 1, trials.seed + 1 + seeds):
+    fresh = range(trials.seed + 1, trials.seed + 1 + seeds)
+    if trials.have_company:
+        pair = [(KL.name, 1.0), (winner["family"], winner["power"])]
+        trials.train_together([trials.point(*one, seed) for seed in fresh for one in pair])
+    for seed in fresh:
         kl_point = trials.point(KL.name, 1.0, seed)
         kl_result = trials.result(kl_point)
         result = trials.result(trials.point(winner["family"], winner["power"], seed))

@@ -1,4 +1,4 @@
-"""Spending a search's budget: one trial after another, each stopped early if it lags."""
+"""Spending a search's budget: in rounds of trials, each stopped early if it lags."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,25 +35,53 @@ def explore(
 
     low, high = options.powers
     sampler = PowerSampler(options.families, low, high, target.cap, apart_from_kl)
-    margin = _MARGIN if target.bucket is None else _BUCKET_MARGIN
     ended: list[Trial] = []
     spent = trials.steps
-    while spent + trials.steps <= options.budget * trials.steps:
-        proposal = sampler.propose(ended)
-        if proposal is None:
+    waiting: list[Trial] = []
+    # A round does not depend on the budget, so that a larger budget only adds trials.
+    while (affordable := _affordable(options, spent, trials.steps)) > 0:
+        if not waiting:
+            proposals = sampler.propose_round(ended, options.round_size)
+            waiting, known = [Trial(*proposal, {}) for proposal in proposals], list(ended)
+        if not waiting:
             return
-        family, power = proposal
-        trial = Trial(family, power, observations={})
-        point = trials.point(family, power, trials.seed)
-        for stop in stops:
+        taken, waiting = waiting[:affordable], waiting[affordable:]
+        records = _run(trials, target, taken, known, kl_results)
+        ended += taken
+        spent += sum(record["steps"] for record in records)
+        yield from records
+
+
+def _affordable(options: Options, spent: int, steps: int) -> int:
+    """Returns how many whole runs of `steps` steps the budget still allows, up to a round."""
+    counts = range(1, options.round_size + 1)
+    return sum(spent + count * steps <= options.budget * steps for count in counts)
+
+
+def _run(
+    trials: Trials,
+    target: Target,
+    taken: Sequence[Trial],
+    known: Sequence[Trial],
+    kl_results: dict[int | None, Result],
+) -> list[TrialRecord]:
+    """Takes trials from stop to stop side by side, and leaves behind those that lag the `known`."""
+    margin = _MARGIN if target.bucket is None else _BUCKET_MARGIN
+    going = [(trials.point(trial.family, trial.power, trials.seed), trial) for trial in taken]
+    records = {}
+    for stop, kl_result in kl_results.items():
+        trials.train_together([point for point, _ in going], stop)
+        for point, trial in going:
             result = trials.result(point, stop)
-            trial.observations[stop] = _observe(target, result, kl_results[stop], stop is None)
-            if stop and _lags(trial, ended, stop, margin * (1 - stop / trials.steps), target.cap):
-                break
-        ended.append(trial)
-        steps = stop or trials.steps
-        spent += steps
-        yield _record(point.name, trial, steps, target.shown(result) if result else None)
+            trial.observations[stop] = _observe(target, result, kl_result, stop is None)
+            value = target.shown(result) if result else None
+            records[trial.family, trial.power] = _record(
+                point.name, trial, stop or trials.steps, value
+            )
+        if stop:
+            allowed = margin * (1 - stop / trials.steps)
+            going = [pair for pair in going if not _lags(pair[1], known, stop, allowed, target.cap)]
+    return list(records.values())
 
 
 def best_trial(records: Iterable[TrialRecord], target: Target) -> TrialRecord:

@@ -28,6 +28,7 @@ class Options:
     bucket: int | None = None
     cap: float = 0.02
     seeds: int = 5
+    round_size: int = 1  # trials that are chosen at once: `together` at the first launch
 
     def check(self, first_seed: int, stored: "Options | None") -> None:
         """Refuses options that are not valid.

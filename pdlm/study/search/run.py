@@ -13,6 +13,7 @@ from pdlm.errors import UserError
 from pdlm.losses import KL
 from pdlm.objective import is_kl
 from pdlm.study import agreement, named
+from pdlm.study.company import Company
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.search.confirmation import confirm
@@ -22,7 +23,7 @@ from pdlm.study.search.records import TrialRecord
 from pdlm.study.search.target import Target
 from pdlm.study.search.trials import Trials
 from pdlm.study.search_file import SearchFile
-from pdlm.system import files, say, to_json
+from pdlm.system import files, say, time_box, to_json
 
 
 def search(
@@ -35,6 +36,8 @@ def search(
     bucket: int | None = None,
     cap: float | None = None,
     seeds: int | None = None,
+    together: int | None = None,
+    max_minutes: float | None = None,
 ) -> JsonObject:
     """Finds the best family and power on validation, and tests them against kl on fresh seeds.
 
@@ -51,18 +54,15 @@ def search(
         cap: With `bucket`, the nats by which the overall cross-entropy may exceed kl's.
             The default is 0.02.
         seeds: The number of fresh seeds on which the winner meets kl. The default is 5.
+        together: The most runs that train as one population. At the first launch it also sets how
+            many trials are chosen at once, which is otherwise 1. By default, only the confirming
+            runs train together, as in `sweep`.
+        max_minutes: Stops in that time, with checkpoints. The same call then continues the search.
 
     Returns:
         What `search.json` holds: the `trials`, the `winner`, the `verdict` and a `summary`.
+        If the time ran out first, it has only the `trials` that have ended.
     """
-    folder = StudyFolder(workdir)
-    stored = folder.find_plan()
-    if stored and stored.search is None:
-        raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
-    base = stored.base if stored and config is None else named.base_config(config)
-    kinds.require_perplexity(base, "A search")
-    base.loss.divergence, base.loss.power = KL.name, 1.0
-
     arguments: JsonObject = {
         "budget": budget,
         "families": families,
@@ -72,14 +72,36 @@ def search(
         "seeds": seeds,
     }
     given = {name: value for name, value in arguments.items() if value is not None}
+    folder = StudyFolder(workdir)
+    state: JsonObject = {}
+    with time_box.limited(max_minutes):
+        _start(config, folder, given, Company(together, folder.path), state)
+    return json.loads(to_json(state))
+
+
+def _start(
+    config: Config | str | None,
+    folder: StudyFolder,
+    given: JsonObject,
+    company: Company,
+    state: JsonObject,
+) -> None:
+    """Checks the options that were `given` against the folder's, and searches."""
+    stored = folder.find_plan()
+    if stored and stored.search is None:
+        raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
+    base = stored.base if stored and config is None else named.base_config(config)
+    kinds.require_perplexity(base, "A search")
+    base.loss.divergence, base.loss.power = KL.name, 1.0
+
     kept = Options(**stored.search) if stored and stored.search else None
-    options = dataclasses.replace(kept or Options(), **given)
+    options = dataclasses.replace(kept or Options(round_size=company.together or 1), **given)
     options.check(base.seed, kept)
     if kept:
         options.check_extends(kept, str(folder.path))
-    if cap is not None and options.bucket is None:
+    if "cap" in given and options.bucket is None:
         raise UserError(
-            f"cap={cap} limits a search for a bucket. Give --bucket too, or drop --cap."
+            f"cap={options.cap} limits a search for a bucket. Give --bucket too, or drop --cap."
         )
 
     plan = copy.deepcopy(stored) or Plan(base)
@@ -87,20 +109,25 @@ def search(
     plan.search = dataclasses.asdict(options)
     plan.add([{}])  # kl on the config's seed, which every search starts with
     agreement.check_folder(folder, plan, stored)
-    trials = Trials(folder, plan)
+    trials = Trials(folder, plan, company)
     target = Target.of(base, options.bucket, options.cap, trials.bucket_tokens)
     with _lock(folder):
         if stored is None:
             SearchFile(folder).start()
         with folder.editing_plan(plan) as saved:
             saved.base, saved.search = plan.base, plan.search
-        return _search(folder, trials, target, options, base.loss.estimator)
+        _search(folder, trials, target, options, base.loss.estimator, state)
 
 
 def _search(
-    folder: StudyFolder, trials: Trials, target: Target, options: Options, estimator: str
-) -> JsonObject:
-    """Runs the trials and the confirmation, and stores the state after each trial."""
+    folder: StudyFolder,
+    trials: Trials,
+    target: Target,
+    options: Options,
+    estimator: str,
+    state: JsonObject,
+) -> None:
+    """Runs the trials and the confirmation. It fills `state`, and stores it after each trial."""
     say(
         f"Searching for the lowest validation {target.name} in {options.budget:g} runs' steps. "
         f"Confirming a winner then takes {2 * options.seeds} runs."
@@ -112,7 +139,7 @@ def _search(
     ]
     search_file = SearchFile(folder)
     records: list[TrialRecord] = []
-    state: JsonObject = {"target": target.name, "steps_per_run": trials.steps, "trials": records}
+    state.update(target=target.name, steps_per_run=trials.steps, trials=records)
     for record in explore(trials, target, options, apart_from_kl):
         records.append(record)
         search_file.write(state)
@@ -121,7 +148,6 @@ def _search(
     state["winner"] = winner
     state.update(confirm(trials, target, winner, options.seeds))
     search_file.write(state)
-    return json.loads(to_json(state))
 
 
 def _lock(folder: StudyFolder) -> contextlib.AbstractContextManager[object]:

@@ -7,6 +7,7 @@ loss, in nats above kl's, as a Gaussian process over the log of the power.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -59,6 +60,13 @@ class Trial:
         return list(self.observations.values())[-1]
 
 
+class _Belief(NamedTuple):
+    """A loss at some powers."""
+
+    mean: np.ndarray
+    spread: np.ndarray  # the standard deviation
+
+
 class PowerSampler:
     """Proposes the family and power with the greatest expected improvement under the cap."""
 
@@ -79,6 +87,18 @@ class PowerSampler:
         rounded = [float(f"{power:.3g}") for power in np.geomspace(low, high, _GRID_SIZE)]
         self._powers = np.unique(np.clip([low, high, *rounded], low, high))
 
+    def propose_round(self, ended: Sequence[Trial], size: int) -> list[tuple[str, float]]:
+        """Returns up to `size` trials. Each is chosen as if those before it end as expected."""
+        believed = list(ended)
+        proposals: list[tuple[str, float]] = []
+        while len(proposals) < size and (proposal := self.propose(believed)):
+            proposals.append(proposal)
+            family, power = proposal
+            target, overall = self._predict(believed, family, np.array([power]))
+            expected = Observation(target.mean[0], overall.mean[0], complete=False)
+            believed.append(Trial(family, power, {None: expected}))
+        return proposals
+
     def propose(self, ended: Sequence[Trial]) -> tuple[str, float] | None:
         """Returns the next trial's family and power, or `None` if nothing is worth a trial."""
         best = 0.0  # kl's
@@ -87,32 +107,37 @@ class PowerSampler:
                 best = min(best, trial.outcome.target)
         offers = []
         for family in self._families:
-            tried = {trial.power: trial.outcome for trial in ended if trial.family == family}
+            tried = [trial.power for trial in ended if trial.family == family]
+            gains = self._expected_gains(*self._predict(ended, family, self._powers), best)
             meets_kl = family not in self._apart_from_kl
-            gains = self._expected_gains(tried, best, meets_kl)
-            gains = np.where(self._is_candidate(list(tried), meets_kl), gains, 0)
+            gains = np.where(self._is_candidate(tried, meets_kl), gains, 0)
             offers.append((gains.max(), family, float(self._powers[gains.argmax()])))
         gain, family, power = max(offers, key=lambda offer: offer[0])
         return (family, power) if gain > _NEGLIGIBLE_GAIN else None
 
-    def _expected_gains(
-        self, tried: dict[float, Observation], best: float, meets_kl: bool
-    ) -> np.ndarray:
-        """Returns each power's expected improvement on `best`, less where it may exceed the cap."""
-        outcomes = list(tried.values())
+    def _predict(
+        self, ended: Sequence[Trial], family: str, powers: np.ndarray
+    ) -> tuple[_Belief, _Belief]:
+        """Returns a family's target loss and its overall loss at each power."""
+        tried = {trial.power: trial.outcome for trial in ended if trial.family == family}
+        outcomes, meets_kl = list(tried.values()), family not in self._apart_from_kl
         noise = np.array([_COMPLETE_NOISE if seen.complete else _PRUNED_NOISE for seen in outcomes])
 
-        def predict(losses: list[float], scale: float) -> tuple[np.ndarray, np.ndarray]:
-            known, asked = np.log(list(tried)), np.log(self._powers)
+        def predict(losses: list[float], scale: float) -> _Belief:
+            known, asked = np.log(list(tried)), np.log(powers)
             return _posterior(known, np.array(losses), noise, asked, scale, meets_kl)
 
-        scale = _BUCKET_SCALE if self._is_capped else 1
-        mean, spread = predict([seen.target for seen in outcomes], scale)
-        z = (best - mean) / spread
-        gains = spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+        return (
+            predict([seen.target for seen in outcomes], _BUCKET_SCALE if self._is_capped else 1),
+            predict([seen.overall for seen in outcomes], _RAW_SCALE),
+        )
+
+    def _expected_gains(self, target: _Belief, overall: _Belief, best: float) -> np.ndarray:
+        """Returns each power's expected improvement on `best`, less where it may exceed the cap."""
+        z = (best - target.mean) / target.spread
+        gains = target.spread * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
         if self._is_capped:
-            mean, spread = predict([seen.overall for seen in outcomes], _RAW_SCALE)
-            chance_under_cap = ndtr((self._cap - mean) / spread)
+            chance_under_cap = ndtr((self._cap - overall.mean) / overall.spread)
             gains *= chance_under_cap**2
         return gains
 
@@ -136,8 +161,8 @@ def _posterior(
     asked: np.ndarray,
     scale: float,
     meets_kl: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the mean and the standard deviation of the loss at each of `asked`.
+) -> _Belief:
+    """Returns what is known of the loss at each of `asked`.
 
     Args:
         known: The log powers that were tried.
@@ -168,4 +193,4 @@ def _posterior(
     weights = np.linalg.solve(covariance, cross_covariance.T).T
     mean = prior_mean(asked) + weights @ (losses - prior_mean(known))
     variance = kernel(asked, asked) - np.sum(weights * cross_covariance, axis=1)
-    return mean, np.sqrt(np.maximum(variance, 1e-12))
+    return _Belief(mean, np.sqrt(np.maximum(variance, 1e-12)))

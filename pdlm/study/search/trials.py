@@ -1,20 +1,24 @@
 """The runs of a search. None of them scores the test split."""
 
+import functools
 import math
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from pdlm.config import EvalConfig
+from pdlm.config import Config, EvalConfig
 from pdlm.data import Corpus
-from pdlm.errors import Diverged
+from pdlm.errors import Diverged, UserError
 from pdlm.language import bucket_metrics, fit
 from pdlm.study import agreement, scores, temperature
+from pdlm.study.company import Company, gather
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
 from pdlm.study.scores import Result
-from pdlm.system import say
-from pdlm.training import corpus_for, monitored_key, task_for
+from pdlm.system import parallel, say
+from pdlm.training import Results, corpus_for, monitored_key, task_for
 
 _PAUSES = (1 / 3, 2 / 3)  # as shares of a run's steps
 _NEAR = 0.1  # A pause moves to an epoch's end that is within this share of the steps.
@@ -28,11 +32,13 @@ class Trials:
         steps: The steps of a whole run.
         pauses: The steps at which a trial is judged before its end.
         bucket_tokens: The number of validation tokens in each bucket.
+        have_company: Whether runs train together.
     """
 
-    def __init__(self, folder: StudyFolder, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
+    def __init__(self, folder: StudyFolder, plan: Plan, company: Company) -> None:
+        self._folder, self._plan, self._company = folder, plan, company
         config = plan.base
+        self.have_company = company.most(config) > 1
         corpus = corpus_for(config)
         task = task_for(config, corpus)
         epoch_ends, step = [], 0
@@ -68,6 +74,25 @@ class Trials:
         best = scores.best_validation(self._plan.config(point), so_far or rows[:1])
         return best if self._is_finite(best) else None
 
+    def train_together(self, points: Sequence[Point], pause: int | None = None) -> None:
+        """Trains those points that can share a population. `result` trains any other alone."""
+        left = [point for point in points if self._is_due(point, pause)]
+
+        def end(group: list[Point], index: int, outcome: Results | UserError) -> None:
+            if isinstance(outcome, UserError) and not isinstance(outcome, Diverged):
+                raise outcome
+            left.remove(group[index])
+            self._end(group[index], outcome if isinstance(outcome, Diverged) else None)
+
+        while left:
+            most = self._company.most(self._plan.config(left[0]))
+            group = gather(self._plan, left, most)
+            if len(group) == 1:
+                del left[0]
+                continue
+            runs = [self._announced(point, pause) for point in group]
+            self._company.train(runs, _splits(pause), functools.partial(end, group))
+
     def curve(self, point: Point, result: Result) -> temperature.Curve:
         """Returns the results of a finished run at other temperatures."""
         return temperature.measure_curve(self._folder.run(point), result["step"])
@@ -81,27 +106,42 @@ class Trials:
             return run.find_results(["valid"]) is not None
         return any(row["step"] >= pause for row in run.metrics())
 
+    def _is_due(self, point: Point, pause: int | None) -> bool:
+        return not self._has_reached(point, pause) and not self._folder.failure(point)
+
     def _train(self, point: Point, pause: int | None) -> bool:
         """Trains a run up to the step `pause`, or to its end. Returns false if it diverged."""
         if self._folder.failure(point):
             return False
+        diverged = None
+        try:
+            fit(*self._announced(point, pause), _splits(pause))
+        except Diverged as error:
+            diverged = Diverged(str(error))  # without the traceback, which holds device memory
+        self._end(point, diverged)
+        return diverged is None
+
+    def _announced(self, point: Point, pause: int | None) -> tuple[Config, Path]:
+        """Says that a run is about to train, and returns its config and its folder."""
+        parallel.require_time()
         self._plan.check_source(point, f"the search in {self._folder.path}")
         config = self._plan.config(point)
         if pause:
             config.max_steps = pause
         goal = f"step {pause}" if pause else "its end"
         say(f"Training {point.name} to {goal}.")
-        diverged = None
-        try:
-            fit(config, self._folder.run(point).path, splits=[] if pause else ["valid"])
-        except Diverged as error:
-            diverged = Diverged(str(error))  # without the traceback, which holds device memory
+        return config, self._folder.run(point).path
+
+    def _end(self, point: Point, diverged: Diverged | None) -> None:
         # The text may have changed as the run began.
         agreement.check_corpora(self._folder, self._plan, [point])
         if diverged:
             say(f"The run {point.name} diverged: {diverged}")
             self._folder.record_failure(point, diverged)
-        return diverged is None
+
+
+def _splits(pause: int | None) -> list[str]:
+    return [] if pause else ["valid"]
 
 
 def _pauses(steps: int, epoch_ends: list[int]) -> list[int]:

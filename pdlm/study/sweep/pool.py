@@ -14,13 +14,15 @@ from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.sweep import hardware
 from pdlm.study.sweep.rates import release_pending
-from pdlm.system import Stopped, deferred_signals, plugin_flags, say
+from pdlm.study.sweep.worker import WORKERS_VARIABLE
+from pdlm.system import Stopped, deferred_signals, plugin_flags, say, time_box
 
 _POLL_SECONDS = 0.5
+_MINUTES_TO_END = 0.05  # of a time box, which are left for this process after its workers
 _WORKERS_PER_CORE = 4  # More would only fill the memory.
 
 
-def work_together(folder: StudyFolder, wanted: int) -> None:
+def run_workers(folder: StudyFolder, wanted: int, together: int | None) -> None:
     """Runs up to `wanted` workers to their end, and announces each point as it settles."""
     plan = folder.plan()
     announced = {point.name for point in plan.points if folder.is_settled(point)}
@@ -34,7 +36,7 @@ def work_together(folder: StudyFolder, wanted: int) -> None:
         try:
             with folder.writing():
                 for index, log in enumerate(logs):
-                    workers.append(_start(folder, log, index, count))
+                    workers.append(_start(folder, log, index, count, together))
             while not signals and any(worker.poll() is None for worker in workers):
                 time.sleep(_POLL_SECONDS)
                 _announce_settled(folder, announced)
@@ -50,8 +52,12 @@ def work_together(folder: StudyFolder, wanted: int) -> None:
     if all(point.name in announced for point in release_pending(folder).points):
         return
     for worker, log, start in zip(workers, logs, log_starts, strict=True):
-        if worker.returncode:
-            raise UserError(_why_it_ended(worker.returncode, log, start))
+        if not worker.returncode:
+            time_box.note_progress()
+        elif time_box.TOO_SHORT not in (why := _why_it_ended(worker.returncode, log, start)):
+            raise UserError(why)
+    if time_box.is_limited():
+        raise time_box.OutOfTime
 
 
 def worker_count(wanted: int, runs_left: int) -> int:
@@ -89,11 +95,18 @@ def require_importable(plan: Plan) -> None:
                 )
 
 
-def _start(folder: StudyFolder, log: Path, index: int, count: int) -> subprocess.Popen[bytes]:
+def _start(
+    folder: StudyFolder, log: Path, index: int, count: int, together: int | None
+) -> subprocess.Popen[bytes]:
     """Starts worker `index` of `count`, which is a `pdlm sweep` command on the same folder."""
     log.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "pdlm", "sweep", f"--workdir={folder.path}"]
+    if together:
+        command.append(f"--together={together}")
+    if (minutes := time_box.minutes_left()) is not None:
+        command.append(f"--max_minutes={max(minutes - _MINUTES_TO_END, 1e-3):g}")
     variables = os.environ | hardware.gpu_variables(hardware.gpus(), index, count)
+    variables[WORKERS_VARIABLE] = str(count)
     if plugins := plugin_flags():
         command += plugins
         variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # A plug-in's own imports may need it.

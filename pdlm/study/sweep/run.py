@@ -10,17 +10,18 @@ from pdlm.config import Config, Rule, require
 from pdlm.errors import UserError
 from pdlm.losses import KL, Family
 from pdlm.study import agreement, corpora, named, points
+from pdlm.study.company import Company
 from pdlm.study.folder import StudyFolder
 from pdlm.study.grid import Grid, check_size, combinations
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.sweep import dropping
 from pdlm.study.sweep.outcomes import estimated_outcomes, outcomes
-from pdlm.study.sweep.pool import require_importable, work_together
+from pdlm.study.sweep.pool import require_importable, run_workers
 from pdlm.study.sweep.raising import describe_raise, raise_limits
 from pdlm.study.sweep.rates import release_pending
 from pdlm.study.sweep.worker import work
-from pdlm.system import say
-from pdlm.training import Kind
+from pdlm.system import say, time_box
+from pdlm.training import Kind, can_have_company
 
 _WORKERS = Rule(lambda x: isinstance(x, numbers.Integral) and int(x) > 0, "a whole number above 0")
 
@@ -36,6 +37,8 @@ def sweep(
     retry: bool = False,
     drop: Sequence[str] = (),
     dry_run: bool = False,
+    together: int | None = None,
+    max_minutes: float | None = None,
 ) -> list[JsonObject]:
     """Trains every point of a grid or a study that `workdir` does not hold yet.
 
@@ -51,13 +54,18 @@ def sweep(
         retry: Runs the points that failed again; not those that diverged.
         drop: The names of runs that are to be left undone. Nothing of them is deleted.
         dry_run: Trains and stores nothing, and estimates the `seconds` that each run needs.
+        together: The most runs that a process trains as one population, of those that share their
+            shapes. By default, as many as are fastest on the device.
+        max_minutes: Stops in that time, with checkpoints. The same call then continues the sweep.
 
     Returns:
         For each run in the folder its `name`, the `fields` that it changes, its `status`
         (finished, diverged, failed, dropped, started or pending), and its `results` or `error`.
     """
     require("workers", workers, _WORKERS)
+    started = time_box.start(max_minutes)
     folder = StudyFolder(workdir)
+    company = Company(together, folder.path)
     stored = folder.find_plan()
     _check_request(folder, stored, has_points=bool(grid) or study is not None, rates=rates)
     base = stored.base if stored and config is None else named.base_config(config, study)
@@ -86,6 +94,12 @@ def sweep(
     _describe(draft, wanted, rates)
     if stored:
         describe_raise(stored, draft)
+    if (
+        together
+        and together > 1
+        and not any(can_have_company(draft.config(p)) for p in draft.points)
+    ):
+        say("Note: only language models train together, and not with both rows and random_windows.")
     if dry_run:
         say("Timing a few steps of each kind of run.")
         return estimated_outcomes(folder, draft, dropped)
@@ -97,10 +111,11 @@ def sweep(
         for point in plan.points:
             if folder.status(point) == "failed":
                 folder.forget_failure(point)
-    if workers > 1 and not all(map(folder.is_settled, release_pending(folder).points)):
-        work_together(folder, workers)
-    else:
-        work(folder)
+    with time_box.limited(max_minutes, started):
+        if workers > 1 and not all(map(folder.is_settled, release_pending(folder).points)):
+            run_workers(folder, workers, together)
+        else:
+            work(folder, company)
     return outcomes(folder, folder.plan())
 
 

@@ -28,12 +28,16 @@ class Landscape:
     """Trials whose loss above kl's is `loss(family, log power, seed)`, and less so early on."""
 
     seed, steps, pauses = 0, 30, (10, 20)
+    have_company = False
 
     def __init__(self, loss, shift=lambda family, x: 0):
         self._loss, self._shift = loss, shift
 
     def point(self, family, power, seed):
         return types.SimpleNamespace(name=family, x=math.log(power), seed=seed)
+
+    def train_together(self, points, pause):
+        pass  # `result` needs no training.
 
     def result(self, point, pause=None):
         share = (pause or self.steps) / self.steps
@@ -70,6 +74,18 @@ def test_it_comes_within_half_a_percent_in_ten_runs(best, distance, side, depth,
     trials, winner = run(Landscape(loss))
     assert winner["minus_kl"] <= -depth + 0.005
     assert sum(trial["steps"] for trial in trials) <= 10 * Landscape.steps
+
+
+@pytest.mark.parametrize("best", FAMILIES)
+def test_rounds_find_the_best_too_and_a_larger_budget_only_adds_trials(best):
+    landscape = Landscape(lambda f, x, s: 0.05 * ((x / 0.4 - 1) ** 2 - 1) if f == best else x**2)
+    trials, winner = run(landscape, round_size=4, budget=16)
+    assert winner["minus_kl"] <= -0.045
+    assert len({(trial["family"], trial["power"]) for trial in trials}) == len(trials)
+    for budget in range(2, 10):
+        fewer, _ = run(landscape, round_size=4, budget=budget)
+        assert fewer == trials[: len(fewer)]
+        assert sum(trial["steps"] for trial in fewer) <= budget * Landscape.steps
 
 
 def test_poor_trials_stop_early_and_diverged_ones_do_not_end_the_search():
