@@ -26,13 +26,13 @@ def can_join(group: Sequence[Config], config: Config) -> bool:
     first = leader(group)
     if not can_have_company(first) or _shared_fields(first) != _shared_fields(config):
         return False
-    is_same_family = first.loss.divergence == config.loss.divergence
+    is_same_family = _family(first) is _family(config)
     return is_same_family or _covers(first, config) or _covers(config, first)
 
 
 def leader(group: Sequence[Config]) -> Config:
     """Returns a run whose family serves the whole group, since kl is its case of power 1."""
-    return next((config for config in group if config.loss.divergence != KL.name), group[0])
+    return next((config for config in group if _family(config) is not KL), group[0])
 
 
 def varying_fields(group: Sequence[Config]) -> tuple[str, ...]:
@@ -60,6 +60,10 @@ def _shared_fields(config: Config) -> Config:
 def _covers(config: Config, other: Config) -> bool:
     """Returns whether `other` is kl, and the family of `config` gives kl at power 1."""
     # A plug-in only claims to, and a baseline must not depend on that.
-    is_built_in = not any(registry.origin(Family.named(x.loss.divergence)) for x in (config, other))
-    is_plain_kl = other.loss.divergence == KL.name and other.loss.power == 1
+    is_built_in = not any(registry.origin(_family(x)) for x in (config, other))
+    is_plain_kl = _family(other) is KL and other.loss.power == 1
     return is_built_in and is_plain_kl and is_kl(dataclasses.replace(config.loss, power=1.0))
+
+
+def _family(config: Config) -> Family:
+    return Family.named(config.loss.divergence)

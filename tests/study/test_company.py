@@ -50,11 +50,11 @@ def test_points_of_other_shapes_form_groups_of_their_own(
             on_end(index, pdlm.kinds.train(*run))
 
     monkeypatch.setattr(company, "fit_together", fit_together)
-    grid = {"seed": [0, 1, 2, 3], "model.features": [8, 16]}
+    grid = {"seed": [0, 1, 2, 3], "model.features": [8, 12]}
     runs = pdlm.sweep(small_config(corpus), tmp_path, grid=grid, together=3)
     assert statuses(runs) == ["finished"] * 8 and len(pretended) == 8
     widths = [{re.search(r"features=(\d+)", name)[1] for name in group} for group in groups]
-    assert [len(group) for group in groups] == [3, 3] and widths == [{"8"}, {"16"}]
+    assert [len(group) for group in groups] == [3, 3] and widths == [{"8"}, {"12"}]
 
     monkeypatch.setenv("PDLM_WORKERS", "4")  # So each takes two of the eight.
     pdlm.sweep(small_config(corpus), tmp_path / "shared", grid=grid, together=3)
