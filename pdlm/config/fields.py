@@ -177,11 +177,16 @@ def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
 
 def find(section: Section, name: str) -> Setting:
     """Returns the field with that dotted name."""
-    known = {setting.name: setting for setting in settings(section)}
-    if name not in known:
-        hint = did_you_mean(name, known, "`pdlm train --helpfull` lists the fields.")
-        raise UserError(f"There is no config field {name}. {hint}")
-    return known[name]
+    *parents, last = name.split(".")
+    owner: Any = section
+    for parent in parents:
+        owner = getattr(owner, parent, None)
+    field = owner.__dataclass_fields__.get(last) if isinstance(owner, Section) else None
+    if field and "facts" in field.metadata:
+        return Setting(name, owner, field)
+    known = [setting.name for setting in settings(section)]
+    hint = did_you_mean(name, known, "`pdlm train --helpfull` lists the fields.")
+    raise UserError(f"There is no config field {name}. {hint}")
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -14,7 +14,7 @@ from tests.support import small_config
 
 pytestmark = pytest.mark.slow
 
-# An epoch of the toy corpus has 41 steps.
+# An epoch of the toy corpus has 45 steps.
 OFTEN = {"eval.every": 10, "accumulate": 2, "epochs": 2, "max_steps": 75}
 
 
@@ -29,7 +29,7 @@ def only_validations_cost(monkeypatch):
     measure = timing._measure
 
     def costs(config):
-        return timing._Costs(measure(config).steps_per_epoch, 0, 1, 0, 0)
+        return timing._Costs(measure(config).steps_per_epoch, 0, 1, 0, 0, 0)
 
     monkeypatch.setattr(timing, "_TIMED_SECONDS", 0.01)
     monkeypatch.setattr(timing, "_measure", costs)
@@ -61,7 +61,7 @@ def test_these_fields_leave_a_run_comparable_with_the_paper():
 
 
 def test_a_dry_run_counts_the_validations_that_are_left(corpus, tmp_path, only_validations_cost):
-    config, grid = small_config(corpus, OFTEN), {"eval.every": [10, 41, 1000]}
+    config, grid = small_config(corpus, OFTEN), {"eval.every": [10, 15, 1000]}
     planned = pdlm.sweep(config, tmp_path, grid=grid, dry_run=True)
 
     def stop(row):

@@ -1,15 +1,19 @@
 """Estimating how long runs will take on this machine, from a few timed steps of each size."""
 
+import contextlib
 import copy
 import math
+import tempfile
 import time
 from typing import NamedTuple
 
 import jax
 
 from pdlm.config import Config
+from pdlm.errors import UserError
 from pdlm.kinds import has_perplexity
 from pdlm.objective import is_kl
+from pdlm.runs import Progress, RunFolder
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.system import parallel
@@ -39,6 +43,7 @@ class _Costs(NamedTuple):
     valid_seconds: float
     test_seconds: float
     compile_seconds: float
+    save_seconds: float
 
 
 class Timer:
@@ -62,12 +67,11 @@ class Timer:
         steps = config.epochs * costs.steps_per_epoch
         if config.max_steps:
             steps = min(steps, config.max_steps)
-        validations = float(_validations(config, costs.steps_per_epoch, steps_done, steps))
-        steps = max(steps - steps_done, 0)
+        validations = _validations(config, costs.steps_per_epoch, steps_done, steps)
+        seconds = max(steps - steps_done, 0) * costs.step_seconds + costs.test_seconds
+        seconds += validations * (costs.valid_seconds + costs.save_seconds)
         if tempered and has_perplexity(config) and is_kl(config.loss):
-            validations += _VALIDATIONS_PER_TEMPERATURE * len(TEMPERATURES)
-        seconds = steps * costs.step_seconds + validations * costs.valid_seconds
-        seconds += costs.test_seconds
+            seconds += _VALIDATIONS_PER_TEMPERATURE * len(TEMPERATURES) * costs.valid_seconds
 
         program = repr(compiled_fields(config))
         if program not in self._compiled:
@@ -135,4 +139,16 @@ def _measure(config: Config) -> _Costs:
         valid_seconds=seconds_to_evaluate("valid"),
         test_seconds=seconds_to_evaluate("test"),
         compile_seconds=max(first_seconds - dispatch_seconds - short_seconds, 0),
+        save_seconds=_seconds_to_save(state),
     )
+
+
+def _seconds_to_save(state: parallel.Tree) -> float:
+    """Times the checkpoint that follows each validation. With `eval.every` it can cost the most."""
+    seconds = 0.0
+    with contextlib.suppress(UserError, OSError), tempfile.TemporaryDirectory() as scratch:
+        for step in (1, 2):  # The first also starts the library.
+            start = time.perf_counter()
+            RunFolder(scratch).checkpoints.save(state, Progress(step=step), None)
+            seconds = time.perf_counter() - start
+    return seconds
