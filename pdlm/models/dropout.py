@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pdlm.models.fusion import unfused
 from pdlm.models.keys import Keys
 
 _WIDTHS = (1, 2, 4, 8, 16)  # the numbers of bits that one entry may draw
@@ -54,7 +55,8 @@ def drop_locked(keys: Array, x: Array, rate: Rate) -> Array:
     """Drops features of `[time, batch, features]`, with one mask a sequence for all times."""
     if _is_off(rate):
         return x
-    return x * jax.vmap(lambda key: drop(key, jnp.ones(x.shape[-1], x.dtype), rate))(keys)
+    masks = jax.vmap(lambda key: drop(key, jnp.ones(x.shape[-1], x.dtype), rate))(keys)
+    return x * unfused(masks)
 
 
 def drop_rows(key: Array, vectors: Array, words: Array, rate: Rate) -> Array:

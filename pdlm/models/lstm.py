@@ -15,9 +15,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pdlm.models.dropout import drop
+from pdlm.models.fusion import unfused
 from pdlm.models.matmul import matmul
-
-_Carry = tuple[Array, Array]  # a hidden and a cell state, or their gradients, in the loop's layout
+from pdlm.models.recurrent_product import recurrent_product
 
 
 class LSTMState(NamedTuple):
@@ -66,11 +66,10 @@ class LSTM(nn.Module):
             recurrent = drop(key, recurrent, self.weight_dropout)
 
         steps, batch, _ = inputs.shape
-        projected = matmul(self.dtype, inputs.reshape(steps * batch, -1), kernel) + bias
-        mask = jnp.arange(steps)[:, None] < lengths
-        return _recur(
-            self.dtype, reverse, recurrent, projected.reshape(steps, batch, gates), state, mask
-        )
+        projected = matmul(self.dtype, inputs.reshape(steps * batch, -1), kernel)
+        projected = projected.reshape(steps, batch, gates)
+        mask = (jnp.arange(steps)[:, None] < lengths)[..., None]
+        return _recur(self.dtype, reverse, recurrent, bias, projected, state, mask)
 
 
 def lstm_from_zeros(
@@ -87,32 +86,24 @@ def uniform(bound: float) -> nn.initializers.Initializer:
     return functools.partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
-def _feature_axis() -> int:
-    """Returns the axis that holds the features inside the loop.
-
-    On CPUs, `U @ h` is half again as fast as `h @ U` at small batches. Accelerators want the
-    long axis last.
-    """
-    return 0 if jax.default_backend() == "cpu" else 1
+def _activate(gates: Array) -> Array:
+    """Applies each gate's non-linearity to `[batch, 4, features]`."""
+    # A sigmoid as a tanh needs no exponential, and lets one pass serve all four gates.
+    scale = jnp.array([0.5, 0.5, 1, 0.5], gates.dtype)[:, None]
+    return scale * jnp.tanh(scale * gates) + (1 - scale)
 
 
-def _relayout(x: Array) -> Array:
-    """Converts `[..., batch, features]` to the loop's layout, or back."""
-    return x if _feature_axis() else x.swapaxes(-1, -2)
-
-
-def _activate(gates: Array) -> tuple[Array, ...]:
-    """Returns the input, forget, cell and output gates after their non-linearities."""
-    i, f, g, o = jnp.split(gates, 4, _feature_axis())
-    # A sigmoid as a tanh needs no exponential.
-    i, f, o = (0.5 * jnp.tanh(0.5 * x) + 0.5 for x in (i, f, o))
-    return i, f, jnp.tanh(g), o
+def _slopes(gates: Array) -> Array:
+    """Returns the derivative of `_activate`, given its result."""
+    lowest = jnp.array([0, 0, -1, 0], gates.dtype)[:, None]
+    return (1 - gates) * (gates - lowest)
 
 
 def _forward(
     dtype: DTypeLike,
     reverse: bool,
     recurrent: Array,
+    bias: Array,
     projected: Array,
     state: LSTMState,
     mask: Array,
@@ -121,77 +112,58 @@ def _forward(
 
     `projected` is the input's share of the gates. `mask` is false past a sequence's length.
     """
-    features, weights = len(recurrent), recurrent.astype(dtype)
-    features_last = _feature_axis() == 1
-    if not features_last:
-        # Gate by gate, XLA transposes in one pass; a plain `.T` takes two.
-        weights = weights.reshape(features, 4, -1).transpose(1, 2, 0).reshape(-1, features)
+    batch, features = state.hidden.shape
+    weights = recurrent.astype(dtype)
+    from_state = recurrent_product(weights, 0, batch)
 
-    def step(carry: _Carry, inputs: tuple[Array, Array]) -> tuple[_Carry, tuple[Array, ...]]:
-        h, c = carry
-        from_input, is_real = inputs
-        from_state = matmul(dtype, h, weights) if features_last else matmul(dtype, weights, h)
-        gates = from_input + from_state
-        i, f, g, o = _activate(gates)
-        new_c = f * c + i * g
-        new_h = o * jnp.tanh(new_c)
-        next_h, next_c = jnp.where(is_real, new_h, h), jnp.where(is_real, new_c, c)
-        return (next_h, next_c), (next_h, gates, c)
+    def step(state: LSTMState, inputs: tuple[Array, Array]) -> tuple[LSTMState, tuple[Array, ...]]:
+        from_input, is_real = unfused(inputs)
+        summed = from_input + bias + from_state(state.hidden)
+        gates = unfused(_activate(summed.reshape(batch, 4, features)))
+        i, f, g, o = jnp.unstack(gates, axis=1)
+        c = jnp.where(is_real, f * state.cell + i * g, state.cell)
+        h = jnp.where(is_real, o * jnp.tanh(c), state.hidden)
+        return LSTMState(h, c), (h, gates, state.cell)
 
-    start = (_relayout(state.hidden), _relayout(state.cell))
-    (h, c), (hs, gates, cells) = jax.lax.scan(
-        step, start, (_relayout(projected), _relayout(mask[..., None])), reverse=reverse
-    )
-    hs = _relayout(hs)
+    last, (hs, gates, cells) = jax.lax.scan(step, state, (projected, mask), reverse=reverse)
     first = state.hidden[None]
     previous_hs = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
-    outputs = jnp.where(mask[..., None], hs, 0)
-    return (outputs, LSTMState(_relayout(h), _relayout(c))), (
-        recurrent,
-        previous_hs,
-        gates,
-        cells,
-        mask,
-    )
+    return (jnp.where(mask, hs, 0), last), (weights, previous_hs, gates, cells, mask)
 
 
 def _backward(
     dtype: DTypeLike, reverse: bool, saved: tuple[Array, ...], cotangents: tuple[Array, LSTMState]
-) -> tuple[Array, Array, LSTMState, None]:
+) -> tuple[Array, Array, Array, LSTMState, None]:
     """Returns the gradients of `_recur`'s arrays. A name `d_x` is the gradient of `x`."""
-    recurrent, previous_hs, all_gates, cells, mask = saved
-    d_outputs, d_state = cotangents
-    axis, weights = _feature_axis(), recurrent.astype(dtype)
+    weights, previous_hs, all_gates, cells, mask = saved
+    d_outputs, d_last = cotangents
+    steps, batch, features = cells.shape
+    to_state = recurrent_product(weights, 1, batch)
 
-    def step(carry: _Carry, inputs: tuple[Array, ...]) -> tuple[_Carry, Array]:
-        d_h, d_c = carry
-        d_output, gates, c, is_real = inputs
-        i, f, g, o = _activate(gates)
+    def step(d_state: LSTMState, inputs: tuple[Array, ...]) -> tuple[LSTMState, Array]:
+        d_output, gates, c, is_real = unfused(inputs)
+        i, f, g, o = jnp.unstack(gates, axis=1)
         squashed = jnp.tanh(f * c + i * g)
-        d_new_h = d_h + d_output
-        d_new_c = d_c + d_new_h * o * (1 - squashed**2)
-        parts = [
-            d_new_c * g * i * (1 - i),
-            d_new_c * c * f * (1 - f),
-            d_new_c * i * (1 - g**2),
-            d_new_h * squashed * o * (1 - o),
-        ]
-        d_gates = jnp.concatenate([jnp.where(is_real, part, 0) for part in parts], axis)
-        a, b = (d_gates, weights) if axis == 1 else (weights, d_gates)
-        d_h = jnp.where(is_real, matmul(dtype, a, b, (1, axis)), d_h)
-        return (d_h, jnp.where(is_real, d_new_c * f, d_c)), _relayout(d_gates)
+        d_h = d_state.hidden + d_output
+        d_c = unfused(d_state.cell + d_h * o * (1 - squashed**2))
+        d_gates = jnp.stack([d_c * g, d_c * c, d_c * i, d_h * squashed], 1)
+        d_summed = jnp.where(is_real[..., None], d_gates * _slopes(gates), 0)
+        d_summed = unfused(d_summed.astype(dtype)).reshape(batch, 4 * features)
+        d_before = LSTMState(
+            jnp.where(is_real, to_state(d_summed), d_state.hidden),
+            jnp.where(is_real, d_c * f, d_state.cell),
+        )
+        return d_before, d_summed
 
-    (d_h, d_c), d_projected = jax.lax.scan(
-        step,
-        (_relayout(d_state.hidden), _relayout(d_state.cell)),
-        (_relayout(d_outputs), all_gates, cells, _relayout(mask[..., None])),
-        reverse=not reverse,
+    d_first, d_summed = jax.lax.scan(
+        step, d_last, (d_outputs, all_gates, cells, mask), reverse=not reverse
     )
-    features, gates = recurrent.shape
+    tokens = steps * batch
     d_recurrent = matmul(
-        dtype, previous_hs.reshape(-1, features), d_projected.reshape(-1, gates), (0, 0)
+        dtype, previous_hs.reshape(tokens, -1), d_summed.reshape(tokens, -1), (0, 0)
     )
-    return d_recurrent, d_projected, LSTMState(_relayout(d_h), _relayout(d_c)), None
+    d_projected = d_summed.astype(d_recurrent.dtype)
+    return d_recurrent, d_projected.sum((0, 1)), d_projected, d_first, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -199,11 +171,12 @@ def _recur(
     dtype: DTypeLike,
     reverse: bool,
     recurrent: Array,
+    bias: Array,
     projected: Array,
     state: LSTMState,
     mask: Array,
 ) -> tuple[Array, LSTMState]:
-    return _forward(dtype, reverse, recurrent, projected, state, mask)[0]
+    return _forward(dtype, reverse, recurrent, bias, projected, state, mask)[0]
 
 
 _recur.defvjp(_forward, _backward)

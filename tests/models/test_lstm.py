@@ -1,11 +1,14 @@
 """The LSTM against `torch.nn.LSTM`, with the same weights."""
 
+import operator
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pdlm.models import recurrent_product
 from pdlm.models.lstm import LSTM, LSTMState
 
 pytestmark = pytest.mark.device
@@ -65,9 +68,9 @@ def pytorchs(lengths, reverse):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("lengths", [[7, 7, 7], [6, 1, 4]])
-@pytest.mark.parametrize("axis", [0, 1], ids=["a CPU's layout", "an accelerator's"])
-def test_outputs_and_gradients_equal_pytorchs(lengths, reverse, axis, monkeypatch):
-    monkeypatch.setattr("pdlm.models.lstm._feature_axis", lambda: axis)
+@pytest.mark.parametrize("way", ["_plain", "_weights_first", "_by_blocks"])
+def test_outputs_and_gradients_equal_pytorchs(lengths, reverse, way, monkeypatch):
+    monkeypatch.setattr(recurrent_product, "_choose", lambda *_: getattr(recurrent_product, way))
     results, backward = jax.vjp(lambda point: ours(point, lengths, reverse), POINT)
     chex.assert_trees_all_close(
         (results, *backward(COTANGENTS)), pytorchs(lengths, reverse), atol=1e-4, rtol=0
@@ -84,3 +87,15 @@ def test_bfloat16_products_keep_float32_state_and_gradients():
     results, backward = jax.vjp(lambda point: ours(point, [6, 1, 4], False, "bfloat16"), POINT)
     chex.assert_type(jax.tree.leaves((results, backward(COTANGENTS))), jnp.float32)
     chex.assert_trees_all_close(results, ours(POINT, [6, 1, 4], False), atol=0.1)
+
+
+def test_runs_under_vmap_get_their_own_results_and_gradients():
+    def one_run(point):
+        results, backward = jax.vjp(lambda point: ours(point, [6, 1, 4], False), point)
+        return results, backward(COTANGENTS)
+
+    points = [POINT, [-0.5 * x for x in POINT]]
+    together = jax.jit(jax.vmap(one_run))(jax.tree.map(lambda *xs: np.stack(xs), *points))
+    for run, point in enumerate(points):
+        own = jax.tree.map(operator.itemgetter(run), together)
+        chex.assert_trees_all_close(own, one_run(point), atol=1e-4, rtol=0)
