@@ -13,7 +13,7 @@ from pdlm.config import LossConfig
 from pdlm.losses import Estimator, Family
 from pdlm.models import Keys, matmul
 from pdlm.noise import Noise, NoiseKind
-from pdlm.objective import spans
+from pdlm.objective import row_loops, spans
 
 # Gathering a value costs about as much as this many columns of a matrix product.
 _GATHER_COST = 4
@@ -44,6 +44,12 @@ class Rows(NamedTuple):
 
     targets: Array
     samples: Array
+
+
+def side_by_side(targets: Array, samples: Array | None) -> Array:
+    """Returns what belongs to each token's target, and then to its own samples: `[..., 1 + k]`."""
+    assert samples is not None
+    return jnp.concatenate([targets[..., None], samples], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +102,32 @@ class Objective:
             noise_log_q=noise.log_prob(against, previous[..., None]),
             kept=against != each[..., None] if self.mask_hits else None,
         )
+
+    def can_read_in_place(self, hidden: Array, weights: Array) -> bool:
+        """Returns whether each token has a few rows of its own, as `loss_in_place` needs."""
+        has_span = weights.ndim == hidden.ndim
+        are_few = self.samples <= row_loops.MOST_ROWS
+        return self.per_token and are_few and not has_span and self.dtype == "float32"
+
+    def loss_in_place(
+        self,
+        hidden: Array,
+        table: Array,
+        biases: Array,
+        candidates: Candidates,
+        weights: Array,
+        power: Array,
+        log_normalizer: Array,
+    ) -> tuple[Array, Array]:
+        """Returns what `loss` does, and copies no rows. `biases` are `side_by_side`."""
+        ids = side_by_side(candidates.targets, candidates.samples)
+        both = row_loops.scores(hidden, table, ids) + biases - log_normalizer[..., None]
+        target, noise = both[..., 0], both[..., 1:]
+        if not self._is_separable:
+            return self._sampled(target, noise, candidates, weights, power), weights.sum()
+        of_targets, of_noise = self._terms(target, weights, noise, weights, power)
+        # XLA would share one long sum among threads, and the step would leave its core's cache.
+        return sum(jnp.split(of_noise, self.samples), of_targets).sum(), weights.sum()
 
     def loss(
         self,
@@ -159,6 +191,30 @@ class Objective:
         is_plain_sum = self.family.binary_loss is None and not self.family.guarded
         return self.estimator.is_separable and is_plain_sum and not self.mask_hits
 
+    def _terms(
+        self, target: Array, weights: Array, noise: Array, noise_weights: Array, power: Array
+    ) -> tuple[Array, Array]:
+        """Returns the weighted terms of a separable loss: the targets', and the samples'.
+
+        They are flat, since a CPU does not vectorise along an axis of a few samples.
+        """
+
+        def terms(target: Array, noise: Array, weights: Array) -> Array:
+            weights = weights.ravel()
+            return weights * self.estimator(
+                target.ravel(),
+                noise.reshape(-1, 1),
+                target_log_q=0.0,
+                noise_log_q=0.0,
+                divergence=self.family,
+                power=power,
+                where=weights != 0,
+            )
+
+        never, surely = jnp.full(target.shape, -_CERTAIN), jnp.full(noise.shape, _CERTAIN)
+        of_each = jnp.broadcast_to(noise_weights[..., None], noise.shape)
+        return terms(target, never, weights), terms(surely, noise, of_each)
+
     def _over_spans(
         self,
         hidden: Array,
@@ -180,11 +236,9 @@ class Objective:
             noise = spans.dealt(sets, target.shape[-1])
             return self._sampled(target, noise, candidates, weights, power)
         # Each set's part of the sum is worked out just once.
-        never = jnp.full((*target.shape, 1), -_CERTAIN)
-        surely = jnp.full(sets.shape[:3], _CERTAIN)
         shares = spans.weights_of_sets(weights, self.pool)
-        of_targets = self._sampled(target, never, candidates, weights, power)
-        return of_targets + self._sampled(surely, sets, candidates, shares, power)
+        of_targets, of_noise = self._terms(target, weights, sets, shares, power)
+        return of_targets.sum() + of_noise.sum()
 
     def calibrate(self, logits: Array, noise: Noise, previous: Array, power: Array) -> Array:
         """Returns the logits of the calibrated distribution, after the words `previous`."""

@@ -14,14 +14,14 @@ from pdlm import optim
 from pdlm.config import Config
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.objective import Objective, Rows
+from pdlm.objective import Objective, side_by_side
 from pdlm.system import memory, parallel, release_freed_memory
 from pdlm.training import dispatch, sizes
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
 from pdlm.training.padding import Padding, masked
 from pdlm.training.task import Batch, Examples, InitialValues, Prediction, Task, Weights
-from pdlm.training.updates import Gradients, RowGradient, choose_update
+from pdlm.training.updates import Gradients, RowGradient, add_rows_in_loops, choose_update
 
 
 class State(NamedTuple):
@@ -146,13 +146,12 @@ class Trainer:
         self, state: State, sequences: _Sequences, keys: Keys
     ) -> tuple[Gradients, ModelState, Array]:
         """Returns what `_gradients` gives for the mean, with one part in memory at a time."""
-        count, names = self._config.accumulate, []
+        count = self._config.accumulate
 
         def add(sums: Params, part: tuple[_Sequences, Keys]) -> tuple[Params, parallel.Tree]:
             (model, tables, rows), carry, loss = self._gradients(state, *part, jnp.ones_like)
-            names[:] = [one.table for one in rows]  # A scan returns only arrays.
             sums = optax.tree.add(sums, {"model": model, "tables": tables})
-            return sums, ([(one.ids, one.values) for one in rows], carry, loss)
+            return sums, (rows, carry, loss)
 
         whole = () if self._by_rows else self.task.output
         tables = {name: state.params["tables"][name] for name in whole}
@@ -163,9 +162,7 @@ class Trainer:
         loss = losses.sum(0)
         share = _share_of_mean(loss[1])
         means = optax.tree.scale(share, sums)
-        rows = [
-            RowGradient(name, ids, share * x) for name, (ids, x) in zip(names, rows, strict=True)
-        ]
+        rows = [one.times(share) for one in rows]
         carry = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), carry)
         return Gradients(means["model"], means["tables"], rows), carry, loss
 
@@ -193,17 +190,20 @@ class Trainer:
         weights = masked(out.weights, is_real, 0)
 
         candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
-        output = [
-            candidates.rows_of(tables[name]) if self._by_rows else tables[name]
-            for name in task.output
-        ]
+        objective, (table_name, bias_name) = self._objective, task.output
+        in_place = self._update is add_rows_in_loops and objective.can_read_in_place(
+            hidden, weights
+        )
+        output = [tables[name] for name in task.output]
+        if in_place:
+            scored = side_by_side(candidates.targets, candidates.samples)
+            output[1] = tables[bias_name][scored]
+        elif self._by_rows:
+            output = [candidates.rows_of(table) for table in output]
 
-        def loss(
-            hidden: Array, log_z: Array, table: Array | Rows, bias: Array | Rows
-        ) -> tuple[Array, Array]:
-            return self._objective.loss(
-                hidden, table, bias, candidates, weights, state.power, log_z
-            )
+        def loss(hidden: Array, log_z: Array, table: Array, bias: Array) -> tuple[Array, Array]:
+            function = objective.loss_in_place if in_place else objective.loss
+            return function(hidden, table, bias, candidates, weights, state.power, log_z)
 
         total, loss_backward, count = jax.vjp(loss, hidden, log_z, *output, has_aux=True)
 
@@ -211,13 +211,18 @@ class Trainer:
         d_hidden, d_log_z, *d_output = loss_backward(share)
         d_model, d_vectors = backward((d_hidden, d_log_z, share))
 
-        def of_sequences(name: str, ids: Array, values: Array) -> RowGradient:
+        def of_sequences(name: str, ids: Array, *gradient: Array) -> RowGradient:
             # A spare sequence points past the table, or Adam would count its rows as read.
-            return RowGradient(name, masked(ids, is_real, len(tables[name])), values)
+            return RowGradient(name, masked(ids, is_real, len(tables[name])), *gradient)
 
         rows = [of_sequences(name, read[name], d_vectors[name]) for name in read]
         whole = dict(zip(task.output, d_output, strict=True))
-        if self._by_rows:
+        if in_place:
+            # A row's gradient is its hidden vector times that of its score, which its bias has too.
+            d_scores, whole = whole[bias_name], {}
+            rows.append(of_sequences(table_name, scored, hidden, d_scores))
+            rows.append(of_sequences(bias_name, scored, d_scores))
+        elif self._by_rows:
             assert candidates.samples is not None
             of_samples = of_sequences if self._objective.per_token else RowGradient
             for name in task.output:

@@ -1,7 +1,7 @@
 """Applying gradients: to whole tables, or only to the rows that a step read."""
 
+import dataclasses
 from collections.abc import Callable
-from types import EllipsisType
 from typing import NamedTuple
 
 import jax
@@ -13,15 +13,36 @@ from jax.tree_util import KeyPath
 
 from pdlm.config import OptimizerConfig
 from pdlm.models import Params
+from pdlm.objective import row_loops
 from pdlm.system import parallel
 
 
-class RowGradient(NamedTuple):
-    """The gradient of some rows of a table. An id may occur many times."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowGradient:
+    """The gradient of some rows of a table. An id may occur many times.
 
-    table: str
-    ids: Array  # [...]
+    With `factors`, each of `values` stands for k rows, whose gradients are those multiples of it.
+    Only `add_rows_in_loops` takes that form.
+    """
+
+    table: str = dataclasses.field(metadata={"static": True})
+    ids: Array  # [...], or [..., k] with factors
     values: Array  # [..., *row shape]
+    factors: Array | None = None  # [..., k]
+
+    def times(self, rates: Array) -> "RowGradient":
+        """Returns a copy that is multiplied by one rate, or by one for each id."""
+        if self.factors is None:
+            return dataclasses.replace(self, values=_rows_times(self.values, rates))
+        return dataclasses.replace(self, factors=self.factors * rates)
+
+    def with_factors(self) -> "RowGradient":
+        """Returns the same gradient, in the form that has factors."""
+        if self.factors is not None:
+            return self
+        ids = self.ids[..., None]
+        return RowGradient(self.table, ids, self.values, jnp.ones_like(ids, self.values.dtype))
 
 
 class Gradients(NamedTuple):
@@ -33,16 +54,17 @@ class Gradients(NamedTuple):
 
     def scaled(self, row_rates: dict[str, np.ndarray]) -> "Gradients":
         """Returns a copy in which each row of the named tables is multiplied by its rate."""
-
-        def scale(name: str, ids: Array | EllipsisType, values: Array) -> Array:
-            if name not in row_rates:
-                return values
-            rates = jnp.asarray(row_rates[name], values.dtype)[ids]
-            return values * (rates[..., None] if values.ndim > rates.ndim else rates)
-
-        tables = {name: scale(name, ..., values) for name, values in self.tables.items()}
-        rows = [RowGradient(name, ids, scale(name, ids, values)) for name, ids, values in self.rows]
+        rates = {name: jnp.asarray(x, jnp.float32) for name, x in row_rates.items()}
+        tables = {
+            name: _rows_times(values, rates[name]) if name in rates else values
+            for name, values in self.tables.items()
+        }
+        rows = [x.times(rates[x.table][x.ids]) if x.table in rates else x for x in self.rows]
         return Gradients(self.model, tables, rows)
+
+
+def _rows_times(values: Array, rates: Array) -> Array:
+    return values * (rates[..., None] if values.ndim > rates.ndim else rates)
 
 
 def choose_update(
@@ -51,7 +73,9 @@ def choose_update(
     """Returns the cheapest of the functions below that is right for this optimiser."""
     if not by_rows:
         return update_dense
-    return add_rows if config.name == "sgd" and config.clip_norm is None else update_rows
+    if config.name != "sgd" or config.clip_norm is not None:
+        return update_rows
+    return add_rows_in_loops if row_loops.are_fast() else add_rows
 
 
 def update_dense(
@@ -63,8 +87,8 @@ def update_dense(
 ) -> tuple[Params, optax.OptState]:
     """Updates every parameter, as decay and averaging need."""
     tables = jax.tree.map(jnp.zeros_like, params["tables"]) | gradients.tables
-    for name, ids, values in gradients.rows:
-        tables[name] = tables[name].at[ids].add(values)
+    for rows in gradients.rows:
+        tables[rows.table] = tables[rows.table].at[rows.ids].add(rows.values)
     summed = parallel.total({"tables": tables, "model": gradients.model})
     updates, state = optimizer.update(summed, state, params, rate=rate)
     return optax.apply_updates(params, updates), state
@@ -88,6 +112,27 @@ def add_rows(
         name: table.at[ids[name]].add(updates["tables"][name])
         for name, table in params["tables"].items()
     }
+    model = optax.apply_updates(params["model"], updates["model"])
+    return {"tables": tables, "model": model}, state
+
+
+def add_rows_in_loops(
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: Params,
+    state: optax.OptState,
+    gradients: Gradients,
+    rate: Array,
+) -> tuple[Params, optax.OptState]:
+    """Does what `add_rows` does, one row at a time. The optimiser scales only the factors."""
+    # All reads of a table must come before its first write, or XLA would copy it.
+    rows, d_model = jax.lax.optimization_barrier((gradients.rows, gradients.model))
+    rows = parallel.gather([one.with_factors() for one in rows])
+    factors = {place: one.factors for place, one in enumerate(rows)}
+    summed = {"tables": factors, "model": parallel.total(d_model)}
+    updates, state = optimizer.update(summed, state, summed | {"model": params["model"]}, rate=rate)
+    tables = dict(params["tables"])
+    for one, update in zip(rows, updates["tables"].values(), strict=True):
+        tables[one.table] = row_loops.add(tables[one.table], one.ids, update, one.values)
     model = optax.apply_updates(params["model"], updates["model"])
     return {"tables": tables, "model": model}, state
 

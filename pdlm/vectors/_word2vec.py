@@ -15,6 +15,7 @@ from pdlm.models import Keys, Params, uniform
 from pdlm.noise import Noise
 from pdlm.objective import build_noise
 from pdlm.training import Batch, Prediction, Weights, initial_bias
+from pdlm.vectors import _bags
 
 STRETCH = 32  # centre words in an example, whose windows share the rows that they read
 _BLOCK = 2**22  # tokens that are thinned out and shuffled together; no window spans two blocks
@@ -205,14 +206,11 @@ class CBOWTask(Word2VecTask):
         carry: object,
         keys: Keys,
     ) -> Prediction:
-        places = jnp.arange(examples.words.shape[1]) - self._window
-        bags = _within_reach(examples, places - jnp.arange(STRETCH)[:, None])
-        sizes = bags.sum(-1)
-        hidden = (bags / jnp.maximum(sizes, 1)[..., None]) @ vectors["words"]
+        before, after = jnp.asarray(examples.before), jnp.asarray(examples.after)
         return Prediction(
-            hidden=hidden,
+            hidden=_bags.means(vectors["words"], before, after),
             targets=self._centres(examples),
-            weights=jnp.minimum(sizes, 1),
+            weights=jnp.asarray(before + after > 0, jnp.float32),
             previous=jnp.asarray(examples.words[:, self._window - 1 :][:, :STRETCH]),
             extra_loss=jnp.zeros(()),
             carry=(),

@@ -12,9 +12,10 @@ import pdlm
 from pdlm import losses, noise
 from pdlm.config import LossConfig
 from pdlm.models.keys import Keys
+from pdlm.objective import row_loops
 from pdlm.objective.objective import Objective
 from pdlm.training.kind import corpus_for, task_for
-from pdlm.vectors import _word2vec
+from pdlm.vectors import _bags, _word2vec
 from pdlm.vectors._word2vec import STRETCH
 from tests.support import assert_same, finish, latest, start, tolerance
 
@@ -81,6 +82,27 @@ def test_cbow_divides_a_context_words_gradient_by_the_context_size(tmp_path):
 
     gradient = jax.jit(jax.grad(total))(jnp.ones((1, STRETCH + 4, 1))).ravel()
     np.testing.assert_allclose(gradient, np.isin(range(STRETCH + 4), [5, 7, 8]) / 3, atol=1e-7)
+
+
+@pytest.mark.parametrize("in_loops", [False, True])
+@pytest.mark.parametrize("window", [1, 4])
+def test_a_bag_is_the_mean_of_its_words_in_both_passes(monkeypatch, window, in_loops):
+    monkeypatch.setattr(row_loops, "are_fast", lambda: in_loops)
+    rng, length = np.random.default_rng(0), STRETCH + 2 * window
+    before, after = rng.integers(window + 1, size=(2, 3, STRETCH))
+    vectors, d_means = (rng.normal(size=(3, size, 2)).astype("f4") for size in (length, STRETCH))
+    shares = np.zeros((3, STRETCH, length))
+    for at in np.ndindex(3, STRETCH):
+        near = [at[1] + window + step for step in range(-before[at], after[at] + 1) if step]
+        shares[at][near] = 1 / max(len(near), 1)
+
+    @jax.jit
+    def both_passes(vectors):
+        means, backward = jax.vjp(lambda x: _bags.means(x, before, after), vectors)
+        return means, backward(d_means)[0]
+
+    expected = shares @ vectors, shares.mT @ d_means
+    chex.assert_trees_all_close(both_passes(vectors), expected, atol=1e-5)
 
 
 @pytest.mark.device
