@@ -3,7 +3,8 @@ PYTHON ?= $(shell sh tools/find-python.sh 3.14 3.13 3.12 3.11)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test test-all lint docs benchmark accelerator-check accelerator-wheels requirements
+.PHONY: quickstart install test test-all lint docs benchmark accelerator-check accelerator-wheels \
+	replicate requirements
 
 quickstart: install
 	$(BIN)/pdlm train --workdir=runs/quick
@@ -36,7 +37,15 @@ accelerator-check:
 	@$(CHECK_PYTHON) -m tools.accelerator --report="$(REPORT)" $(if $(filter-out 0,$(REDUCED)),--reduced) \
 		$(if $(STAGES),--stages=$(STAGES)) $(if $(TIME_LIMIT),--seconds=$(TIME_LIMIT)) --tests="$$TESTS"
 
-# Fetches what the check needs into .wheels, to take to an x86-64 Linux machine with no network.
+# Trains the paper's Table 5 for MINUTES, and goes on where it stopped. See docs/replication.md.
+# Given .wheels or CHECK_PYTHON=..., it installs nothing and takes the same Python as the check.
+NO_INSTALL = $(wildcard .wheels)$(filter-out file,$(origin CHECK_PYTHON))
+replicate: $(if $(NO_INSTALL),,install)
+	@exec $(if $(NO_INSTALL),$(CHECK_PYTHON),$(BIN)/python) -m tools.replicate --out="$${OUT:-build}" \
+		$(if $(MINUTES),--minutes="$$MINUTES") $(if $(WORKDIR),--workdir="$$WORKDIR") \
+		$(if $(TOGETHER),--together="$$TOGETHER")
+
+# Fetches what the check and the replication need into .wheels, for x86-64 Linux with no network.
 WHEELS_PYTHON ?= 3.12
 accelerator-wheels: | $(BIN)/pip
 	rm -rf .wheels

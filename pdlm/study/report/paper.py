@@ -44,7 +44,7 @@ def _look_up(rows: _Rows, objective: Objective) -> float | None:
     return dict(zip(_COLUMNS, row, strict=True)).get(objective.family) if row else None
 
 
-_PTB = Paper(
+PTB = Paper(
     preset="paper_ptb",
     grid_table=2,
     kl={"exact": 60.1, "sampled_softmax": 61.7, "blackout": 61.2},
@@ -86,7 +86,7 @@ _PTB = Paper(
         ("blackout", "beta", 1.1): (61.2, 59.0),
     },
 )
-_WT2 = Paper(
+WT2 = Paper(
     preset="paper_wt2",
     grid_table=3,
     kl={"exact": 64.9, "sampled_softmax": 65.3, "blackout": 65.8},
@@ -129,7 +129,7 @@ _WT2 = Paper(
     },
 )
 
-_BY_CHECKSUM = {corpora.PTB: _PTB, corpora.WIKITEXT2: _WT2}
+_BY_CHECKSUM = {corpora.PTB: PTB, corpora.WIKITEXT2: WT2}
 # The fields that may differ from the paper's preset. A run that is cut short is still its recipe,
 # and the report says how short it is.
 _FREE = {
@@ -151,7 +151,7 @@ def matching(setting: Setting) -> Paper | None:
 
 def is_ptb(run: Run) -> bool:
     """Returns whether a run was trained on the Penn Treebank."""
-    return _of_corpus(run) is _PTB
+    return _of_corpus(run) is PTB
 
 
 def _of_corpus(run: Run) -> Paper | None:

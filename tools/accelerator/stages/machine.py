@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+from tools.accelerator import workspace
 from tools.accelerator.stages import Stage
 
 _LIBRARIES = r"jax.*|flax|optax|orbax.*|chex|numpy|scipy|torch|pytest.*|nvidia-(cublas|cudnn).*"
@@ -33,7 +34,7 @@ def run(stage: Stage) -> None:
 
         machine = Machine.find()
     except ModuleNotFoundError as error:
-        sys.exit(_lacks(error.name))
+        sys.exit(workspace.lacks(error.name))
     stage.note(
         processor=processor(),
         back_end=jax.default_backend(),
@@ -50,14 +51,7 @@ def run(stage: Stage) -> None:
             "the CPU with REDUCED=1."
         )
     if not importlib.util.find_spec("treebank"):
-        sys.exit(_lacks("treebank"))
-
-
-def _lacks(package: str | None) -> str:
-    return (
-        f"{sys.executable} lacks {package}. Install it, or run `make accelerator-wheels` where "
-        "there is a network, and bring .wheels along."
-    )
+        sys.exit(workspace.lacks("treebank"))
 
 
 def _cards() -> list[str]:
