@@ -195,6 +195,30 @@ def test_runs_that_train_together_take_the_time_of_the_longest(corpus, tmp_path,
     assert pdlm.status(tmp_path)["seconds_left"] == 3 * 200
 
 
+def test_only_runs_of_one_shape_are_expected_to_train_together(corpus, tmp_path, monkeypatch):
+    grid = {"optimizer.weight_decay": [0.1, 0.2], "model.features": [8, 32]}
+    folder, points = planned(corpus, tmp_path, monkeypatch, grid)
+    begin(folder, points[0], 0, together=4)
+    assert pdlm.status(tmp_path)["seconds_left"] == 2 * 200
+
+
+@pytest.mark.slow
+def test_a_real_population_is_one_worker(corpus, tmp_path, monkeypatch):
+    seen, write = [], RunFolder.write_progress
+
+    def write_and_look(folder, progress):
+        write(folder, progress)
+        seen.append(pdlm.status(tmp_path))
+
+    monkeypatch.setattr(RunFolder, "write_progress", write_and_look)
+    pdlm.sweep(small_config(corpus), tmp_path, grid={"seed": range(4)}, together=2)
+    found = seen[1]  # The first two have ended one epoch of two.
+    assert (found["counts"], found["workers"]) == ({"running": 2, "pending": 2}, 1)
+    a, b, c, d = (run["seconds_left"] for run in found["runs"])
+    assert found["seconds_left"] == pytest.approx(max(a, b) + c) and c == d == pytest.approx(2 * b)
+    assert pdlm.status(tmp_path)["counts"] == {"finished": 4}
+
+
 def test_workers_share_what_is_left(corpus, tmp_path, monkeypatch, cli):
     folder, points = planned(corpus, tmp_path, monkeypatch, {"seed": range(5)})
     begin(folder, points[0], 190)

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from pdlm.config import Config, settings
 from pdlm.study.points import RATE
 from pdlm.study.status.standing import UNFINISHED, Pace, Standing
+from pdlm.training import can_join
+
+_RECENT_GROUPS = 16  # among which a run's company is sought, so that a huge sweep stays quick
 
 # The fields that leave the cost of a step as it is.
 _FREE = {RATE, *(one.name for one in settings(Config()) if not one.facts.is_compiled)}
@@ -59,14 +62,18 @@ def seconds_for_all(runs: Sequence[Standing], paces: Paces) -> float | None:
 def _groups(queue: Sequence[Standing], paces: Paces) -> list[list[Standing]]:
     """Returns the runs that will train together, if as many do so as did before."""
     groups: list[list[Standing]] = []
-    latest: dict[_Likeness, list[Standing]] = {}
+
+    def has_room_for(run: Standing, group: list[Standing]) -> bool:
+        pace = paces.of(group[0])
+        is_open = pace is not None and len(group) < pace.together
+        return is_open and can_join([member.config for member in group], run.config)
+
     for run in queue:
-        pace, group = paces.of(run), latest.get(_likeness(run))
-        if group and pace and len(group) < pace.together:
+        recent = groups[-_RECENT_GROUPS:]
+        if group := next((one for one in recent if has_room_for(run, one)), None):
             group.append(run)
         else:
             groups.append([run])
-            latest[_likeness(run)] = groups[-1]
     return groups
 
 
