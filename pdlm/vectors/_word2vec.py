@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -63,6 +64,8 @@ class Word2VecTask(abc.ABC):
         self.row_rates = dict.fromkeys(("words", *self.output), self._damping())
         self.module_rates: dict[str, float] = {}
         self._block_steps = functools.cache(self._count_steps)
+        self._spare_thread = ThreadPoolExecutor(1)
+        self._ahead: dict[tuple[int, int, int], Future[tuple[Stretches, np.ndarray]]] = {}
 
     def init(self, key: Array) -> Params:
         shape = (len(self._vocabulary), self._config.model.features)
@@ -87,7 +90,7 @@ class Word2VecTask(abc.ABC):
         for start in self._starts:
             steps = self._block_steps(seed, epoch, start)
             if cursor < steps:
-                stretches, order = self._stretches(seed, epoch, start)
+                stretches, order = self._prepared(seed, epoch, start)
                 for first in range(cursor * size, steps * size, size):
                     # Only a batch is copied, so a wide window costs no memory for the block.
                     chosen = order[first : first + size]
@@ -137,6 +140,17 @@ class Word2VecTask(abc.ABC):
     def _count_steps(self, seed: int, epoch: int, start: int) -> int:
         kept = int(self._thinned(seed, epoch, start)[1].sum())
         return max(-(-kept // (self._config.batch_size * STRETCH)), 1)
+
+    def _prepared(self, seed: int, epoch: int, start: int) -> tuple[Stretches, np.ndarray]:
+        """Returns `_stretches`. A thread starts on the next block, so that no step waits for it."""
+        ready = self._ahead.get((seed, epoch, start))
+        result = ready.result() if ready else self._stretches(seed, epoch, start)
+        for unused in self._ahead.values():
+            unused.cancel()
+        is_last = start == self._starts[-1]
+        following = (seed, epoch + 1, 0) if is_last else (seed, epoch, start + _BLOCK)
+        self._ahead = {following: self._spare_thread.submit(self._stretches, *following)}
+        return result
 
     def _stretches(self, seed: int, epoch: int, start: int) -> tuple[Stretches, np.ndarray]:
         """Returns all examples of the block at `start`, padded to whole batches, and an order."""

@@ -62,6 +62,16 @@ def test_all_of_one_long_line_is_used_and_any_step_can_be_resumed(tmp_path, monk
     chex.assert_trees_all_equal(list(task.batches(0, 1, 3)), batches[3:])
 
 
+def test_batches_do_not_depend_on_what_was_read_before(tmp_path, topics, monkeypatch):
+    monkeypatch.setattr(_word2vec, "_BLOCK", 5000)
+    used, _ = task_of("cbow", tmp_path, topics.read_text())
+    for seed, epoch in [(0, 0), (0, 1), (1, 2), (0, 2), (0, 2)]:
+        fresh, _ = task_of("cbow", tmp_path, topics.read_text())
+        fresh._prepared = fresh._stretches  # Nothing is made ahead.
+        got, expected = (jax.tree.leaves(list(x.batches(seed, epoch, 0))) for x in (used, fresh))
+        np.testing.assert_array_equal(np.concatenate(got, None), np.concatenate(expected, None))
+
+
 def test_words_are_thinned_out_as_gensim_does():
     counts = np.array([90_000, 9000, 900, 90, 10])
     peer = pytest.importorskip("gensim.models").Word2Vec(vector_size=1)
