@@ -146,7 +146,7 @@ def _side_by_side(*arrays: np.ndarray) -> np.ndarray:
     """Returns `[batch, run, ...]`. Shorter windows are padded, and their lengths mask that."""
     stacked = np.zeros((len(arrays), *np.max([x.shape for x in arrays], 0)), arrays[0].dtype)
     for place, x in enumerate(arrays):
-        stacked[place, *map(slice, x.shape)] = x
+        stacked[place][tuple(slice(size) for size in x.shape)] = x
     return stacked.swapaxes(0, 1)
 
 

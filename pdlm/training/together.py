@@ -36,7 +36,9 @@ class _Held(NamedTuple):
     lock: contextlib.ExitStack
 
     def end(self, outcome: Results | UserError) -> None:
-        self.lock.close()
+        with contextlib.suppress(UserError), self.lock:
+            if isinstance(outcome, UserError):
+                raise outcome  # The folder notes an error that passes its lock.
         self.member.on_end(outcome)
 
     def end_with(self, work: Callable[[], Results]) -> None:

@@ -95,6 +95,7 @@ def test_a_member_that_turns_nan_does_not_disturb_the_rest(alone, tmp_path, size
     outcomes = together([configs[0], configs[1], wild, configs[3]], tmp_path)
     assert sizes[0] == 4
     assert isinstance(outcomes[2], Diverged)
+    assert pdlm.status(tmp_path / "2")["status"] == "diverged"
     assert "NaN" in str(outcomes[2]) or "infinite" in str(outcomes[2])
     for name in "013":
         assert_close_run(tmp_path / name, expected / name)
