@@ -1,7 +1,7 @@
 """Checks pdlm on this machine's GPU, in under ten minutes and with no network.
 
 The stages are: `quick` to its end; a stop and a `resume`; the `speed` of the ptb step beside
-PyTorch; and the `tests` that depend on the device.
+PyTorch, and of runs that train together; and the `tests` that depend on the device.
 """
 
 # Only the standard library is imported: the rest may still be in the wheels.
