@@ -213,12 +213,15 @@ def start(folder, config, *arguments):
     line = [sys.executable, "-m", "tools.replicate", f"--config={config}"]
     line += [f"--workdir={folder / 'runs'}", f"--out={folder}", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    return subprocess.Popen(line, cwd=ROOT, env=os.environ | ON_CPU, **pipes)
+    environment = os.environ | ON_CPU | {"TMPDIR": str(folder)}  # A kill leaves its scratch copy.
+    return subprocess.Popen(line, cwd=ROOT, env=environment, **pipes)
 
 
 @pytest.mark.slow
 def test_a_whole_table_has_the_results_of_its_runs(tmp_path, corpus):
-    out, _ = support.finish(start(tmp_path, toy_config(tmp_path, corpus, epochs=2)))
+    out, _ = support.finish(
+        start(tmp_path, toy_config(tmp_path, corpus, epochs=2), "--together=10")
+    )
     assert "Of 25 runs, 25 began and 25 finished" in prose(out) and "rehearsal" in out
     results = [support.results(run) for run in (tmp_path / "runs/runs").glob("*alpha*")]
     for split, column in {"valid": 2, "test": 4}.items():
@@ -230,7 +233,7 @@ def test_a_whole_table_has_the_results_of_its_runs(tmp_path, corpus):
 
 
 @pytest.mark.slow
-def test_it_reports_after_a_signal_and_goes_on_until_its_time_is_up(tmp_path, corpus):
+def test_it_reports_after_a_signal_and_after_a_kill_goes_on_with_the_same_pair(tmp_path, corpus):
     config = toy_config(tmp_path, corpus, epochs=100_000)
     process = start(tmp_path, config)
     try:
@@ -243,9 +246,13 @@ def test_it_reports_after_a_signal_and_goes_on_until_its_time_is_up(tmp_path, co
     assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in err
     assert "2 began and none finished" in prose(out)
 
+    with start(tmp_path, config) as killed:
+        next(line for line in killed.stderr if "Resuming" in line)
+        killed.kill()
+
     later, _ = support.finish(start(tmp_path, config, "--minutes=1"))
     for run in (f"{KL}, seed 0", f"{ALPHA}, seed 0"):
         before, after = (int(cells(text)[run][1].replace(",", "")) for text in (out, later))
         assert 0 < before < after
-    assert "trained 2 times" in prose(later)
+    assert "2 began" in prose(later) and "trained 2 times" in prose(later)
     assert len(StudyFolder(tmp_path / "runs").plan().points) == 25

@@ -47,6 +47,7 @@ def _train(folder: StudyFolder, flags: argparse.Namespace, started: float) -> No
     if together is None and jax.default_backend() == "cpu":
         together = _PAIR  # Alone, kl would take all its epochs before there is a comparison.
 
+    _free_claims_of_killed_runs(folder)
     with boxes.recording(folder, started):
         minutes_left = flags.minutes - (time.monotonic() - started + _SECONDS_TO_REPORT) / 60
         if minutes_left <= 0:
@@ -64,3 +65,12 @@ def _train(folder: StudyFolder, flags: argparse.Namespace, started: float) -> No
             f"The run {failed[0]['name']} failed: {failed[0]['error']} After mending the cause, "
             "the same command tries it again."
         )
+
+
+def _free_claims_of_killed_runs(folder: StudyFolder) -> None:
+    """Keeps killed runs first in line. A sweep would put them last, as the cause of the kill."""
+    plan = folder.find_plan()
+    for point in plan.points if plan else ():
+        if folder.claims.is_open(point.name):
+            with folder.writing(), folder.claims.take(point.name):
+                pass
