@@ -196,14 +196,14 @@ class Objective:
     ) -> tuple[Array, Array]:
         """Returns the weighted terms of a separable loss: the targets', and the samples'.
 
-        They are flat, since a CPU does not vectorise along an axis of a few samples.
+        A CPU does not vectorise along an axis of a few samples. So the terms are flat, and a
+        barrier keeps XLA from fusing that axis back in.
         """
 
         def terms(target: Array, noise: Array, weights: Array) -> Array:
-            weights = weights.ravel()
             return weights * self.estimator(
-                target.ravel(),
-                noise.reshape(-1, 1),
+                target,
+                noise[:, None],
                 target_log_q=0.0,
                 noise_log_q=0.0,
                 divergence=self.family,
@@ -211,8 +211,10 @@ class Objective:
                 where=weights != 0,
             )
 
-        never, surely = jnp.full(target.shape, -_CERTAIN), jnp.full(noise.shape, _CERTAIN)
         of_each = jnp.broadcast_to(noise_weights[..., None], noise.shape)
+        flat = [x.ravel() for x in (target, weights, noise, of_each)]
+        target, weights, noise, of_each = jax.lax.optimization_barrier(flat)
+        never, surely = jnp.full_like(target, -_CERTAIN), jnp.full_like(noise, _CERTAIN)
         return terms(target, never, weights), terms(surely, noise, of_each)
 
     def _over_spans(
