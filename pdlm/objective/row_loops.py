@@ -29,7 +29,7 @@ def weighted_sum(weights: Iterable[Array], rows: Iterable[Array]) -> Array:
 @jax.custom_vjp
 def scores(hidden: Array, table: Array, ids: Array) -> Array:
     """Returns each hidden vector's products with its own rows. `ids` is `[..., k]`."""
-    tokens = hidden.reshape(-1, hidden.shape[-1]), ids.reshape(-1, ids.shape[-1])
+    tokens = hidden.reshape(-1, hidden.shape[-1]), _unsigned(ids, table).reshape(-1, ids.shape[-1])
     flat = jax.lax.map(lambda one: table[one[1]] @ one[0], tokens, batch_size=_TOKENS_AT_ONCE)
     return flat.reshape(ids.shape)
 
@@ -41,6 +41,7 @@ def _scores_forward(hidden: Array, table: Array, ids: Array) -> tuple[Array, tup
 def _scores_backward(saved: tuple[Array, ...], d_scores: Array) -> tuple[Array, Array, None]:
     hidden, table, ids = saved
     d_table = _add_at_once(jnp.zeros_like(table), ids, d_scores, hidden)
+    ids, d_scores = jax.lax.optimization_barrier((_unsigned(ids, table), d_scores))
     rows = [table[one] for one in jnp.unstack(ids, axis=-1)]
     return weighted_sum(jnp.unstack(d_scores, axis=-1), rows), d_table, None
 
@@ -55,7 +56,7 @@ def add(table: Array, ids: Array, factors: Array, vectors: Array) -> Array:
     `ids` and `factors` are `[..., k]`. An id may occur many times. One past the table is skipped.
     """
     k, vectors = ids.shape[-1], vectors.reshape(-1, *table.shape[1:])
-    ids, factors = ids.ravel(), jnp.where(ids < len(table), factors, 0).ravel()
+    ids, factors = _unsigned(ids, table).ravel(), jnp.where(ids < len(table), factors, 0).ravel()
 
     def add_one(place: Array, table: Array) -> Array:
         row = table[ids[place]] + factors[place] * vectors[place // k]
@@ -69,6 +70,11 @@ def _add_for_each_run(runs: int, are_mapped: list[bool], *arrays: Array) -> tupl
     # A mapped loop would launch a scatter for every row.
     axes = [0 if is_mapped else None for is_mapped in are_mapped]
     return jax.vmap(_add_at_once, axes)(*arrays), True
+
+
+def _unsigned(ids: Array, table: Array) -> Array:
+    """Returns ids that no loop need check for a negative value."""
+    return jnp.where(ids < 0, ids + len(table), ids).astype(jnp.uint32)
 
 
 def _add_at_once(table: Array, ids: Array, factors: Array, vectors: Array) -> Array:
