@@ -23,7 +23,8 @@ _GROUPS = {
         launches.start_up,
         launches.precision,
         launches.race,
-        word_vectors.vectors,
+        word_vectors.skipgram,
+        word_vectors.cbow,
     )
 }
 _ROWS = flags.DEFINE_list(

@@ -11,7 +11,6 @@ from benchmarks.machine import Machine
 from benchmarks.steps import Row
 from benchmarks.turns import Lap, Laps
 
-_ROUNDS = {"skipgram": 2, "cbow": 5}  # A short run needs more turns to even out the drift.
 _RATINGS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt"}  # gensim ships both
 # The real command, which also prints the time of its epochs and checkpoints, less compilation.
 _OURS = """
@@ -38,19 +37,25 @@ model.wv.save_word2vec_format(sys.argv[3], binary=True)
 """
 
 
-def vectors(machine: Machine) -> Iterator[Row]:
-    """Yields each preset's times against gensim's, and the scores of both programs' vectors."""
+def skipgram(machine: Machine) -> Iterator[Row]:
+    return _in_a_new_folder("skipgram", turns=2)
+
+
+def cbow(machine: Machine) -> Iterator[Row]:
+    return _in_a_new_folder("cbow", turns=4)  # A short run needs more, to even out the drift.
+
+
+def _in_a_new_folder(preset: str, turns: int) -> Iterator[Row]:
     from pdlm.data.named import fetch
 
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "train.txt")
         text.write_bytes(fetch("wikitext2")["train"].read_bytes().decode().lower().encode())
-        for preset in _ROUNDS:
-            yield from _compare(preset, text, folder)
+        yield from _compare(preset, text, [f"{folder}/{turn}" for turn in range(turns)])
 
 
-def _compare(preset: str, text: Path, folder: str) -> Iterator[Row]:
-    runs = [f"{folder}/{preset}-{turn}" for turn in range(_ROUNDS[preset])]
+def _compare(preset: str, text: Path, runs: list[str]) -> Iterator[Row]:
+    """Yields a preset's times against gensim's, and the scores of both programs' vectors."""
     turns = [(*_time_gensim(preset, text, run), *_time_pdlm(preset, text, run)) for run in runs]
     call, epochs, training, command = (
         Laps([Lap(1, seconds) for seconds in times]) for times in zip(*turns, strict=True)

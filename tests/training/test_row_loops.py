@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 import pdlm
+from pdlm.language import fit_together
 from pdlm.objective import row_loops
+from pdlm.runs import HELD_OUT
 from pdlm.system import parallel
 from pdlm.training.kind import corpus_for, task_for
 from pdlm.training.step import Trainer
-from tests.support import SMALL, tolerance
+from tests.support import SMALL, assert_close_run, small_config, tolerance
 
 
 def normal(*shape):
@@ -79,3 +81,12 @@ def test_the_loops_take_the_steps_of_the_usual_operations(corpus, monkeypatch, p
         return state.params, losses
 
     chex.assert_trees_all_close(trained(True), trained(False), rtol=1e-4, atol=tolerance(1e-5))
+
+
+@pytest.mark.slow
+def test_runs_that_train_together_take_the_steps_of_each_alone(corpus, tmp_path):
+    own = [{"seed": seed, "optimizer.learning_rate": 1 / seed, "epochs": 1} for seed in (1, 2)]
+    runs = [(small_config(corpus, TIED | x), tmp_path / str(x["seed"])) for x in own]
+    fit_together(runs, HELD_OUT, lambda *outcome: None)
+    pdlm.train(runs[1][0], tmp_path / "alone")
+    assert_close_run(runs[1][1], tmp_path / "alone")
