@@ -14,6 +14,7 @@ _GROUPS = {
     group.__name__: group
     for group in (
         steps.ptb,
+        steps.processor,
         steps.wt2,
         steps.importance,
         output_layer.fused,

@@ -48,6 +48,34 @@ def ptb(machine: Machine) -> Iterator[Row]:
             yield f"`ptb`, {estimator}: {family}", result
 
 
+def processor(machine: Machine) -> Iterator[Row]:
+    """Yields the speed of the kl `ptb` step against PyTorch, in each type that the device has.
+
+    In float32, both sides stand in for a processor that has no bfloat16.
+    """
+    steps, rounds = (1, 8) if machine.device == "cpu" else (30, 8)
+    for estimator in ("exact", "sampled_softmax"):
+        fields = {"loss.estimator": estimator}
+        contenders: dict[str, Side] = {}
+        for dtype in machine.peer_dtypes:
+            peer = partial(sides.peer_training, machine, dtype, "ptb", fields, steps)
+            contenders |= {
+                f"pdlm {dtype}": partial(sides.training, "ptb", fields | {"dtype": dtype}, steps),
+                dtype: peer,
+                f"tuned {dtype}": partial(peer, tuned=True),
+            }
+        timed = take_turns(contenders, rounds)
+        for dtype in machine.peer_dtypes:
+            ours = timed[f"pdlm {dtype}"]
+            theirs = _faster_peer(machine, timed) if dtype == machine.dtype else dtype
+            yield (
+                f"`ptb`, {estimator}, in {dtype}",
+                f"{ours.against(timed[theirs])} PyTorch in {theirs}; "
+                f"{ours.against(timed[f'tuned {theirs}'])} that with pdlm's allocator; "
+                f"{ours.rate:,.0f} against {timed[theirs].rate:,.0f} tokens/s",
+            )
+
+
 def wt2(machine: Machine) -> Iterator[Row]:
     """Yields what sampling saves at WikiText-2's vocabulary."""
     steps, rounds = (1, 4) if machine.device == "cpu" else (30, 8)
