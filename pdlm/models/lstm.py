@@ -125,7 +125,8 @@ def _forward(
         h = jnp.where(is_real, o * jnp.tanh(c), state.hidden)
         return LSTMState(h, c), (h, gates, state.cell)
 
-    last, (hs, gates, cells) = jax.lax.scan(step, state, (projected, mask), reverse=reverse)
+    last, history = jax.lax.scan(step, state, (projected, mask), reverse=reverse)
+    hs, gates, cells = history
     first = state.hidden[None]
     previous_hs = jnp.concatenate([hs[1:], first] if reverse else [first, hs[:-1]])
     return (jnp.where(mask, hs, 0), last), (weights, previous_hs, gates, cells, mask)
