@@ -1,7 +1,7 @@
 """Power divergences for language modelling, in JAX.
 
 - To train and use a language model, see `load_config`, `train`, `load` and `evaluate`.
-- To compare objectives, see `sweep`, `search` and `report`.
+- To compare objectives, see `compare`, `sweep`, `search` and `report`.
 - To follow a long run, see `status` and `wandb_logger`.
 - To add a loss or a model of your own, see `register`, `causal_kind` and `pdlm.testing`.
 - For a training loop of your own, see `read_corpus`, `pdlm.losses`, `pdlm.noise` and `pdlm.optim`.
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from pdlm.models import CausalModel, Tokens
     from pdlm.registry import register
     from pdlm.runs import wandb_logger
+    from pdlm.study.comparison import compare
     from pdlm.study.report import report
     from pdlm.study.search import search
     from pdlm.study.status import status
@@ -44,6 +45,7 @@ __all__ = [
     "UserError",
     "bucket_metrics",
     "causal_kind",
+    "compare",
     "encoders",
     "evaluate",
     "load",
@@ -77,6 +79,7 @@ _HOMES = {
     "UserError": "errors",
     "bucket_metrics": "language",
     "causal_kind": "language",
+    "compare": "study.comparison",
     "evaluate": "language",
     "load": "language",
     "load_config": "config",

@@ -1,7 +1,7 @@
-"""Non-monotonically triggered averaged SGD (Merity et al. 2018), for Optax.
+"""Two Optax transformations: triggered averaged SGD, and Adam with a floor for rare words.
 
-Train as with any transformation. After each validation, tell it the loss; to
-evaluate, take the average:
+With `nt_asgd` (Merity et al. 2018), train as with any transformation. After each validation, tell
+it the loss; to evaluate, take the average:
 
 >>> optimizer = optax.chain(optax.clip_by_global_norm(0.25), nt_asgd(30.0))
 >>> params = {"w": jnp.ones(3)}
@@ -13,6 +13,7 @@ evaluate, take the average:
 (False, (3,))
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -21,7 +22,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-__all__ = ["averaged_params", "is_averaging", "nt_asgd", "observe"]
+__all__ = ["averaged_params", "is_averaging", "nt_asgd", "observe", "scale_by_floored_adam"]
 
 
 class _State(NamedTuple):
@@ -128,3 +129,81 @@ def _find(state: optax.OptState) -> _State:
     if len(found) != 1:
         raise ValueError(f"expected the state of one nt_asgd, found {len(found)}")
     return found[0]
+
+
+class _FlooredState(NamedTuple):
+    count: Array
+    mu: optax.Updates
+    nu: optax.Updates
+    # For each table in turn. A running mean also serves updates that see only a few of its rows.
+    mean_nu: list[Array]
+    rows: list[Array]
+
+
+def scale_by_floored_adam(
+    moment_floor: float,
+    *,
+    mask: optax.Params | Callable[[optax.Params], optax.Params] = True,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+) -> optax.GradientTransformation:
+    """Returns `optax.scale_by_adam`, with a floor under the second moments of word tables.
+
+    Under an exact loss, an absent word has a tiny, steady gradient, which Adam magnifies to full
+    size. Here a row's second moment v becomes v + `moment_floor` * mean(v), with the mean over the
+    table's rows, feature by feature.
+
+    >>> adam = scale_by_floored_adam(0.01, mask={"table": True, "rest": False})
+    >>> gradients = {"table": jnp.array([1.0, 1e-4]), "rest": jnp.array([1.0, 1e-4])}
+    >>> updates, _ = adam.update(gradients, adam.init(gradients))
+    >>> [round(float(updates[name][1]), 3) for name in ("table", "rest")]
+    [0.001, 1.0]
+
+    Args:
+        moment_floor: 0 is Adam. Try 0.01.
+        mask: True for the parameters whose first axis is the vocabulary. It is a prefix of the
+            parameters' tree, or a function that returns one, as in `optax.masked`.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Is added to the root of the second moment.
+    """
+    if not moment_floor >= 0:
+        raise ValueError(f"moment_floor must be 0 or more, not {moment_floor}")
+
+    def table_places(tree: optax.Params) -> list[int]:
+        is_table = jax.tree.broadcast(mask(tree) if callable(mask) else mask, tree)
+        return [place for place, flag in enumerate(jax.tree.leaves(is_table)) if flag]
+
+    def init(params: optax.Params) -> _FlooredState:
+        tables = [jax.tree.leaves(params)[place] for place in table_places(params)]
+        if any(jnp.ndim(table) == 0 for table in tables):
+            raise ValueError("mask is true for a scalar, which has no rows: mask only the tables")
+        return _FlooredState(
+            count=jnp.zeros((), jnp.int32),
+            mu=optax.tree.zeros_like(params),
+            nu=optax.tree.zeros_like(params),
+            mean_nu=[jnp.zeros(table.shape[1:], table.dtype) for table in tables],
+            rows=[jnp.asarray(len(table), jnp.int32) for table in tables],
+        )
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, _FlooredState]:
+        state = cast(_FlooredState, state)
+        count = optax.safe_increment(state.count)
+        mu = optax.tree.update_moment(updates, state.mu, b1, 1)
+        nu = optax.tree.update_moment_per_elem_norm(updates, state.nu, b2, 2)
+
+        gradients, (floored, structure) = jax.tree.leaves(updates), jax.tree.flatten(nu)
+        means = []
+        for place, mean, rows in zip(table_places(updates), state.mean_nu, state.rows, strict=True):
+            means.append(b2 * mean + (1 - b2) * jnp.sum(gradients[place] ** 2, 0) / rows)
+            floored[place] = floored[place] + moment_floor * means[-1]
+
+        first = optax.tree.bias_correction(mu, b1, count)
+        second = optax.tree.bias_correction(structure.unflatten(floored), b2, count)
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), first, second)
+        return updates, _FlooredState(count, mu, nu, means, state.rows)
+
+    return optax.GradientTransformation(init, update)

@@ -1,13 +1,17 @@
 """The commands. Each reads its flags, calls the library and prints."""
 
+import sys
+
 from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import encoders, status, studies, tables, vectors
 from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
+from pdlm.cli.comparison import COMPARE
 from pdlm.cli.inputs import FORMAT, TEXT_FIELD
 from pdlm.cli.training import TRAINING, run_training
-from pdlm.system import say, to_json
+from pdlm.errors import UserError
+from pdlm.system import say, to_json, write_csv
 
 RAW = Flag("raw", bool, False, "use the raw distribution, not the calibrated one")
 
@@ -44,15 +48,22 @@ def _evaluate(flags: FlagValues) -> None:
 
 
 def _score(flags: FlagValues) -> None:
-    model = pdlm.load(flags.workdir)
-    rows = model.score_file(
+    if flags.csv and flags.json:
+        raise UserError("Both --csv and --json were given. Choose one.")
+    rows = pdlm.load(flags.workdir).score_file(
         flags.text,
-        per_token=flags.per_token,
+        per_token=flags.per_token or flags.csv,  # The words make its column of text.
         calibrated=not flags.raw,
+        context=flags.context,
+        temperature=flags.temperature,
+        unknown_penalty=flags.unknown_penalty,
         encoding=flags.encoding,
         format=flags.format,
         text_field=flags.text_field,
     )
+    if flags.csv:
+        write_csv(sys.stdout, *tables.score_records(rows, flags.per_token), line_end="\n")
+        return
     for row in rows:
         print(to_json(row) if flags.json else tables.score(row))
 
@@ -107,6 +118,10 @@ _ALL = [
             WORKDIR,
             Flag("text", str, "-", "a file, a pattern, or - for standard input", "FILE"),
             Flag("per_token", bool, False, "add each token's log-probability"),
+            Flag("context", str, "", "words that each line continues; they are not scored", "TEXT"),
+            Flag("temperature", float, 1.0, "divides the scores", "T"),
+            Flag("unknown_penalty", float, None, "subtract this for each unknown word", "NATS"),
+            Flag("csv", bool, False, "print CSV, with each line's text"),
             RAW,
             FORMAT,
             TEXT_FIELD,
@@ -132,5 +147,5 @@ _ALL = [
 ]
 COMMANDS = {
     command.name: command
-    for command in [*_ALL, *studies.ALL, status.COMMAND, *vectors.ALL, *encoders.ALL]
+    for command in [*_ALL, COMPARE, *studies.ALL, status.COMMAND, *vectors.ALL, *encoders.ALL]
 }

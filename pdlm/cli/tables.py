@@ -1,6 +1,6 @@
 """Results as text for a terminal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pdlm.system import number
@@ -17,7 +17,28 @@ def results(by_split: Mapping[str, Result]) -> str:
     ]
     header = ["split", "tokens", "raw", "calibrated", "counterpart"]
     buckets = [by_frequency(split, result) for split, result in by_split.items()]
-    return "\n\n".join([table("Perplexity", header, overall), *buckets])
+    return "\n\n".join([table("Perplexity", header, overall), *_fair(by_split), *buckets])
+
+
+def _fair(by_split: Mapping[str, Result]) -> list[str]:
+    """Returns the table of the fair figures. The results that pdlm 0.1 stored have none."""
+    rows = [
+        [
+            split,
+            _optional(result["tempered_perplexity"], 2),
+            _optional(result["temperature"], 3),
+            f"{result['accuracy']:.2%}",
+            _optional(result["bits_per_byte"], 3),
+        ]
+        for split, result in by_split.items()
+        if "temperature" in result
+    ]
+    header = ["split", "tempered perplexity", "temperature", "accuracy", "bits per byte"]
+    return [table("For comparing objectives", header, rows)] if rows else []
+
+
+def _optional(value: float | None, digits: int) -> str:
+    return "-" if value is None else number(value, digits)
 
 
 def _entropy(name: str) -> Callable[[Result], str]:
@@ -71,6 +92,23 @@ def score(row: Result) -> str:
             mark = "\tunknown" if unknown else ""
             lines.append(f"\t{value:.6f}\t{word}{mark}")
     return "\n".join(lines)
+
+
+def score_records(rows: Iterable[Result], per_token: bool) -> tuple[list[str], Iterator[Result]]:
+    """Returns the columns of a CSV file, and a record for each line or for each token."""
+    if per_token:
+        return ["line", "word", "log_prob", "unknown"], (
+            {"line": line, "word": word, "log_prob": value, "unknown": int(unknown)}
+            for line, row in enumerate(rows, 1)
+            for word, value, unknown in zip(
+                row["words"], row["log_probs"], row["unknown"], strict=True
+            )
+        )
+    figures = ["log_prob", "tokens", "unknown_tokens"]
+    return ["line", "text", *figures], (
+        {"line": line, "text": " ".join(row["words"][:-1])} | {name: row[name] for name in figures}
+        for line, row in enumerate(rows, 1)
+    )
 
 
 def generated(prompt: str, words: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from pdlm import registry
 from pdlm.config.fields import settings
 from pdlm.config.sections import Config, LossConfig
 from pdlm.errors import UserError
-from pdlm.losses import Family, allows_power, power_rule
+from pdlm.losses import Estimator, Family, allows_power, power_rule
 
 
 class _ChecksConfig(Protocol):
@@ -24,6 +24,7 @@ def checked(config: Config) -> Config:
         one.assign(one.value)
     check_encoding(config.data.encoding, "data.encoding")
     _check_power(config.loss)
+    _check_smoothing(config.loss)
     if config.optimizer.updates == "rows" and config.optimizer.name == "asgd":
         raise UserError(
             "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
@@ -46,6 +47,18 @@ def _check_power(loss: LossConfig) -> None:
         raise UserError(
             f"loss.power={loss.power:g} is not valid for {family.name}: it must be "
             f"{power_rule(family)}."
+        )
+
+
+def _check_smoothing(loss: LossConfig) -> None:
+    is_exact_kl = (
+        Family.named(loss.divergence).is_kl and not Estimator.named(loss.estimator).samples
+    )
+    if loss.label_smoothing and not is_exact_kl:
+        raise UserError(
+            f"loss.label_smoothing={loss.label_smoothing:g} is for exact kl, not for "
+            f"loss.divergence={loss.divergence} with loss.estimator={loss.estimator}. Set "
+            "loss.divergence=kl and loss.estimator=exact, or drop it."
         )
 
 

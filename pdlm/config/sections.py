@@ -90,6 +90,7 @@ class ModelConfig(Section):
     learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
     unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
     second_bias: bool = setting(False, "lstm: train two bias vectors a layer, as PyTorch does")
+    output_scale: float = setting(1.0, "multiplies the logits", POSITIVE)
     row_dropout: float = setting(0.0, "share of the input table's rows dropped", RATE)
     embedding_noise: float = setting(
         0.0, "standard deviation of noise added to embeddings", NOT_NEGATIVE
@@ -142,6 +143,9 @@ class LossConfig(Section):
     mask_hits: bool = setting(
         False, "drop samples equal to the target; importance always does", has_effect=_samples
     )
+    label_smoothing: float = setting(
+        0.0, "exact kl: the share of each target that is spread over all words", RATE
+    )
 
 
 @dataclass(kw_only=True)
@@ -167,6 +171,12 @@ class OptimizerConfig(Section):
     )
     clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
     weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
+    moment_floor: float = setting(
+        0.0,
+        "adamw: add this share of a table's mean second moment to each row's",
+        NOT_NEGATIVE,
+        has_effect=lambda optimizer: optimizer.name == "adamw",
+    )
     patience: int = setting(
         5, "asgd: recent epochs that the trigger ignores", NOT_NEGATIVE, is_size=True
     )

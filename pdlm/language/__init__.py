@@ -1,11 +1,12 @@
 """Language models: their task, and perplexity, buckets, scoring and generation."""
 
-from pdlm.language.buckets import between, bucket_metrics
+from pdlm.language.buckets import between, bucket_metrics, buckets_of
 from pdlm.language.kind import LanguageKind
 from pdlm.language.kinds import LOG_BILINEAR, LSTM, causal_kind
 from pdlm.language.network import CausalNetwork
+from pdlm.language.perplexity import size_in_bytes
 from pdlm.language.scorer import Scorer
-from pdlm.language.trained import LanguageModel, evaluate, load
+from pdlm.language.trained import LanguageModel, ScoredText, evaluate, load, scored_split
 from pdlm.language.training import fit, fit_together, train
 
 __all__ = [
@@ -14,13 +15,17 @@ __all__ = [
     "CausalNetwork",
     "LanguageKind",
     "LanguageModel",
+    "ScoredText",
     "Scorer",
     "between",
     "bucket_metrics",
+    "buckets_of",
     "causal_kind",
     "evaluate",
     "fit",
     "fit_together",
     "load",
+    "scored_split",
+    "size_in_bytes",
     "train",
 ]

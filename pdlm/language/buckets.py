@@ -56,7 +56,7 @@ def bucket_metrics(
     ids = ids.astype(np.int64)
 
     of_word, size = _assign(word_counts, buckets)
-    of_token = np.append(of_word, size)[np.minimum(ids, len(of_word))]
+    of_token = buckets_of(ids, word_counts, buckets)
     tokens = np.bincount(of_token, minlength=size + 1)
     sums = {
         name: np.bincount(of_token, -column[counted].astype(float), size + 1)
@@ -79,6 +79,12 @@ def bucket_metrics(
         "buckets": [row(index, word_counts[of_word == index]) for index in range(size)],
         "unknown": row(size, np.zeros(unknown_types, int)),
     }
+
+
+def buckets_of(ids: np.ndarray, counts: np.ndarray, buckets: int | Sequence[int]) -> np.ndarray:
+    """Returns each token's bucket. Unknown words come after the last."""
+    of_word, size = _assign(counts, buckets)
+    return np.append(of_word, size)[np.minimum(ids, len(of_word))]
 
 
 def between(edges: Sequence[int], counts: np.ndarray) -> NDArray[np.int64]:

@@ -23,30 +23,40 @@ class TokenScores(NamedTuple):
     log_prob: np.ndarray
     calibrated_log_prob: np.ndarray
     exact_loss: np.ndarray
+    # These are of the calibrated distribution. `tempering.Reading` describes the last two.
+    is_top: np.ndarray  # 1 if no other word is as likely as the target
+    slope: np.ndarray
+    curvature: np.ndarray
 
 
 class Scorer:
     """Scores words with the table named `output`. A block is `(hidden, previous, targets)`."""
 
     def __init__(self, config: Config, output: str) -> None:
-        self.output, self._dtype = output, config.dtype
+        self.output, self._dtype, self._scale = output, config.dtype, config.model.output_scale
         self._objective = Objective.from_config(config.loss, config.dtype)
 
     def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
         """Returns the raw and the calibrated scores of every word."""
         tables = weights.params["tables"]
-        raw = scores(hidden.astype(self._dtype), tables[self.output]) + tables["bias"]
+        hidden = (self._scale * hidden).astype(self._dtype)  # rounded as in training
+        raw = scores(hidden, tables[self.output]) + self._scale * tables["bias"]
         return raw, self._objective.calibrate(raw, weights.noise, previous, weights.power)
 
     def read(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
         """Returns a column for each field of `TokenScores`."""
-        raw, log_probs = self._log_probs(weights, temperature, block)
-        exact = self._objective.exact_loss(raw, block[-1], weights.power)
-        return jnp.stack([*log_probs, exact], -1)
+        hidden, previous, targets = block
+        raw, calibrated = self.logits(weights, hidden, previous)
+        exact = self._objective.exact_loss(raw / temperature, targets, weights.power)
+        log_prob, *about_target = _describe_target(calibrated / temperature, targets)
+        columns = [-losses.kl_loss(raw / temperature, targets), log_prob, exact, *about_target]
+        return jnp.stack(columns, -1)
 
     def read_log_probs(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
         """Returns the first two columns of `read`."""
-        return jnp.stack(self._log_probs(weights, temperature, block)[1], -1)
+        hidden, previous, targets = block
+        both = self.logits(weights, hidden, previous)
+        return jnp.stack([-losses.kl_loss(x / temperature, targets) for x in both], -1)
 
     def read_tempered(self, weights: Weights, temperatures: Array, block: Sequence[Array]) -> Array:
         """Returns a column of raw log-probabilities for each temperature."""
@@ -70,10 +80,13 @@ class Scorer:
         values = jax.lax.map(functools.partial(read, weights, temperature), blocks)
         return values.reshape(*targets.shape, -1)
 
-    def _log_probs(
-        self, weights: Weights, temperature: Array, block: Sequence[Array]
-    ) -> tuple[Array, list[Array]]:
-        """Returns the raw scores, and the targets' raw and calibrated log-probabilities."""
-        hidden, previous, targets = block
-        raw, calibrated = (x / temperature for x in self.logits(weights, hidden, previous))
-        return raw, [-losses.kl_loss(x, targets) for x in (raw, calibrated)]
+
+def _describe_target(logits: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
+    """Returns each target's log-probability, and the last three fields of `TokenScores`."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    own = jnp.take_along_axis(shifted, targets[:, None], -1)
+    mass = jnp.exp(shifted)
+    total = mass.sum(-1)
+    mean, mean_square = ((mass * shifted**n).sum(-1) / total for n in (1, 2))
+    is_rival = (shifted >= own) & (jnp.arange(logits.shape[-1]) != targets[:, None])
+    return own[:, 0] - jnp.log(total), ~is_rival.any(-1), mean - own[:, 0], mean_square - mean**2

@@ -10,11 +10,11 @@ from jax import Array
 from pdlm.config import Config
 from pdlm.data import Corpus, SpelledWindow, batching
 from pdlm.errors import UserError
-from pdlm.language.perplexity import measure
+from pdlm.language.perplexity import fit_temperature, measure, read_at, with_tempered
 from pdlm.language.readout import Readout
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.training import Batch, Evaluation, Prediction, Weights, initial_tables, noise_for
+from pdlm.training import Batch, Evaluation, Prediction, Results, Weights, initial_tables, noise_for
 
 _FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
 
@@ -97,8 +97,21 @@ class LanguageModelTask:
         return Prediction(hidden, targets, weights, tokens.ids, penalty, carry)
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
-        result = measure(self._readout, weights, self._corpus.splits[split], split)
-        return Evaluation(result, {name: result[name] for name in _FOLLOWED})
+        result, reading = measure(self._readout, weights, self._corpus.splits[split], split)
+        return Evaluation(result, {name: result[name] for name in _FOLLOWED}, reading)
+
+    def conclude(self, weights: Weights, evaluations: dict[str, Evaluation]) -> Results:
+        """Fits the temperature on validation, and reads each split at it."""
+        readout, splits = self._readout, self._corpus.splits
+        fitted = fit_temperature(readout, weights, splits["valid"], evaluations["valid"].reading)
+        results = {}
+        for split, (result, _, reading) in evaluations.items():
+            if fitted is None or split == "valid":
+                reading = fitted
+            elif fitted.temperature != reading.temperature:
+                reading = read_at(readout, weights, splits[split], fitted.temperature)
+            results[split] = with_tempered(result, reading)
+        return results
 
     def _drop_words(self, words: np.ndarray, *place: int) -> None:
         """Applies word dropout in place, if it is on."""

@@ -1,9 +1,12 @@
 """A trained language model, opened from its run folder."""
 
+import contextlib
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +15,10 @@ from pdlm.config import NOT_NEGATIVE, POSITIVE, SEED, Config, Rule, find, requir
 from pdlm.data import (
     Document,
     Ids,
-    Line,
     ReadOptions,
-    Stream,
     TextReader,
     Tokenizer,
+    Vocabulary,
     WordTokenizer,
     open_inputs,
 )
@@ -24,16 +26,31 @@ from pdlm.data import text as reader
 from pdlm.errors import UserError, did_you_mean
 from pdlm.language.generation import Generator
 from pdlm.language.kind import LanguageKind
-from pdlm.language.perplexity import measure, measure_tempered
+from pdlm.language.perplexity import (
+    fit_temperature,
+    measure,
+    measure_tempered,
+    read_at,
+    token_scores,
+    with_tempered,
+)
 from pdlm.language.readout import Readout
+from pdlm.language.scoring import LineScorer
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
 from pdlm.training import Result, Weights
 
 PathLike = str | os.PathLike[str]
 
-# Lines are sorted by length within groups of this many, to spare padding.
-_SORTED_LINES = 1024
+
+class ScoredText(NamedTuple):
+    """A split, and each token's calibrated loss in nats."""
+
+    ids: Ids
+    vocabulary: Vocabulary
+    temperature: float
+    untempered: np.ndarray
+    tempered: np.ndarray
 
 
 class LanguageModel:
@@ -44,7 +61,7 @@ class LanguageModel:
     """
 
     def __init__(self, workdir: PathLike) -> None:
-        folder = RunFolder(workdir)
+        self._folder = folder = RunFolder(workdir)
         self._record = folder.record()
         config = self._record.config
         LanguageKind.of(config, folder.path)
@@ -117,8 +134,13 @@ class LanguageModel:
             name, ids = "text", self._tokenizer.read_documents(documents)
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
-        result = measure(self._readout, self._weights, ids, name, temperature, config.eval.buckets)
-        return result | {"step": self._step}
+        readout, weights = self._readout, self._weights
+        result, reading = measure(readout, weights, ids, name, temperature, config.eval.buckets)
+        if (fitted := self._temperature) is None:
+            return with_tempered(result, None) | {"step": self._step}
+        if fitted != temperature:
+            reading = read_at(readout, weights, ids, fitted)
+        return with_tempered(result, reading) | {"step": self._step}
 
     def temperature_curve(self, temperatures: Sequence[float]) -> list[Result]:
         """Evaluates the raw distribution on validation at several temperatures, in one pass.
@@ -132,7 +154,14 @@ class LanguageModel:
         return [result | {"step": self._step} for result in curve]
 
     def score(
-        self, lines: str | Iterable[str], *, per_token: bool = False, calibrated: bool = True
+        self,
+        lines: str | Iterable[str],
+        *,
+        per_token: bool = False,
+        calibrated: bool = True,
+        context: str = "",
+        temperature: float = 1.0,
+        unknown_penalty: float | None = None,
     ) -> list[Result]:
         """Returns the log-probability of each line, which is read from a fresh state after `<eos>`.
 
@@ -140,13 +169,19 @@ class LanguageModel:
             lines: The lines, or one string that holds them.
             per_token: Adds `words` (as written), `log_probs` and `unknown`, a value a token.
             calibrated: False gives the raw distribution.
+            context: Text that each line continues, and that is not scored. If it ends with a line
+                end, each line follows it as a new one.
+            temperature: Divides the scores.
+            unknown_penalty: Nats to subtract for each unknown word, which otherwise gets the whole
+                probability of `<unk>`. With `None`, a warning says if such words decide the order.
 
         Returns:
-            For each line, `log_prob` (natural, `<eos>` included) and `tokens`.
+            For each line, `log_prob` (natural, `<eos>` included), `tokens` and `unknown_tokens`.
         """
         if isinstance(lines, str):
             lines = reader.split_lines(lines)
-        return list(self._score(self._tokenizer.read_lines(lines, "lines"), per_token, calibrated))
+        scorer = self._scorer(per_token, calibrated, context, temperature, unknown_penalty)
+        return list(scorer(self._tokenizer.read_lines(lines, "lines")))
 
     def score_file(
         self,
@@ -154,6 +189,9 @@ class LanguageModel:
         *,
         per_token: bool = False,
         calibrated: bool = True,
+        context: str = "",
+        temperature: float = 1.0,
+        unknown_penalty: float | None = None,
         encoding: str | None = None,
         format: str | None = None,
         text_field: str | None = None,
@@ -164,7 +202,8 @@ class LanguageModel:
         `text_field` are as in `evaluate`.
         """
         documents = self._opened(text, encoding, format, text_field)
-        return self._score(self._tokenizer.read_document_lines(documents), per_token, calibrated)
+        scorer = self._scorer(per_token, calibrated, context, temperature, unknown_penalty)
+        return scorer(self._tokenizer.read_document_lines(documents))
 
     def generate(
         self,
@@ -205,6 +244,18 @@ class LanguageModel:
         )
         return [self.words[word] for word in itertools.islice(drawn, tokens)]
 
+    @functools.cached_property
+    def _temperature(self) -> float | None:
+        """The best temperature on validation, or `None` if that text is not at hand."""
+        with contextlib.suppress(UserError):  # Damaged results, or a corpus that is gone.
+            stored = (self._folder.find_results(["valid"]) or {}).get("valid", {})
+            if stored.get("step") == self._step and stored.get("temperature"):
+                return stored["temperature"]
+        with contextlib.suppress(UserError):
+            fitted = fit_temperature(self._readout, self._weights, self._split("valid"))
+            return fitted.temperature if fitted else None
+        return None
+
     def _opened(
         self, text: PathLike, encoding: str | None, format: str | None, text_field: str | None
     ) -> Iterator[Document]:
@@ -232,28 +283,36 @@ class LanguageModel:
         word_ids = self._readout.network.lexicon.ids
         return word_ids.encode([*self.words, *corpus.unknown_words])[corpus.splits[split]]
 
-    def _score(self, lines: Iterator[Line], per_token: bool, calibrated: bool) -> Iterator[Result]:
-        while group := list(itertools.islice(lines, _SORTED_LINES)):
-            log_probs = self._log_probs([line.ids for line in group], calibrated)
-            for line, values in zip(group, log_probs, strict=True):
-                row: Result = {"log_prob": float(values.sum(dtype=float)), "tokens": len(line.ids)}
-                if per_token:
-                    row["words"] = line.tokens
-                    row["log_probs"] = values.tolist()
-                    row["unknown"] = (line.ids >= len(self._vocabulary)).tolist()
-                yield row
+    def _scorer(
+        self,
+        per_token: bool,
+        calibrated: bool,
+        context: str,
+        temperature: float,
+        unknown_penalty: float | None,
+    ) -> LineScorer:
+        (line,) = self._tokenizer.read_lines([context], "context")
+        ids = line.ids if context.endswith(("\n", "\r")) else line.ids[:-1]
+        return LineScorer(
+            self._readout, self._weights, per_token, calibrated, ids, temperature, unknown_penalty
+        )
 
-    def _log_probs(self, lines: Sequence[Ids], calibrated: bool) -> list[np.ndarray]:
-        order = sorted(range(len(lines)), key=lambda index: len(lines[index]))
-        width, found = self._record.config.eval.streams, {}
-        for start in range(0, len(order), width):
-            indices = order[start : start + width]
-            scored = self._readout(
-                self._weights, [Stream(self._vocabulary.eos, lines[i]) for i in indices]
-            )
-            for index, values in zip(indices, scored, strict=True):
-                found[index] = values.calibrated_log_prob if calibrated else values.log_prob
-        return [found[index] for index in range(len(lines))]
+
+def scored_split(model: LanguageModel, split: str) -> ScoredText:
+    """Returns each token's loss, before and after tempering."""
+    ids, temperature = model._split(split), model._temperature
+    if temperature is None:
+        raise UserError(
+            f"The run in {model._folder.path} has no finite loss on validation, so there is "
+            "nothing to compare. Train it with a lower optimizer.learning_rate."
+        )
+    untempered, tempered = (
+        -token_scores(model._readout, model._weights, ids, split, one).calibrated_log_prob.astype(
+            float
+        )
+        for one in (1.0, temperature)
+    )
+    return ScoredText(ids, model._vocabulary, temperature, untempered, tempered)
 
 
 def load(workdir: PathLike) -> LanguageModel:

@@ -63,6 +63,7 @@ class Objective:
     mask_hits: bool
     dtype: str
     pool: int = 1
+    label_smoothing: float = 0.0
 
     @classmethod
     def from_config(cls, loss: LossConfig, dtype: str) -> "Objective":
@@ -76,6 +77,7 @@ class Objective:
             dtype=dtype,
             # Positions cannot pool their samples if each has another distribution.
             pool=_POOL if loss.per_token and not noise.uses_previous else 1,
+            label_smoothing=loss.label_smoothing,
         )
 
     def draw(self, noise: Noise, keys: Keys, targets: Array, previous: Array) -> Candidates:
@@ -157,7 +159,13 @@ class Objective:
                 divergence=self.family,
                 power=power,
             )
-            return mean * count, count
+            if not self.label_smoothing:
+                return mean * count, count
+            # The loss against all words alike is the target's, plus its lead over the mean score.
+            lead = (
+                jnp.sum(hidden * (table[targets] - table.mean(0)), -1) + bias[targets] - bias.mean()
+            )
+            return mean * count + self.label_smoothing * jnp.sum(lead * weights), count
 
         rows, biases = (x if isinstance(x, Rows) else candidates.rows_of(x) for x in (table, bias))
         if has_span:

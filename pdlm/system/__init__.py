@@ -24,6 +24,7 @@ from pdlm.system.signals import (
     fatal_signals,
     interrupting_signals,
 )
+from pdlm.system.spreadsheets import visible, write_csv
 
 __all__ = [
     "Claim",
@@ -52,4 +53,6 @@ __all__ = [
     "say",
     "time_box",
     "to_json",
+    "visible",
+    "write_csv",
 ]

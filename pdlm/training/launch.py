@@ -16,7 +16,7 @@ from pdlm.training.kind import Kind
 from pdlm.training.ledger import Ledger, OnMetrics, is_finished
 from pdlm.training.loop import Alone, Loop
 from pdlm.training.step import State, Trainer
-from pdlm.training.task import Result
+from pdlm.training.task import Evaluation
 from pdlm.training.trainers import trainer_for
 
 
@@ -89,7 +89,7 @@ class Launch:
             notes.tell(note)
         return parallel.replicate(resumed.fill(state) if resumed else state)
 
-    def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Result]:
+    def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Evaluation]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
         trainer = trainer_for(self.config, self.corpus)
         ledger = self.ledger(trainer, on_metrics)

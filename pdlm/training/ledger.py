@@ -18,7 +18,7 @@ from pdlm.system import files, number, parallel, time_box
 from pdlm.training.kind import Kind, monitored
 from pdlm.training.notes import tell
 from pdlm.training.step import State, Trainer
-from pdlm.training.task import Batch, Result
+from pdlm.training.task import Batch, Evaluation
 
 OnMetrics = Callable[[MetricsRow], object]
 
@@ -53,7 +53,7 @@ class Ledger:
     """One run's side of the loop. The loop holds the state, and hands it over when needed.
 
     Attributes:
-        validated: This launch's results, by step.
+        validated: This launch's evaluations, by step.
         error: What ended the run, if it did not finish.
         last_step: The step at which it will end. For very many epochs, it is an estimate.
         label: Starts the lines that it prints, to tell runs apart.
@@ -74,7 +74,7 @@ class Ledger:
         self._saved = copy.deepcopy(resumed)
         self._saved_at = self._reported_at = time.monotonic()
         self._steps_taken, self._seconds_taken = 0, 0.0  # in this launch, validation included
-        self.validated: dict[int, Result] = {}
+        self.validated: dict[int, Evaluation] = {}
         self.error: UserError | None = None
         self.last_step, self._steps_per_epoch = self._count_steps()
         self.label, self.together = "", 1
@@ -147,7 +147,7 @@ class Ledger:
         progress.rows.append(row)
         if evaluation:
             row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
-            self.validated[progress.step] = evaluation.result
+            self.validated[progress.step] = evaluation
             if progress.best_score is None or score < progress.best_score:
                 progress.best_score, progress.best_step = score, progress.step
         tell(self.label + _describe(row))

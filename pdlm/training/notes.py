@@ -48,6 +48,8 @@ def before_training(config: Config, corpus: Corpus) -> Iterator[str]:
     yield from ignored_fields(config)
     yield from Kind.of(config).notes(config, corpus)
     yield from _on_objective(config.loss, config.model.unigram_bias)
+    if optimizer.moment_floor and optimizer.name != "adamw":
+        yield f"Note: optimizer.name={optimizer.name} ignores optimizer.moment_floor."
     if optimizer.schedule != "constant" and config.epochs > (optimizer.horizon or config.epochs):
         yield (
             f"Note: the schedule ends after optimizer.horizon={optimizer.horizon} epochs; later "

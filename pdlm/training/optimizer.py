@@ -31,7 +31,11 @@ def build_optimizer(
     parts: dict[str, optax.GradientTransformation] = {}
     if config.clip_norm is not None:
         parts["clip"] = optax.clip_by_global_norm(config.clip_norm)
-    if config.name == "adamw":
+    if config.name == "adamw" and config.moment_floor:
+        parts["adam"] = optim.scale_by_floored_adam(
+            config.moment_floor, mask={"tables": True, "model": False}
+        )
+    elif config.name == "adamw":
         parts["adam"] = optax.scale_by_adam()
     if isinstance(config.weight_decay, Array) or config.weight_decay:  # A population traces it.
         parts["decay"] = optax.add_decayed_weights(config.weight_decay, decayed)

@@ -10,7 +10,7 @@ from pdlm.system import parallel, time_box
 from pdlm.training.launch import Launch, launched
 from pdlm.training.ledger import OnMetrics
 from pdlm.training.notes import tell
-from pdlm.training.task import Evaluation, Result, Results, Task, Weights
+from pdlm.training.task import Concludes, Evaluation, Results, Task, Weights
 from pdlm.training.trainers import trainer_for
 
 
@@ -40,7 +40,7 @@ def finish(launch: Launch, splits: Sequence[str], on_metrics: OnMetrics | None =
 
 
 def evaluate_best(
-    task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, Result]
+    task: Task, folder: RunFolder, splits: Sequence[str], validated: dict[int, Evaluation]
 ) -> Results:
     """Writes and returns the results of the best checkpoint, reusing its validation if known."""
     if not splits:
@@ -50,20 +50,23 @@ def evaluate_best(
     weights = parallel.replicate(Weights.of(best))
     del best  # It holds the optimiser's state too.
     tell(f"Evaluating the checkpoint of epoch {epoch}, step {step}.")
-    results = {}
-    for split in splits:
-        if split == "valid" and step in validated:
-            result = validated[step]
-        else:
-            result = _evaluate(task, weights, split)
-        results[split] = result | {"step": step}
+    try:
+        results = _evaluate(task, weights, splits, validated.get(step))
+    except time_box.OutOfTime:
+        raise time_box.OutOfTime("All steps are taken, and the last evaluation is left.") from None
+    results = {split: result | {"step": step} for split, result in results.items()}
     parallel.on_primary(lambda: folder.write_results(results))
     time_box.note_progress()
     return results
 
 
-def _evaluate(task: Task, weights: Weights, split: str) -> Result:
-    try:
-        return cast(Evaluation, task.evaluate(weights, split)).result
-    except time_box.OutOfTime:
-        raise time_box.OutOfTime("All steps are taken, and the last evaluation is left.") from None
+def _evaluate(
+    task: Task, weights: Weights, splits: Sequence[str], validation: Evaluation | None
+) -> Results:
+    evaluations = {}
+    for split in splits:
+        known = validation if split == "valid" else None
+        evaluations[split] = known or cast(Evaluation, task.evaluate(weights, split))
+    if isinstance(task, Concludes):
+        return task.conclude(weights, evaluations)
+    return {split: evaluation.result for split, evaluation in evaluations.items()}

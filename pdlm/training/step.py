@@ -202,6 +202,8 @@ class Trainer:
             output = [candidates.rows_of(table) for table in output]
 
         def loss(hidden: Array, log_z: Array, table: Array, bias: Array) -> tuple[Array, Array]:
+            if (factor := self._config.model.output_scale) != 1:
+                hidden, bias = optax.tree.scale(factor, (hidden, bias))
             function = objective.loss_in_place if in_place else objective.loss
             return function(hidden, table, bias, candidates, weights, state.power, log_z)
 

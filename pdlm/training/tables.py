@@ -18,7 +18,7 @@ def initial_bias(model: ModelConfig, counts: np.ndarray) -> Array:
     """Returns the output bias before training, from the targets' counts."""
     counts = np.maximum(counts, 1)
     bias = np.log(counts / counts.sum()) if model.unigram_bias else np.zeros(len(counts))
-    return jnp.asarray(bias, jnp.float32)
+    return jnp.asarray(bias / model.output_scale, jnp.float32)
 
 
 def initial_tables(

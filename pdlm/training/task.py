@@ -1,7 +1,7 @@
 """A task: all that the loop knows about a kind of model."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from jax import Array
@@ -65,6 +65,15 @@ class Evaluation(NamedTuple):
 
     result: Result
     metrics: Result  # the part of it that `metrics.jsonl` follows
+    reading: Any = None  # whatever else of this pass the task needs to conclude
+
+
+@runtime_checkable
+class Concludes(Protocol):
+    """A task whose final results have figures that are too costly for every validation."""
+
+    def conclude(self, weights: Weights, evaluations: dict[str, Evaluation]) -> Results:
+        """Returns each split's final result. The evaluations include that of "valid"."""
 
 
 class Task(Protocol):

@@ -1,12 +1,12 @@
 """Tables as LaTeX and CSV. A user's text never turns into a command or a formula there."""
 
-import csv
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+from pdlm.system import visible, write_csv
 
 Heading = tuple[str, str]  # of a column: one that its neighbours may share, and its own below that
 
@@ -55,15 +55,6 @@ _SAFE_LETTERS = "".join(chr(c) for c in range(0xC0, 0x100) if chr(c) not in "ÃÃ
 _SPECIAL = re.escape("".join(_LATEX))
 # A special character, a hyphen that would join the next one into a dash, or other scripts.
 _NEEDS_ESCAPE = re.compile(f"[{_SPECIAL}]|-(?=-)|[^ -~{_SPECIAL}{_SAFE_LETTERS}]+")
-_INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
-
-
-def visible(text: str) -> str:
-    """Returns `text` with an escape for each character that is invisible, or moves others."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in _INVISIBLE_CATEGORIES else char
-        for char in text
-    )
 
 
 def latex_text(text: str) -> str:
@@ -128,17 +119,5 @@ def csv_text(records: Sequence[Mapping[str, object]]) -> str:
     """Returns a CSV file with a row for each record, and a column for each key of any record."""
     text = io.StringIO()
     keys = dict.fromkeys(key for record in records for key in record)
-    # Text is quoted, or a spreadsheet that splits at semicolons could find a formula after one.
-    writer = csv.DictWriter(text, list(keys), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
-    for record in records:
-        writer.writerow({key: _csv_cell(value) for key, value in record.items()})
+    write_csv(text, list(keys), records)
     return text.getvalue()
-
-
-def _csv_cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    text = visible(value)
-    looks_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if looks_like_formula else text

@@ -10,7 +10,7 @@ import jinja2
 from pdlm.study.report import formats
 from pdlm.study.report.formats import Table
 from pdlm.study.report.style import Plot
-from pdlm.system import drawing
+from pdlm.system import drawing, visible
 
 _PIXELS_PER_INCH = 100  # on the page
 
@@ -107,5 +107,5 @@ class Page:
 def _visible(value: object) -> object:
     # Jinja's markup is a subclass of `str`, and has been through here already.
     if type(value) is str and not (value.isascii() and value.isprintable()):
-        return formats.visible(value)
+        return visible(value)
     return value

@@ -13,7 +13,7 @@ from pdlm.study.report.groups import Setting
 from pdlm.study.report.page import Page
 from pdlm.study.report.search_tables import search_tables
 from pdlm.study.report.tables import tables
-from pdlm.system import files, say
+from pdlm.system import files, say, visible
 
 _RECORD = ".written.json"
 
@@ -131,7 +131,7 @@ def _measure_missing_curves(setting: Setting) -> Iterator[str]:
         for run in kl.counted if kl else []:
             # A run in training is left alone, since it may need all of the device's memory.
             if run.curve is None and run.valid and run.status == "finished":
-                say(f"Reading {formats.visible(run.name)} at other temperatures.")
+                say(f"Reading {visible(run.name)} at other temperatures.")
                 try:
                     run.curve = temperature.measure_curve(run.folder, run.valid["step"])
                 except UserError as error:

@@ -1,0 +1,167 @@
+"""`pdlm compare`: two language models on the same text, token by token."""
+
+import json
+import math
+import os
+
+import numpy as np
+
+from pdlm.errors import UserError
+from pdlm.language import LanguageModel, bucket_metrics, buckets_of, scored_split, size_in_bytes
+from pdlm.runs import RunFolder
+from pdlm.study import comparable
+from pdlm.study.bootstrap import Difference, paired
+from pdlm.study.comparable import Side
+from pdlm.study.plan import JsonObject
+from pdlm.system import to_json
+
+_WORDS = 10  # on each side
+_NEGLIGIBLE_NATS = 1e-4  # Two fits of a temperature can differ by a part of that.
+_FEW_LINES = 30  # Below that, resampling gives too narrow an interval.
+
+
+def compare(
+    workdir: str | os.PathLike[str], against: str | os.PathLike[str], *, split: str = "valid"
+) -> JsonObject:
+    """Compares two finished language models, each at its own best temperature.
+
+    Args:
+        workdir: The folder of run A.
+        against: The folder of run B. Both must have been trained on one corpus.
+        split: "valid" or "test".
+
+    Returns:
+        The `difference`, which is A minus B in nats a token, and its paired 95% `interval`, overall
+        and in each of `buckets`. Also the `fields` in which the runs differ, the words that A
+        `gained` and `lost` most on, a `verdict` and a `summary`. `docs/evaluation.md` has all keys.
+    """
+    models = [(str(path), _finished(path)) for path in (workdir, against)]
+    a, b = (Side(name, model.config, scored_split(model, split)) for name, model in models)
+    comparable.require_same_text(a, b, split)
+    ids, vocabulary = a.text.ids, a.text.vocabulary
+    lines = np.concatenate([[0], np.cumsum(ids == vocabulary.eos)[:-1]])
+    tempered, everywhere = a.text.tempered - b.text.tempered, np.zeros(len(ids), int)
+    (overall,) = paired(tempered, lines, everywhere, 1)
+    (untempered,) = paired(a.text.untempered - b.text.untempered, lines, everywhere, 1)
+
+    edges = a.config.eval.buckets
+    metrics = bucket_metrics(tempered, ids, vocabulary.counts, buckets=edges)
+    rows = [*metrics["buckets"], metrics["unknown"]]
+    by_bucket = paired(tempered, lines, buckets_of(ids, vocabulary.counts, edges), len(rows))
+    for row, difference in zip(rows, by_bucket, strict=True):
+        del row["cross_entropy"]
+        row |= difference._asdict()
+
+    found = {
+        "split": split,
+        "tokens": len(ids),
+        "lines": int(lines[-1]) + 1,
+        "runs": [_describe(side) for side in (a, b)],
+        "fields": comparable.differing_fields(a.config, b.config),
+        **overall._asdict(),
+        "untempered": untempered._asdict(),
+        "bits_per_byte": _in_bits_per_byte(overall, a),
+        "same_vocabulary": comparable.have_one_vocabulary(a, b),
+        **metrics,
+        **_words(tempered, a),
+    }
+    found["verdict"] = _verdict(overall, untempered, found["fields"])
+    return json.loads(to_json(found | {"summary": _summary(found)}))
+
+
+def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
+    folder = RunFolder(workdir)
+    folder.record()  # It says what a folder holds in place of a run.
+    if folder.find_results([]) is None:
+        raise UserError(
+            f"The run in {folder.path} has not finished. Continue it with the command that "
+            "started it."
+        )
+    return LanguageModel(workdir)
+
+
+def _describe(side: Side) -> JsonObject:
+    with np.errstate(over="ignore"):
+        return {
+            "workdir": side.name,
+            "calibrated_perplexity": float(np.exp(side.text.untempered.mean())),
+            "temperature": side.text.temperature,
+            "tempered_perplexity": float(np.exp(side.text.tempered.mean())),
+        }
+
+
+def _in_bits_per_byte(overall: Difference, side: Side) -> JsonObject | None:
+    size = size_in_bytes(side.text.ids, side.text.vocabulary)
+    if size is None or overall.difference is None:
+        return None
+    factor = len(side.text.ids) / size / math.log(2)
+    interval = overall.interval and [factor * end for end in overall.interval]
+    return Difference(factor * overall.difference, interval)._asdict()
+
+
+def _words(differences: np.ndarray, side: Side) -> JsonObject:
+    """Returns the known words on which A's total loss is furthest below B's, and above it."""
+    words = side.text.vocabulary.words
+    totals, tokens = (
+        np.bincount(side.text.ids, weights, len(words))[: len(words)]
+        for weights in (differences, None)
+    )
+
+    def furthest(sign: int) -> list[JsonObject]:
+        return [
+            {"word": words[i], "tokens": int(tokens[i]), "total": float(totals[i])}
+            for i in np.argsort(-sign * totals, kind="stable")[:_WORDS]
+            if sign * totals[i] > 0
+        ]
+
+    return {"gained": furthest(-1), "lost": furthest(1)}
+
+
+def _side_of_zero(difference: Difference) -> int:
+    """Returns -1 or 1 if the whole interval lies on that side of 0, and otherwise 0."""
+    low, high = difference.interval or (0, 0)
+    return (low > _NEGLIGIBLE_NATS) - (high < -_NEGLIGIBLE_NATS)
+
+
+def _verdict(overall: Difference, untempered: Difference, fields: JsonObject) -> str:
+    if fields.keys() == {"seed"}:
+        return "only_seed"
+    if side := _side_of_zero(overall):
+        return "better" if side < 0 else "worse"
+    return "only_temperature" if _side_of_zero(untempered) else "within_noise"
+
+
+_VERDICTS = {
+    "only_seed": "The runs differ only in their seed, so that is luck.",
+    "only_temperature": "Without temperatures they differ, so a temperature explains that gap.",
+    "within_noise": "That is within the noise of the text.",
+    "better": "A is better on this text.",
+    "worse": "A is worse on this text.",
+}
+
+
+def _summary(found: JsonObject) -> str:
+    amount, unit = found, "nats a token"
+    if not found["same_vocabulary"]:
+        amount, unit = found["bits_per_byte"], "bits per byte, since their vocabularies differ"
+    interval = (
+        " (95% interval {:+.4f} to {:+.4f})".format(*amount["interval"])
+        if amount["interval"]
+        else ""
+    )
+    sentences = [
+        f"At their best temperatures, A minus B is {amount['difference']:+.4f}{interval} {unit}.",
+        _VERDICTS[found["verdict"]],
+    ]
+    if found["verdict"] in ("better", "worse"):
+        sentences.append(
+            "The interval leaves out the noise of seeds: before you claim a gain, repeat both runs "
+            "on other seeds with `pdlm sweep`."
+        )
+        unknown = found["unknown"]
+        of_unknown = unknown["tokens"] * (unknown["difference"] or 0) / found["tokens"]
+        if of_unknown / found["difference"] > 0.5:
+            sentences.append("Most of the difference is on words that both read as <unk>.")
+    if found["lines"] < _FEW_LINES:
+        sentences.append(f"With only {found['lines']} lines, the intervals are too narrow.")
+    return " ".join(sentences)
