@@ -1,6 +1,7 @@
 """The built-in kinds of model, and what can be done with a config of any kind."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from pdlm import registry
@@ -33,18 +34,23 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> Results:
     return Kind.of(config).train(config, workdir)
 
 
+def fit(config: Config, workdir: str | os.PathLike[str], splits: Sequence[str]) -> Results:
+    """Trains a model of a kind that holds text out, and evaluates only these splits."""
+    own = Kind.of(config).fit
+    assert own, "`require_figure` refuses other kinds"
+    return own(config, workdir, splits)
+
+
 def has_perplexity(config: Config) -> bool:
     """Returns whether a run's results are perplexities."""
     return isinstance(Kind.of(config), LanguageKind)
 
 
-def require_perplexity(config: Config, needer: str) -> None:
-    """Refuses a kind without perplexities. `needer`, such as "A search", starts the message."""
-    if has_perplexity(config):
-        return
+def require_figure(config: Config, needer: str) -> None:
+    """Refuses a kind that holds no text out. `needer`, such as "A search", starts the message."""
     kind = Kind.of(config)
-    then = "" if kind.figure else f", then `pdlm {kind.commands.read}` of its folder"
-    raise UserError(
-        f"{needer} needs validation perplexities, and model.kind={kind.name} has none. "
-        f"Compare such runs with `pdlm sweep --grid`{then}."
-    )
+    if kind.figure is None:
+        raise UserError(
+            f"{needer} needs a validation figure, and model.kind={kind.name} has none. Compare "
+            f"such runs with `pdlm sweep --grid`, then `pdlm {kind.commands.read}` of its folder."
+        )

@@ -132,7 +132,7 @@ def _find(state: optax.OptState) -> _State:
 
 
 class _FlooredState(NamedTuple):
-    count: Array
+    step: Array
     mu: optax.Updates
     nu: optax.Updates
     # For each table in turn. A running mean also serves updates that see only a few of its rows.
@@ -180,7 +180,7 @@ def scale_by_floored_adam(
         if any(jnp.ndim(table) == 0 for table in tables):
             raise ValueError("mask is true for a scalar, which has no rows: mask only the tables")
         return _FlooredState(
-            count=jnp.zeros((), jnp.int32),
+            step=jnp.zeros((), jnp.int32),
             mu=optax.tree.zeros_like(params),
             nu=optax.tree.zeros_like(params),
             mean_nu=[jnp.zeros(table.shape[1:], table.dtype) for table in tables],
@@ -191,7 +191,7 @@ def scale_by_floored_adam(
         updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, _FlooredState]:
         state = cast(_FlooredState, state)
-        count = optax.safe_increment(state.count)
+        count = optax.safe_increment(state.step)
         mu = optax.tree.update_moment(updates, state.mu, b1, 1)
         nu = optax.tree.update_moment_per_elem_norm(updates, state.nu, b2, 2)
 
@@ -202,7 +202,7 @@ def scale_by_floored_adam(
             floored[place] = floored[place] + moment_floor * means[-1]
 
         first = optax.tree.bias_correction(mu, b1, count)
-        second = optax.tree.bias_correction(structure.unflatten(floored), b2, count)
+        second = optax.tree.bias_correction(jax.tree.unflatten(structure, floored), b2, count)
         updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), first, second)
         return updates, _FlooredState(count, mu, nu, means, state.rows)
 

@@ -98,7 +98,7 @@ def test_the_readmes_commands(clone, cli, monkeypatch):
 
 def test_the_readmes_studies(clone, cli, monkeypatch):
     # Other tests train and draw. Here only the flags are at stake.
-    monkeypatch.setattr("pdlm.study.sweep.run.work", lambda folder: None)
+    monkeypatch.setattr("pdlm.study.sweep.run.work", lambda folder, company: None)
     monkeypatch.setattr("pdlm.study.search.run._search", lambda *arguments: {})
     monkeypatch.setattr("pdlm.study.sweep.timing.Timer.seconds", lambda *arguments: 60)
     lines = commands(readme_script("Compare objectives"))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pdlm.config import Config
 
 
-_STUDIES = "table2, table3, table5, figure1, figure4, mnih_teh, noise"
+_STUDIES = "table2, table3, table5, figure1, figure4, mnih_teh, noise, corruption"
 _TOGETHER = Flag("together", int, None, "runs to train at once (default: by the device)", "N")
 
 
@@ -57,7 +57,7 @@ def _suggest_next_command(flags: FlagValues, runs: Sequence[Result]) -> None:
     measure = study_tables.measure(runs)
     if measure is None:
         say(f"For their scores, run: pdlm vectors evaluate {same_flags} ...")
-    elif measure == "perplexity":
+    else:
         say(f"For tables and figures, run: pdlm report {same_flags}")
 
 

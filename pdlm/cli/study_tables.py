@@ -29,7 +29,11 @@ def _per_cent(share: float | None) -> str:
 _LAYOUTS = {
     "perplexity": _Layout(
         "Validation perplexity",
-        {"raw": "perplexity", "calibrated": "calibrated_perplexity"},
+        {
+            "raw": "perplexity",
+            "calibrated": "calibrated_perplexity",
+            "tempered": "tempered_perplexity",
+        },
         lambda value: number(value, 2),
     ),
     "cross_entropy": _Layout(
@@ -91,7 +95,8 @@ def search(state: Result) -> str:
         parts.append(table(found.title, [name for _, name in found.columns], found.rows))
     if "verdict" not in state:
         return "\n\n".join([*parts, "The search has no verdict yet."])
-    spent = f"The trials took the steps of {state['steps'] / state['steps_per_run']:.1f} runs."
+    steps = state["steps"] + state.get("kl_steps", 0)
+    spent = f"The trials took the steps of {steps / state['steps_per_run']:.1f} runs."
     parts.append(textwrap.fill(f"{spent} {state['summary']}", LINE_WIDTH))
     return "\n\n".join(parts)
 

@@ -17,7 +17,7 @@ def results(by_split: Mapping[str, Result]) -> str:
     ]
     header = ["split", "tokens", "raw", "calibrated", "counterpart"]
     buckets = [by_frequency(split, result) for split, result in by_split.items()]
-    return "\n\n".join([table("Perplexity", header, overall), *_fair(by_split), *buckets])
+    return "\n\n".join([table("Perplexity", header, overall), *buckets, *_fair(by_split)])
 
 
 def _fair(by_split: Mapping[str, Result]) -> list[str]:

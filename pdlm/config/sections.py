@@ -279,6 +279,19 @@ class TaggerConfig(Section):
 
 
 @dataclass(kw_only=True)
+class CorruptionConfig(Section):
+    """Wrong training targets for a language model or a tagger. Held-out text stays clean."""
+
+    share: float = setting(0.0, "share of the training targets that are wrong", RATE)
+    pattern: str = setting(
+        "random",
+        "random: any other word or tag; systematic: always the same other one",
+        ("random", "systematic"),
+        has_effect=lambda corruption: corruption.share > 0,
+    )
+
+
+@dataclass(kw_only=True)
 class EvalConfig(Section):
     """How held-out text is read."""
 
@@ -306,6 +319,7 @@ class Config(Section):
     characters: CharactersConfig = section(CharactersConfig, is_optional=True)
     bert: BertConfig = section(BertConfig, is_optional=True)
     tagger: TaggerConfig = section(TaggerConfig, is_optional=True)
+    corruption: CorruptionConfig = section(CorruptionConfig, is_optional=True)
     monitor: str = setting(
         "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
     )

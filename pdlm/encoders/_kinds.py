@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pdlm.config import Config
 from pdlm.data import Corpus, sources
 from pdlm.encoders._network import EncoderKind
-from pdlm.encoders._training import train, train_tagger
+from pdlm.encoders._training import fit, train, train_tagger
 from pdlm.encoders.bert.corpus import subword_corpus
 from pdlm.encoders.bert.network import open_bert
 from pdlm.encoders.bert.task import BertTask
@@ -82,6 +82,7 @@ def _check_tagger(config: Config) -> None:
 ELMO = EncoderKind(
     "elmo",
     train=train,
+    fit=fit,
     task=ELMoTask,
     network=open_elmo,
     sections=("characters",),
@@ -91,6 +92,7 @@ ELMO = EncoderKind(
 BERT = EncoderKind(
     "bert",
     train=train,
+    fit=fit,
     task=BertTask,
     corpus=subword_corpus,
     network=open_bert,
@@ -109,11 +111,12 @@ BERT = EncoderKind(
 TAGGER = TaggerKind(
     "tagger",
     train=train_tagger,
+    fit=fit,
     task=TaggerTask,
     corpus=treebank_for,
     initial_values=pretrained_encoder,
     word_table=input_table,
-    sections=("characters", "tagger"),
+    sections=("characters", "tagger", "corruption"),
     ignores=(*_LANGUAGE_MODEL_FIELDS, "monitor", "data.valid_share", "data.test_share"),
     inputs=("data.source", "tagger.encoder", "model.vectors"),
     check=_check_tagger,

@@ -83,7 +83,9 @@ class EncoderKind(Kind):
     """A kind that is pre-trained to give contextual vectors."""
 
     commands = Commands("an encoder", "encoder train", "encoder encode", "elmo or bert")
-    figure = Figure("cross_entropy", float, can_calibrate=True)
+    figure = Figure(
+        "cross_entropy", float, can_calibrate=True, describe_change="{:+.3f} nats".format, digits=3
+    )
 
     network: Callable[[RunFolder, Config, Vocabulary, Params], Network]
 

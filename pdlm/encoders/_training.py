@@ -1,6 +1,7 @@
 """What `pdlm encoder train` and `pdlm tagger train` do."""
 
 import os
+from collections.abc import Sequence
 
 from pdlm.config import Config, for_tagger
 from pdlm.data import TOKENIZER_FILE
@@ -8,7 +9,7 @@ from pdlm.encoders._network import EncoderKind
 from pdlm.encoders.tagger.encoder_copy import SPARE_FOLDER
 from pdlm.encoders.tagger.trained import TaggerKind
 from pdlm.encoders.tagger.treebank import VECTORS_COPY, with_copies
-from pdlm.runs import RunFolder
+from pdlm.runs import HELD_OUT, RunFolder
 from pdlm.system import parallel
 from pdlm.training import (
     Kind,
@@ -55,11 +56,17 @@ def train_tagger(
     return _fit(TaggerKind, config, workdir, on_metrics)
 
 
+def fit(config: Config, workdir: str | os.PathLike[str], splits: Sequence[str]) -> Results:
+    """Trains an encoder or a tagger, and returns the results of `splits` alone."""
+    return _fit(Kind, config, workdir, None, splits)
+
+
 def _fit(
     wanted: type[Kind],
     config: Config | str,
     workdir: str | os.PathLike[str],
     on_metrics: OnMetrics | None,
+    splits: Sequence[str] = HELD_OUT,
 ) -> Results:
     check_callback(on_metrics)
     with parallel.together():
@@ -69,4 +76,4 @@ def _fit(
         check_devices(config)
         as_read, corpus = kind.corpus_in(with_copies(config, folder), folder)
     config.data = as_read.data
-    return train_and_evaluate(config, corpus, folder, on_metrics=on_metrics)
+    return train_and_evaluate(config, corpus, folder, splits, on_metrics)

@@ -8,12 +8,26 @@ from pdlm.config import Config
 from pdlm.models import CausalModel
 from pdlm.training import Commands, Figure, Kind
 
+_LARGEST_EXPONENT = 700  # exp overflows a little above it
+
+
+def _per_cent(nats: float) -> str:
+    """Returns the change of perplexity that goes with a change of cross-entropy."""
+    return f"{math.expm1(min(nats, _LARGEST_EXPONENT)):+.2%}"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LanguageKind(Kind):
     """A kind that has perplexities, and that `pdlm.load` opens."""
 
     commands = Commands("a language model", "train", "evaluate", "quick or lbl")
-    figure = Figure("perplexity", math.log, can_calibrate=True)
+    figure = Figure(
+        "perplexity",
+        math.log,
+        can_calibrate=True,
+        describe_change=_per_cent,
+        digits=2,
+        can_temper=True,
+    )
 
     model: Callable[[Config], CausalModel]

@@ -10,7 +10,7 @@ from pdlm.errors import PluginError, did_you_mean
 from pdlm.language.kind import LanguageKind
 from pdlm.language.log_bilinear import LogBilinearTask
 from pdlm.language.task import LanguageModelTask
-from pdlm.language.training import train
+from pdlm.language.training import fit, train
 from pdlm.losses import Estimator
 from pdlm.models import AWDLSTM, CausalModel, LogBilinear
 from pdlm.training import Kind, input_table, rows_for
@@ -50,9 +50,10 @@ def causal_kind(
         model=model,
         task=LanguageModelTask,
         train=train,
+        fit=fit,
         initial_values=rows_for,
         word_table=input_table,
-        sections=("characters",) if reads_spellings else (),
+        sections=("corruption", "characters") if reads_spellings else ("corruption",),
         ignores=() if reads is None else _unread(name, [*reads]),
         may_vary=_OPTIMIZER_RATES,
         notes=_notes,

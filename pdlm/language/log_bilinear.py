@@ -11,7 +11,7 @@ from pdlm.config import Config
 from pdlm.data import Corpus, SpelledWindow, Window
 from pdlm.language.task import LanguageModelTask
 from pdlm.models import Keys, ModelState, Params, Tokens
-from pdlm.training import Batch, Prediction
+from pdlm.training import CLEAN, Batch, Prediction
 
 _MOST_NORMALIZER_BITS = 24
 _HASH = np.uint32(2654435761)  # Knuth's multiplier. Checkpoints depend on it.
@@ -43,12 +43,15 @@ class LogBilinearTask(LanguageModelTask):
         stride, first = np.random.default_rng([seed, epoch]).integers(total // 4, total, 2).tolist()
         while math.gcd(stride, total) != 1:
             stride += 1
+        wrong = self._replacements(seed)
         for index in range(cursor, self.steps(seed, epoch)):
             start, turns = (first + index * size * stride) % total, np.arange(size)
             targets = (start + turns * stride) % total
             places = targets[:, None] + np.arange(-self._config.window, 1)
             words = np.where(places < 0, self._vocabulary.eos, self._text[np.maximum(places, 0)])
             self._drop_words(words, seed, epoch, index)
+            if wrong is not None:
+                words[:, -1] = np.where(wrong[targets] == CLEAN, words[:, -1], wrong[targets])
             lengths = (index * size + turns < total).astype(np.int32)
             yield Batch(Window(words, lengths), np.ones(size, np.float32))
 

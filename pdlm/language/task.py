@@ -1,6 +1,7 @@
 """The language-model task: any causal model, over contiguous streams."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,23 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Corpus, SpelledWindow, batching
+from pdlm.data import Corpus, Ids, SpelledWindow, batching
 from pdlm.errors import UserError
 from pdlm.language.perplexity import fit_temperature, measure, read_at, with_tempered
 from pdlm.language.readout import Readout
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.training import Batch, Evaluation, Prediction, Results, Weights, initial_tables, noise_for
+from pdlm.training import (
+    CLEAN,
+    Batch,
+    Evaluation,
+    Prediction,
+    Results,
+    Weights,
+    initial_tables,
+    noise_for,
+    replacements,
+)
 
 _FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
 
@@ -28,6 +39,15 @@ def check_long_enough(config: Config, corpus: Corpus) -> None:
             f"batch_size={config.batch_size} needs {2 * config.batch_size}. Add text, or lower "
             "batch_size."
         )
+
+
+class CorruptedWindow(NamedTuple):
+    """A `SpelledWindow` in which some targets are wrong. The words that the model reads are not."""
+
+    words: Ids
+    lengths: Ids
+    spellings: Ids | None
+    replacements: Ids  # [streams, time], as `training.replacements` gives them
 
 
 class LanguageModelTask:
@@ -68,7 +88,7 @@ class LanguageModelTask:
         shapes = (
             batching.padded_lengths(config.window) if config.random_windows else (config.window,)
         )
-        start = sum(lengths[:cursor])
+        start, wrong = sum(lengths[:cursor]), self._replacements(seed)
         for index, length in enumerate(lengths[cursor:], cursor):
             padded = next(n for n in shapes if n >= length)
             window = self._network.lexicon.spelled(
@@ -76,7 +96,13 @@ class LanguageModelTask:
             )
             self._drop_words(window.words, seed, epoch, index)
             rate = length / config.window if config.random_windows else 1.0
-            yield Batch(window, np.full(config.batch_size, rate, np.float32))
+            rates = np.full(config.batch_size, rate, np.float32)
+            if wrong is None:
+                yield Batch(window, rates)
+            else:
+                streams = batching.split_streams(wrong, config.batch_size, CLEAN)
+                replaced = batching.cut_window(streams, start, length, padded).words[:, 1:]
+                yield Batch(CorruptedWindow(*window, replaced), rates)
             start += length
 
     def rows(self, examples: SpelledWindow) -> dict[str, Array]:
@@ -93,6 +119,8 @@ class LanguageModelTask:
         tokens = self._network.tokens(model, vectors["words"], examples, keys)
         hidden, carry, penalty = self._network.apply(model, tokens, carry)
         targets = jnp.asarray(examples.words[:, 1:])
+        if isinstance(examples, CorruptedWindow):
+            targets = jnp.where(examples.replacements == CLEAN, targets, examples.replacements)
         weights = (jnp.arange(targets.shape[1]) < tokens.lengths[:, None]).astype(jnp.float32)
         return Prediction(hidden, targets, weights, tokens.ids, penalty, carry)
 
@@ -112,6 +140,13 @@ class LanguageModelTask:
                 reading = read_at(readout, weights, splits[split], fitted.temperature)
             results[split] = with_tempered(result, reading)
         return results
+
+    def _replacements(self, seed: int) -> Ids | None:
+        """Returns what `replacements` gives for the training text, or `None` if it is clean."""
+        if not self._config.corruption.share:
+            return None
+        targets = self._vocabulary.known(self._corpus.splits["train"])
+        return replacements(self._config.corruption, targets, len(self._vocabulary), seed)
 
     def _drop_words(self, words: np.ndarray, *place: int) -> None:
         """Applies word dropout in place, if it is on."""

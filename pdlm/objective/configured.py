@@ -1,5 +1,6 @@
 """What follows from a config's `loss` section: its noise, whether it is kl, and its label."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from pdlm.config import LossConfig
@@ -22,6 +23,16 @@ def is_kl(loss: LossConfig) -> bool:
     has_own_limit = family.binary_loss is not None and Estimator.named(loss.estimator).is_binary
     is_at_one = loss.power == 1 or not family.has_power
     return family.is_kl_at_one and is_at_one and not has_own_limit
+
+
+def is_scaled_kl(loss: LossConfig) -> bool:
+    """Returns whether the objective is kl on the logits times its power, as gamma is."""
+    family, power = Family.named(loss.divergence), loss.power
+    if not family.has_power or Estimator.named(loss.estimator).is_binary or not power:
+        return False
+    log_prob, log_mass = jnp.array([-0.5, -3.0]), jnp.array([-1.0, 0.25])
+    found = family.loss(log_prob, log_mass, jnp.float32(power))
+    return bool(jnp.allclose(found, log_mass / power - log_prob))
 
 
 def family_label(divergence: str, power: float, separator: str = " ") -> str:

@@ -41,7 +41,11 @@ def require_same_text(first: Side, second: Side, split: str) -> None:
     pair = f"{first.name} and {second.name}"
     counts = [side.text.vocabulary.counts for side in (first, second)]
     is_same_split = np.array_equal(_words(first), _words(second))
-    if have_one_vocabulary(first, second) and np.array_equal(*counts) and is_same_split:
+    if (
+        have_one_vocabulary(first, second)
+        and np.array_equal(counts[0], counts[1])
+        and is_same_split
+    ):
         return
     if changed := _named(fields, _CHANGE_THE_TEXT):
         raise UserError(

@@ -12,11 +12,11 @@ from pdlm.runs import RunFolder
 from pdlm.study import comparable
 from pdlm.study.bootstrap import Difference, paired
 from pdlm.study.comparable import Side
+from pdlm.study.fair import NEGLIGIBLE, SHARE_LEFT
 from pdlm.study.plan import JsonObject
 from pdlm.system import to_json
 
 _WORDS = 10  # on each side
-_NEGLIGIBLE_NATS = 1e-4  # Two fits of a temperature can differ by a part of that.
 _FEW_LINES = 30  # Below that, resampling gives too narrow an interval.
 
 
@@ -120,20 +120,22 @@ def _words(differences: np.ndarray, side: Side) -> JsonObject:
 def _side_of_zero(difference: Difference) -> int:
     """Returns -1 or 1 if the whole interval lies on that side of 0, and otherwise 0."""
     low, high = difference.interval or (0, 0)
-    return (low > _NEGLIGIBLE_NATS) - (high < -_NEGLIGIBLE_NATS)
+    return (low > NEGLIGIBLE) - (high < -NEGLIGIBLE)
 
 
 def _verdict(overall: Difference, untempered: Difference, fields: JsonObject) -> str:
     if fields.keys() == {"seed"}:
         return "only_seed"
-    if side := _side_of_zero(overall):
-        return "better" if side < 0 else "worse"
-    return "only_temperature" if _side_of_zero(untempered) else "within_noise"
+    if _side_of_zero(untempered):
+        assert overall.difference is not None and untempered.difference
+        if abs(overall.difference / untempered.difference) < SHARE_LEFT:
+            return "only_temperature"
+    return {-1: "better", 0: "within_noise", 1: "worse"}[_side_of_zero(overall)]
 
 
 _VERDICTS = {
     "only_seed": "The runs differ only in their seed, so that is luck.",
-    "only_temperature": "Without temperatures they differ, so a temperature explains that gap.",
+    "only_temperature": "Without temperatures they differ far more, so a temperature explains it.",
     "within_noise": "That is within the noise of the text.",
     "better": "A is better on this text.",
     "worse": "A is worse on this text.",

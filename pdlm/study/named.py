@@ -13,7 +13,7 @@ from pdlm.errors import UserError, did_you_mean
 from pdlm.study.points import Fields
 from pdlm.training import located
 
-STUDIES = ("table2", "table3", "table5", "figure1", "figure4", "mnih_teh", "noise")
+STUDIES = ("table2", "table3", "table5", "figure1", "figure4", "mnih_teh", "noise", "corruption")
 _DEFAULT_PRESET = "quick"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdlm.config import Config
-from pdlm.training import monitored_key
+from pdlm.training import monitored
 
 Result = Mapping[str, Any]  # one split's figures, as in `results.json`
 MetricsRow = Mapping[str, Any]  # a line of `metrics.jsonl`
@@ -50,5 +50,4 @@ def validation(row: MetricsRow) -> Result:
 
 def best_validation(config: Config, rows: Sequence[MetricsRow]) -> Result:
     """Returns the validation result of the checkpoint that a run keeps as its best."""
-    monitored = monitored_key(config)
-    return min(map(validation, rows), key=lambda result: perplexity(result, monitored))
+    return min(map(validation, rows), key=lambda result: monitored(config, dict(result)))

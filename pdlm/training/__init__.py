@@ -1,6 +1,7 @@
 """The state of a run, its step and its loop. They serve every kind of model and name none."""
 
 from pdlm.training.alike import can_have_company, can_join
+from pdlm.training.corruption import CLEAN, replacements
 from pdlm.training.kind import (
     Commands,
     Figure,
@@ -34,6 +35,7 @@ from pdlm.training.trainers import compiled_fields
 from pdlm.training.word_table import input_table, read_word_table
 
 __all__ = [
+    "CLEAN",
     "Batch",
     "Commands",
     "Evaluation",
@@ -69,6 +71,7 @@ __all__ = [
     "notes",
     "read_vectors",
     "read_word_table",
+    "replacements",
     "resolved",
     "resuming",
     "rows_for",

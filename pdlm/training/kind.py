@@ -7,7 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pdlm import registry
@@ -42,6 +42,9 @@ class Figure(NamedTuple):
     name: str  # its key in a result
     to_loss: Callable[[float], float]  # gives a number of which less is better
     can_calibrate: bool  # whether results hold it as `calibrated_NAME` too
+    describe_change: Callable[[float], str]  # gives a difference of two losses in its own unit
+    digits: int  # decimals to show
+    can_temper: bool = False  # whether final results hold it as `tempered_NAME` too
 
     def key(self, monitor: str) -> str:
         """Returns its key in a result, under the config's `monitor`."""
@@ -66,6 +69,8 @@ class Kind(registry.Part):
     figure: ClassVar[Figure | None]  # `None` if no text is held out
 
     train: Callable[[Config, str | os.PathLike[str]], Results]
+    # Trains as `train` does, and evaluates only these splits. `None` if no text is held out.
+    fit: Callable[[Config, str | os.PathLike[str], Sequence[str]], Results] | None = None
     task: MakeTask | None  # `None` if it takes no steps
     corpus: Callable[[Config], Corpus] = text_corpus
     initial_values: MakeInitialValues = lambda config, corpus: None

@@ -20,9 +20,8 @@ def how_to_shrink(config: Config) -> str:
     sizes.sort(key=_times_default, reverse=True)
     # A field that is far less out of line than the first is not the cause.
     named = [one for one in sizes if _times_default(one) >= _times_default(sizes[0]) / 10]
-    values = {one.name: f"{one.name}={one.value}" for one in named[:_MOST_NAMED]}
-    in_parts = " A larger accumulate reads a batch in parts." if "batch_size" in values else ""
-    return f"Lower {' or '.join(values.values())}.{in_parts}"
+    values = [f"{one.name}={one.value}" for one in named[:_MOST_NAMED]]
+    return f"Lower {' or '.join(values)}."
 
 
 def require_room_for_batch(config: Config, positions: int | None, fix: str) -> None:

@@ -63,7 +63,7 @@ class Trainer:
         self.advance = parallel.Sharded(
             functools.partial(dispatch.run, self.step),
             donate=True,
-            how_to_shrink=self._how_to_shrink,
+            how_to_shrink=f"{self._how_to_shrink} A larger accumulate reads a batch in parts.",
         )
         self._initial = jax.jit(self._initialize)
 

@@ -26,7 +26,7 @@ _ONLY_FOR_COUNTING = (
 )
 _ONLY_FOR_PREDICTING = (
     *("loss.", "optimizer.", "epochs", "max_steps", "batch_size", "accumulate"),
-    *("model.unigram_bias", "model.vectors", "vectors.subsample"),
+    *("model.unigram_bias", "model.output_scale", "model.vectors", "vectors.subsample"),
 )
 
 

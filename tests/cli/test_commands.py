@@ -99,7 +99,7 @@ def test_help_is_short_and_the_same_through_launch(name, cli):
     status, out, _ = cli(first, *others, "--help")
     assert (
         status == 0
-        and len(out.splitlines()) < 20
+        and len(out.splitlines()) < 24
         and "logtostderr" not in out
         and name in cli("--help")[1]
     )

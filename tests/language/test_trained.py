@@ -55,7 +55,7 @@ def test_a_uniform_model_has_perplexity_10_over_exactly_11_tokens(
 
 def test_a_uniform_model_scores_four_predictions_for_three_words(uniform):
     assert pdlm.load(uniform).score("a b c") == [
-        {"log_prob": pytest.approx(-9.210340, abs=1e-5), "tokens": 4}
+        {"log_prob": pytest.approx(-9.210340, abs=1e-5), "tokens": 4, "unknown_tokens": 0}
     ]
 
 

@@ -172,7 +172,7 @@ def test_a_search_tries_a_users_family(corpus, tmp_path):
     pdlm.register(FOCAL)
     config = support.small_config(corpus, {"epochs": 1})
     found = pdlm.search(config, tmp_path, families=["focal"], budget=3, seeds=2)
-    tried = found["trials"][1:]
+    tried = [trial for trial in found["trials"] if trial["family"] != "kl"]
     assert tried and all(t["family"] == "focal" and t["status"] != "diverged" for t in tried)
     pdlm.register(dataclasses.replace(FOCAL, name="narrow", power_range=(0, 1)))
     with pytest.raises(pdlm.UserError, match=r"narrow.*--powers"):

@@ -53,13 +53,8 @@ def test_a_real_gain(trained, train, cli):
         and found["fields"] == {"max_steps": [None, 20]}
     )
     expected = math.log(a["tempered_perplexity"] / b["tempered_perplexity"])
-    assert (
-        found["interval"][0]
-        < found["difference"]
-        == pytest.approx(expected)
-        < found["interval"][1]
-        < 0
-    )
+    assert found["difference"] == pytest.approx(expected)
+    assert found["interval"][0] < expected < found["interval"][1] < 0
     in_buckets = sum(row["tokens"] * row["difference"] for row in found["buckets"])
     assert in_buckets == pytest.approx(expected * a["tokens"])
     assert [row["tokens"] for row in found["buckets"]] == [row["tokens"] for row in a["buckets"]]
@@ -71,15 +66,17 @@ def test_a_real_gain(trained, train, cli):
         swapped["verdict"] == "worse" and swapped["lost"][0]["word"] == found["gained"][0]["word"]
     )
     text = cli("compare", f"--workdir={trained}", f"--against={short}")[1]
-    assert "A is better" in text and "max_steps" in text and "95% interval" in text
+    assert "better on this text" in text and "max_steps" in text and "95% interval" in text
 
 
 def test_two_seeds_of_one_config(trained, train):
     assert pdlm.compare(trained, train("other", {"seed": 1}))["verdict"] == "only_seed"
 
 
-def test_a_gain_that_is_only_a_temperature(trained, run_copy):
+def test_a_gain_that_is_only_a_temperature(train, tmp_path):
     """The copy has the same weights, and reads them at half the temperature."""
+    trained = train("kl", {"loss.divergence": "kl", "loss.power": 1, "loss.estimator": "exact"})
+    run_copy = shutil.copytree(trained, tmp_path / "copy")
     stored = (run_copy / "config.json").read_text()
     (run_copy / "config.json").write_text(
         stored.replace('"output_scale": 1.0', '"output_scale": 2.0')

@@ -53,7 +53,7 @@ def test_a_search_with_a_huge_budget_ends_by_itself(corpus, tmp_path, monkeypatc
     monkeypatch.setattr(trials, "fit", lambda config, path, splits: pretend.fit(config, path))
     config = small_config(corpus, {"epochs": 10**9, "max_steps": 20})
     found = pdlm.search(config, tmp_path, budget=1e308, families=["beta"], seeds=2)
-    assert found["verdict"] == "better" and len(found["trials"]) < 30
+    assert found["verdict"] == "better" and len(found["trials"]) < 60
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,8 @@ def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_pat
         for i, c in enumerate((corpus, other))
     )
     assert_same(latest(tmp_path / "run0").arrays, latest(tmp_path / "run1").arrays)
-    assert_same(plain["test"], unseen["test"])
+    fitted_on_validation = {"temperature": 0, "tempered_perplexity": 0}
+    assert_same(plain["test"] | fitted_on_validation, unseen["test"] | fitted_on_validation)
     assert unseen["valid"]["unknown"]["tokens"] == 18 and np.isfinite(
         unseen["valid"]["calibrated_perplexity"]
     )

@@ -18,7 +18,7 @@ from pdlm.language import bucket_metrics
 from pdlm.models import BiLSTMTagger, Keys, Params, uniform
 from pdlm.objective import scores
 from pdlm.system import parallel
-from pdlm.training import Batch, Evaluation, InitialValues, Prediction, Weights
+from pdlm.training import CLEAN, Batch, Evaluation, InitialValues, Prediction, Weights, replacements
 
 TaggedExamples = tuple[Examples, np.ndarray]  # with each word's tag, or `UNTAGGED`
 
@@ -117,6 +117,9 @@ class TaggerTask:
 
     def batches(self, seed: int, epoch: int, cursor: int) -> Iterator[Batch]:
         text, gold = self._texts["train"], self._treebank.gold["train"]
+        if self._config.corruption.share:
+            wrong = replacements(self._config.corruption, gold, len(self._treebank.tags), seed)
+            gold = np.where((wrong == CLEAN) | (gold == UNTAGGED), gold, wrong)
         size, rng = self._config.batch_size, np.random.default_rng([seed, epoch])
         shuffled = (text.passages[index] for index in rng.permutation(len(text.passages)))
         batches = batched(shuffled, lambda _: size)

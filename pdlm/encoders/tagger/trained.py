@@ -37,7 +37,13 @@ class TaggerKind(Kind):
         "tagger predict",
         "words, characters, tagger_elmo or tagger_bert",
     )
-    figure = Figure("accuracy", lambda accuracy: 1 - accuracy, can_calibrate=False)
+    figure = Figure(
+        "accuracy",
+        lambda accuracy: 1 - accuracy,
+        can_calibrate=False,
+        describe_change=lambda errors: f"{-100 * errors:+.2f} points",
+        digits=4,
+    )
 
 
 class Tagger:

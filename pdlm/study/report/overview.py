@@ -4,10 +4,11 @@ import collections
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from pdlm import registry
+from pdlm import kinds, registry
 from pdlm.config import settings
 from pdlm.losses import Family
 from pdlm.study import corpora, scores
+from pdlm.study.fair import Yardstick
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Table, headings
 from pdlm.study.report.groups import Setting
@@ -15,17 +16,23 @@ from pdlm.study.report.runs import OTHER_TEXT, Contents, Run
 from pdlm.study.scores import CALIBRATED, COUNTERPART, RAW
 from pdlm.training import Kind
 
+_OTHER_FIGURES = (
+    *("temperature", "tempered_perplexity", "accuracy", "bits_per_byte"),
+    *("cross_entropy", "calibrated_cross_entropy"),
+)
+
 
 def summary(contents: Contents) -> Iterator[str]:
-    """Yields the paragraphs that open the page."""
+    """Yields the paragraphs that follow the conclusions."""
     counts = collections.Counter(run.status for run in contents.runs)
     counts["waiting for a learning rate"] = contents.pending
     parts = [f"{count} {status}" for status, count in counts.items() if count]
     yield f"Runs: {', '.join(parts)}."
     if warning := other_text_warning(contents):
         yield warning
+    if not all(kinds.has_perplexity(run.config) for run in contents.runs):
+        return
     if contents.kind == "search":
-        yield (contents.search or {}).get("summary") or "The search has not finished."
         yield "The results below the search's own tables are those of the trials' one seed."
     if contents.studies:
         yield f"Study: {', '.join(contents.studies)}."
@@ -103,16 +110,25 @@ def settings_table(all_settings: Sequence[Setting]) -> Table:
 
 
 def runs_table(runs: Sequence[Run]) -> Table:
-    """Returns a table of each run's status and validation perplexity."""
+    """Returns a table of each run's status and validation figures."""
+    figures = {key: figure for run in runs for key, figure in _figures(run).items()}
     rows = []
     for run in runs:
         steps = f"{run.rows[-1]['step']:,}" if run.rows else cells.NONE
         row = [run.name, run.status, steps]
-        for kind in (RAW, CALIBRATED):
-            row.append(cells.plain(scores.perplexity(run.valid, kind) if run.valid else None, 2))
+        for key, yardstick in figures.items():
+            value = yardstick.value(run.valid) if run.valid and key in run.valid else None
+            row.append(cells.plain(value, yardstick.figure.digits))
         rows.append(row)
-    columns = headings("run", "status", "steps", "raw", "calibrated")
-    return Table("runs", "Runs", "The best validation perplexity so far.", columns, rows, labels=2)
+    columns = headings("run", "status", "steps", *(one.name for one in figures.values()))
+    return Table("runs", "Runs", "The best on validation so far.", columns, rows, labels=2)
+
+
+def _figures(run: Run) -> dict[str, Yardstick]:
+    """Returns the raw, calibrated and tempered figure, of those that the run's kind has."""
+    fair = Yardstick.fair(run.config)
+    keys = [fair.figure.key("raw"), fair.figure.key("calibrated"), fair.key]
+    return {key: fair._replace(key=key) for key in keys}
 
 
 def csv_record(run: Run) -> dict[str, object]:
@@ -125,13 +141,19 @@ def csv_record(run: Run) -> dict[str, object]:
 
     results = {"valid": run.valid, "test": run.test}
     for split, result in results.items():
-        for kind in (RAW, CALIBRATED, COUNTERPART):
-            record[f"{split}_{kind}"] = scores.perplexity(result, kind) if result else None
+        if kinds.has_perplexity(run.config):
+            for kind in (RAW, CALIBRATED, COUNTERPART):
+                record[f"{split}_{kind}"] = scores.perplexity(result, kind) if result else None
     for field in settings(run.config):
         is_list = isinstance(field.value, tuple)
         record[field.name] = ",".join(map(str, field.value)) if is_list else field.value
     for split, result in results.items():
-        for index, bucket in enumerate(result["buckets"] if result else []):
-            for key in ("cross_entropy", "calibrated_cross_entropy"):
-                record[f"{split}_bucket_{index}_{key}"] = bucket[key]
+        for index, bucket in enumerate(result.get("buckets", []) if result else []):
+            for key in ("cross_entropy", "calibrated_cross_entropy", "accuracy"):
+                if key in bucket:
+                    record[f"{split}_bucket_{index}_{key}"] = bucket[key]
+    for split, result in results.items():
+        for key in _OTHER_FIGURES:
+            if result and key in result:
+                record[f"{split}_{key}"] = result[key]
     return record

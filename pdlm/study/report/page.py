@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jinja2
 
 from pdlm.study.report import formats
+from pdlm.study.report.conclusion import Conclusion
 from pdlm.study.report.formats import Table
 from pdlm.study.report.style import Plot
 from pdlm.system import drawing, visible
@@ -77,7 +78,14 @@ class Page:
             images = [self._add_figure(prefix + plot.name, plot) for plot in plots]
         self._sections.append(Section(title, description, renamed, images))
 
-    def html(self, title: str, summary: Sequence[str], runs: Table, problems: Sequence[str]) -> str:
+    def html(
+        self,
+        title: str,
+        conclusions: Sequence[Conclusion],
+        summary: Sequence[str],
+        runs: Table,
+        problems: Sequence[str],
+    ) -> str:
         """Returns the page, which holds its figures and needs no other file."""
         environment = jinja2.Environment(
             autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined, finalize=_visible
@@ -86,6 +94,7 @@ class Page:
         template = environment.from_string(source.read_text(encoding="utf-8"))
         return template.render(
             title=title,
+            conclusions=conclusions,
             summary=summary,
             leading=self._leading,
             sections=self._sections,

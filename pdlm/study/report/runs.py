@@ -10,6 +10,7 @@ from pdlm.errors import UserError
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points, scores, temperature
 from pdlm.study.corpora import corpus_key
+from pdlm.study.fair import Yardstick
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject
 from pdlm.study.scores import Result
@@ -113,26 +114,29 @@ def _read_results(run: Run) -> None:
         return
     run.corpus, run.rows = record.corpus, run.folder.metrics()
     points.simplify_family(run.config.loss)
-    if not kinds.has_perplexity(run.config):
+    if Kind.of(run.config).figure is None:
         return
     if run.rows:
         with reading(run.folder.path / "metrics.jsonl"):
             run.valid = scores.best_validation(run.config, run.rows)
             for row in run.rows:
-                _check(scores.validation(row))
+                _check(run.config, scores.validation(row))
     # Once a sweep's `epochs` is raised, a run's results are those of a shorter run.
     if run.status == "finished" and (results := run.folder.find_results(["valid"])):
         run.valid, run.test = results["valid"], results.get("test")
         with reading(run.folder.path / "results.json"):
             for result in (run.valid, run.test):
                 if result:
-                    _check(result)
+                    _check(run.config, result)
     if run.valid:
         run.curve = temperature.find_curve(run.folder, run.valid["step"])
 
 
-def _check(result: Result) -> None:
+def _check(config: Config, result: Result) -> None:
     """Reads every figure once, so that damage is found while its file can be named."""
+    float(Yardstick.fair(config, [result]).loss(result))
+    if not kinds.has_perplexity(config):
+        return
     for kind in (scores.RAW, scores.CALIBRATED):
         scores.overall(result, kind)
         for index in scores.filled_buckets(result):

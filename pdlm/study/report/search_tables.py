@@ -21,30 +21,39 @@ def search_tables(state: JsonObject) -> Iterator[Table]:
     Args:
         state: The content of `search.json`.
     """
-    is_bucket = "perplexity" not in state["target"]
-    yield _trials(state, is_bucket)
+    is_bucket = "bucket" in state["target"]
+    if state["trials"]:
+        yield _trials(state, is_bucket)
     if state.get("confirmation"):
         yield _confirmation(state, is_bucket)
 
 
 def _trials(state: JsonObject, is_bucket: bool) -> Table:
     differences = ["minus_kl", "overall_minus_kl"] if is_bucket else ["minus_kl"]
+    tuning = [key for key in ("learning_rate", "output_scale") if key in state["trials"][0]]
     rows = [
         [
             family_label(trial["family"], trial["power"]),
             trial["status"],
+            *(f"{trial[key]:g}" for key in tuning),
             f"{trial['steps']:,}",
-            _value(trial["value"], is_bucket),
+            _value(trial["value"], state),
             *(_nats(trial[key]) for key in differences),
         ]
         for trial in state["trials"]
     ]
-    columns = headings("trial", "status", "steps", state["target"])
-    columns += headings(*(_DIFFERENCES[key] for key in differences))
+    columns = headings(
+        "trial", "status", *(key.replace("_", " ") for key in tuning), "steps", state["target"]
+    )
+    columns += headings(*(_heading(key, state) for key in differences))
     caption = (
         f"In order, on validation and one seed. A whole run takes {state['steps_per_run']:,} "
         "steps. A pruned trial is compared with kl at the step where it was stopped."
     )
+    if tuning:
+        caption += " Differences are from the first row."
+    if "tempered" in state["target"]:
+        caption += " A pruned trial's figure is not tempered."
     return Table("trials", "Trials", caption, columns, rows, labels=2)
 
 
@@ -53,19 +62,23 @@ def _confirmation(state: JsonObject, is_bucket: bool) -> Table:
     rows = [
         [
             str(record["seed"]),
-            _value(record["winner"], is_bucket),
-            _value(record["kl"], is_bucket),
+            _value(record["winner"], state),
+            _value(record["kl"], state),
             *(_nats(record[key]) for key in differences),
         ]
         for record in state["confirmation"]
     ]
-    columns = headings("seed", "winner", "kl", *(_DIFFERENCES[key] for key in differences))
+    columns = headings("seed", "winner", "kl", *(_heading(key, state) for key in differences))
     caption = f"Validation {state['target']}, on seeds that no trial used."
     return Table("confirmation", "Confirmation", caption, columns, rows)
 
 
-def _value(value: float | None, is_bucket: bool) -> str:
-    return cells.plain(value, digits=3 if is_bucket else 2)
+def _heading(key: str, state: JsonObject) -> str:
+    return "errors minus kl's" if state["target"] == "accuracy" else _DIFFERENCES[key]
+
+
+def _value(value: float | None, state: JsonObject) -> str:
+    return cells.plain(value, digits=2 if "perplexity" in state["target"] else 3)
 
 
 def _nats(value: float | None) -> str:

@@ -5,10 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pdlm import kinds
+from pdlm.config import find
 from pdlm.errors import UserError, os_errors
+from pdlm.objective import is_kl
 from pdlm.study import temperature
+from pdlm.study.fair import TUNING
 from pdlm.study.own_files import OwnFiles, note_kept
 from pdlm.study.report import figures, formats, groups, noise, overview, runs
+from pdlm.study.report.conclusion import Conclusion, conclude, table
+from pdlm.study.report.contests import Contest, contests
 from pdlm.study.report.groups import Setting
 from pdlm.study.report.page import Page
 from pdlm.study.report.search_tables import search_tables
@@ -35,10 +40,15 @@ def report(workdir: str | os.PathLike[str], output: str | os.PathLike[str] | Non
         folder = files.local_path(output, "--output")
     contents = runs.read(workdir)
     for run in contents.runs:
-        kinds.require_perplexity(run.config, "A report")
+        kinds.require_figure(run.config, "A report")
     if warning := overview.other_text_warning(contents):
         say(warning)
-    report_files = _report_files(contents)
+    found = contests(_compared_runs(contents))
+    conclusions = _conclusions(contents, found)
+    report_files = _report_files(contents, found, conclusions)
+    for lead in conclusions:
+        for line in [lead.text, *(f"Warning: {warning}" for warning in lead.warnings)]:
+            say(visible(line))
     fix = "Free some space, or choose another folder with --output."
     with os_errors(f"write to {folder}", fix):
         return _write(folder, report_files)["index.html"]
@@ -56,14 +66,43 @@ def _write(folder: Path, report_files: dict[str, bytes]) -> dict[str, Path]:
     return written
 
 
-def _report_files(contents: runs.Contents) -> dict[str, bytes]:
+def _conclusions(contents: runs.Contents, found: Sequence[Contest]) -> list[Conclusion]:
+    """Returns the first lines of the report."""
+    if contents.kind == "search":
+        search = contents.search or {}
+        return [Conclusion(None, search.get("summary") or "The search has not finished.", [])]
+    if all(is_kl(run.config.loss) for run in contents.runs) or contents.kind == "run":
+        return []
+    if not found:
+        return [Conclusion(None, "No run has finished, so there is no verdict.", [])]
+    is_unfinished = contents.pending or any(
+        x.status in ("started", "pending") for x in contents.runs
+    )
+    conclusions = []
+    for contest in found:
+        own = conclude(contest)
+        text = f"With {contest.title}: {own.text}" if contest.title else own.text
+        early = ["Some runs have not finished, and may change this."] if is_unfinished else []
+        conclusions.append(own._replace(text=text, warnings=[*own.warnings, *early]))
+    return conclusions
+
+
+def _report_files(
+    contents: runs.Contents, found: Sequence[Contest], conclusions: Sequence[Conclusion]
+) -> dict[str, bytes]:
     """Returns the content of each of the report's files, by its path in the report's folder."""
-    settings = groups.settings(_compared_runs(contents))
+    settings = groups.settings(
+        x for x in _compared_runs(contents) if kinds.has_perplexity(x.config)
+    )
     comparisons = noise.comparisons(settings)
     problems = list(contents.problems)
     problems += [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
 
     page = Page()
+    if contents.kind == "sweep":
+        for number, contest in enumerate(found, 1):
+            if len(contest.entries) > 1:
+                page.add_leading([table(contest, f"fair{number}" if found[1:] else "fair")])
     if len(settings) > 1:
         page.add_leading([overview.settings_table(settings)])
     if contents.search:
@@ -80,6 +119,7 @@ def _report_files(contents: runs.Contents) -> dict[str, bytes]:
 
     html = page.html(
         title=f"pdlm {contents.kind}: {contents.name}",
+        conclusions=conclusions,
         summary=list(overview.summary(contents)),
         runs=overview.runs_table(contents.runs),
         problems=problems,
@@ -93,7 +133,12 @@ def _compared_runs(contents: runs.Contents) -> list[runs.Run]:
     if contents.kind != "search":
         return compared
     # Only a search's first seed has every objective. The others are in its confirmation.
-    return [run for run in compared if run.config.seed == contents.runs[0].config.seed]
+    # Its trials of a rate or a scale are in its own table.
+    base = contents.runs[0].config
+    fields = ("seed", *TUNING)
+    return [
+        x for x in compared if all(find(x.config, f).value == find(base, f).value for f in fields)
+    ]
 
 
 def _add_comparison(

@@ -1,15 +1,18 @@
 """Testing a search's winner on seeds that it was not chosen on, and wording the verdict."""
 
-import math
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from pdlm.losses import KL, Family
-from pdlm.objective import family_label
+from pdlm.objective import family_label, is_scaled_kl
 from pdlm.study import temperature
+from pdlm.study.points import Point
+from pdlm.study.search.exploration import best_trial, is_of_kl
 from pdlm.study.search.records import Comparison, Conclusion, SeedRecord, TrialRecord
 from pdlm.study.search.target import Target
 from pdlm.study.search.trials import Trials
+from pdlm.study.search.tuning import Tuning
 from pdlm.study.statistics import Estimate, estimate
 
 _SENTENCES = {
@@ -17,23 +20,27 @@ _SENTENCES = {
     "worse": "That is worse than {}.",
     "within_noise": "The difference from {} is within the noise.",
 }
-_LARGEST_EXPONENT = 700  # exp overflows a little above it
 
 
-def confirm(trials: Trials, target: Target, winner: TrialRecord, seeds: int) -> Conclusion:
-    """Trains the winner and kl on that many fresh seeds, and returns the verdict."""
-    if Family.named(winner["family"]).is_kl:
-        return _nothing_found(trials, target)
-    label = family_label(winner["family"], winner["power"])
+def confirm(
+    trials: Trials, target: Target, explored: Sequence[TrialRecord], seeds: int
+) -> Conclusion:
+    """Trains the best trial and the best kl on that many fresh seeds, and returns the verdict."""
+    winner = best_trial(explored, target)
+    baseline = best_trial((one for one in explored if is_of_kl(one)), target)
+    if winner is baseline:
+        return _nothing_found(trials, target, baseline, explored)
+    label = _label(winner, trials)
     records = []
     fresh = range(trials.seed + 1, trials.seed + 1 + seeds)
     if trials.have_company:
-        pair = [(KL.name, 1.0), (winner["family"], winner["power"])]
-        trials.train_together([trials.point(*one, seed) for seed in fresh for one in pair])
+        trials.train_together(
+            [_point(trials, one, seed) for seed in fresh for one in (baseline, winner)]
+        )
     for seed in fresh:
-        kl_point = trials.point(KL.name, 1.0, seed)
+        kl_point = _point(trials, baseline, seed)
         kl_result = trials.result(kl_point)
-        result = trials.result(trials.point(winner["family"], winner["power"], seed))
+        result = trials.result(_point(trials, winner, seed))
         if result is None or kl_result is None:
             diverged = label if result is None else "kl"
             summary = (
@@ -53,17 +60,47 @@ def confirm(trials: Trials, target: Target, winner: TrialRecord, seeds: int) -> 
             record["temperature"] = best
             record["minus_tempered_kl"] = target.value(result) - tempered_kl
         records.append(record)
-    return _judge(label, target, records)
+    conclusion = _judge(label, _label(baseline, trials), target, records)
+    loss = dataclasses.replace(trials.loss, divergence=winner["family"], power=winner["power"])
+    is_only_scale = "output_scale" in winner and target.bucket is None and is_scaled_kl(loss)
+    if conclusion["verdict"] == "better" and is_only_scale:
+        conclusion["verdict"], scale = "only_scale", loss.power * winner["output_scale"]
+        conclusion["summary"] += (
+            f" But {winner['family']} is kl with its logits multiplied by the power, so a scale "
+            f"explains that. Keep kl, with model.output_scale={scale:g}."
+        )
+    else:
+        conclusion["summary"] += f" {_advice(conclusion, winner)}"
+    return conclusion
 
 
-def _judge(label: str, target: Target, records: list[SeedRecord]) -> Conclusion:
+def _point(trials: Trials, record: TrialRecord, seed: int) -> Point:
+    tuning = None
+    if "learning_rate" in record:
+        tuning = Tuning(record["learning_rate"], record["output_scale"])
+    return trials.point(record["family"], record["power"], seed, tuning)
+
+
+def _label(record: TrialRecord, trials: Trials) -> str:
+    """Returns a trial's objective, and its tuning where that is not the config's."""
+    fields = {"optimizer.learning_rate": "learning_rate", "model.output_scale": "output_scale"}
+    changes = [
+        f"{field}={record.get(key):g}"
+        for (field, key), own in zip(fields.items(), trials.tuning, strict=True)
+        if record.get(key, own) != own
+    ]
+    objective = family_label(record["family"], record["power"])
+    return f"{objective} with {' and '.join(changes)}" if changes else objective
+
+
+def _judge(label: str, kl_label: str, target: Target, records: list[SeedRecord]) -> Conclusion:
     """Returns what the pairs of runs say of the winner, which is named `label`."""
     minus_kl = estimate(record["minus_kl"] for record in records)
     against_kl = _compare(minus_kl)
     conclusion = Conclusion(verdict=against_kl, confirmation=records, summary="")
     sentences = [
         f"The best trial was {label}. On {len(records)} fresh seeds its validation {target.name} "
-        f"differs from kl's by {_amount(minus_kl, target)}.",
+        f"differs from that of {kl_label} by {target.amount(minus_kl)}.",
         _SENTENCES[against_kl].format("kl"),
     ]
     if target.bucket is not None:
@@ -78,29 +115,40 @@ def _judge(label: str, target: Target, records: list[SeedRecord]) -> Conclusion:
         sentences += [
             f"Overall it differs by {cost:+.3f} nats, {side} the cap of {target.cap:g}.",
             f"From kl at its best temperature under that cap, {best_temperature:.2f}, it "
-            f"differs by {_amount(minus_tempered, target)}.",
+            f"differs by {target.amount(minus_tempered)}.",
             _SENTENCES[conclusion["temperature_verdict"]].format("a temperature on kl"),
         ]
-    conclusion["summary"] = " ".join([*sentences, _advice(conclusion)])
+    conclusion["summary"] = " ".join(sentences)
     return conclusion
 
 
-def _advice(conclusion: Conclusion) -> str:
+def _advice(conclusion: Conclusion, winner: TrialRecord) -> str:
     if conclusion["verdict"] != "better":
         return "Keep kl."
     if conclusion.get("temperature_verdict", "better") != "better":
         return "Keep kl, and read it at that temperature."
+    if "learning_rate" in winner:
+        return "Kl had as many trials as its challengers."
     return "Both had one learning rate; `pdlm sweep --rates` gives each its own best."
 
 
-def _nothing_found(trials: Trials, target: Target) -> Conclusion:
+def _nothing_found(
+    trials: Trials, target: Target, kl: TrialRecord, explored: Sequence[TrialRecord]
+) -> Conclusion:
     """Returns the conclusion of a search that kl has won."""
     condition = "" if target.bucket is None else " under the cap"
     summary = (
         f"No trial beat kl's validation {target.name}{condition}, so this search found nothing to "
-        "gain. Keep kl."
+        f"gain. Keep {_label(kl, trials)}."
     )
-    kl_point = trials.point(KL.name, 1.0, trials.seed)
+    rival = best_trial((x for x in explored if not is_of_kl(x) or x is explored[0]), target)
+    if rival is not explored[0]:
+        of_kl, of_rival = (target.amount(estimate([one["minus_kl"]])) for one in (kl, rival))
+        summary += (
+            f" On the trials' one seed, that tuning changes kl by {of_kl}. So it explains the "
+            f"{of_rival} of {_label(rival, trials)}."
+        )
+    kl_point = _point(trials, kl, trials.seed)
     if target.bucket is not None and (kl_result := trials.result(kl_point)):
         best, tempered_kl = _best_temperature(trials.curve(kl_point, kl_result), target)
         summary += (
@@ -123,17 +171,3 @@ def _compare(difference: Estimate) -> Comparison:
     if not difference.is_significant:
         return "within_noise"
     return "better" if difference.mean < 0 else "worse"
-
-
-def _amount(difference: Estimate, target: Target) -> str:
-    """Returns a difference and its interval as text: in nats for a bucket, or else in per cent."""
-    mean = difference.mean
-    low, high = mean - difference.margin, mean + difference.margin
-    if target.bucket is not None:
-        return f"{mean:+.3f} nats (95% interval {low:+.3f} to {high:+.3f})"
-    return f"{_per_cent(mean)} (95% interval {_per_cent(low)} to {_per_cent(high)})"
-
-
-def _per_cent(nats: float) -> str:
-    """Returns the change of perplexity that goes with a change of cross-entropy."""
-    return f"{math.expm1(min(nats, _LARGEST_EXPONENT)):+.2%}"

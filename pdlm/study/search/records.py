@@ -3,7 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 Comparison = Literal["better", "worse", "within_noise"]
-Verdict = Comparison | Literal["nothing_found", "over_cap", "diverged"]
+Verdict = Comparison | Literal["nothing_found", "only_scale", "over_cap", "diverged"]
 
 
 class TrialRecord(TypedDict):
@@ -17,6 +17,9 @@ class TrialRecord(TypedDict):
     value: float | None  # the target, in the unit of its name; `None` if the run diverged
     minus_kl: float
     overall_minus_kl: float
+    # A search of pdlm 0.1 varies neither.
+    learning_rate: NotRequired[float]
+    output_scale: NotRequired[float]
 
 
 class SeedRecord(TypedDict):

@@ -17,7 +17,7 @@ from pdlm.study.company import Company
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.search.confirmation import confirm
-from pdlm.study.search.exploration import best_trial, explore
+from pdlm.study.search.exploration import best_trial, budgeted_steps, explore
 from pdlm.study.search.options import Options
 from pdlm.study.search.records import TrialRecord
 from pdlm.study.search.target import Target
@@ -41,15 +41,17 @@ def search(
 ) -> JsonObject:
     """Finds the best family and power on validation, and tests them against kl on fresh seeds.
 
+    Kl gets as many trials as its challengers, for its learning rate and its output scale.
     An argument that is `None` keeps the folder's value, or else takes the default.
 
     Args:
         config: All but the family and the power: a `Config`, or a name that `load_config` takes.
         workdir: The search's folder. A second call continues it.
-        budget: The training steps to spend before confirmation, in whole runs. The default is 10.
+        budget: The training steps to spend on the first run of kl and on the challengers, in
+            whole runs. The default is 10.
         families: Those to try, a plug-in's too. The default is alpha, beta and gamma.
         powers: The lowest and the highest to try. The default is 0.5 and 2.
-        bucket: Minimises this bucket's raw cross-entropy, not the monitored perplexity.
+        bucket: Minimises this bucket's raw cross-entropy, not the tempered perplexity.
             0 is the most frequent, and -1 the rarest.
         cap: With `bucket`, the nats by which the overall cross-entropy may exceed kl's.
             The default is 0.02.
@@ -91,11 +93,13 @@ def _start(
     if stored and stored.search is None:
         raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
     base = stored.base if stored and config is None else named.base_config(config)
-    kinds.require_perplexity(base, "A search")
+    kinds.require_figure(base, "A search")
     base.loss.divergence, base.loss.power = KL.name, 1.0
 
     kept = Options(**stored.search) if stored and stored.search else None
-    options = dataclasses.replace(kept or Options(round_size=company.together or 1), **given)
+    options = dataclasses.replace(
+        kept or Options(round_size=company.together or 1, tunes=True), **given
+    )
     options.check(base.seed, kept)
     if kept:
         options.check_extends(kept, str(folder.path))
@@ -110,7 +114,7 @@ def _start(
     plan.add([{}])  # kl on the config's seed, which every search starts with
     agreement.check_folder(folder, plan, stored)
     trials = Trials(folder, plan, company)
-    target = Target.of(base, options.bucket, options.cap, trials.bucket_tokens)
+    target = Target.of(base, options, trials.bucket_tokens)
     with _lock(folder):
         if stored is None:
             SearchFile(folder).start()
@@ -128,9 +132,10 @@ def _search(
     state: JsonObject,
 ) -> None:
     """Runs the trials and the confirmation. It fills `state`, and stores it after each trial."""
+    for_kl = "Kl gets as many trials on top. " if options.tunes else ""
     say(
-        f"Searching for the lowest validation {target.name} in {options.budget:g} runs' steps. "
-        f"Confirming a winner then takes {2 * options.seeds} runs."
+        f"Searching for the best validation {target.name} in {options.budget:g} runs' steps. "
+        f"{for_kl}Confirming a winner then takes {2 * options.seeds} runs."
     )
     apart_from_kl = [
         family
@@ -143,10 +148,11 @@ def _search(
     for record in explore(trials, target, options, apart_from_kl):
         records.append(record)
         search_file.write(state)
-    winner = best_trial(records, target)
-    state["steps"] = sum(record["steps"] for record in records)
-    state["winner"] = winner
-    state.update(confirm(trials, target, winner, options.seeds))
+    state["steps"] = trials.steps + budgeted_steps(records)
+    if options.tunes:
+        state["kl_steps"] = sum(record["steps"] for record in records) - state["steps"]
+    state["winner"] = best_trial(records, target)
+    state.update(confirm(trials, target, records, options.seeds))
     search_file.write(state)
 
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
+from pdlm.study.search.tuning import Tuning
+
 # The prior is a parabola through kl, plus a smooth deviation from it.
 _MEAN_CURVATURE = 0.1  # Far from 1, most powers are worse.
 _SLOPE_STD = 0.1
@@ -53,6 +55,7 @@ class Trial:
     power: float
     # By the step where it was judged, with `None` for the run's end. The earliest comes first.
     observations: dict[int | None, Observation]
+    tuning: Tuning | None = None  # if it is not the config's
 
     @property
     def outcome(self) -> Observation:

@@ -10,15 +10,17 @@ import numpy as np
 from pdlm.config import Config, EvalConfig
 from pdlm.data import Corpus
 from pdlm.errors import Diverged, UserError
-from pdlm.language import bucket_metrics, fit
+from pdlm.kinds import fit, has_perplexity
+from pdlm.language import bucket_metrics
 from pdlm.study import agreement, scores, temperature
 from pdlm.study.company import Company, gather
 from pdlm.study.folder import StudyFolder
-from pdlm.study.plan import Plan
-from pdlm.study.points import Point
+from pdlm.study.plan import JsonObject, Plan
+from pdlm.study.points import RATE, Point
 from pdlm.study.scores import Result
+from pdlm.study.search.tuning import Tuning
 from pdlm.system import parallel, say
-from pdlm.training import Results, corpus_for, monitored_key, task_for
+from pdlm.training import Results, corpus_for, monitored, task_for
 
 _PAUSES = (1 / 3, 2 / 3)  # as shares of a run's steps
 _NEAR = 0.1  # A pause moves to an epoch's end that is within this share of the steps.
@@ -29,6 +31,8 @@ class Trials:
 
     Attributes:
         seed: The seed of the trials.
+        tuning: The config's own.
+        loss: The config's section.
         steps: The steps of a whole run.
         pauses: The steps at which a trial is judged before its end.
         bucket_tokens: The number of validation tokens in each bucket.
@@ -47,16 +51,20 @@ class Trials:
             epoch_ends.append(step)
             if config.max_steps and step >= config.max_steps:
                 break
-        self.seed = config.seed
+        self.seed, self.loss = config.seed, config.loss
+        self.tuning = Tuning(config.optimizer.learning_rate, config.model.output_scale)
         self.steps = min(epoch_ends[-1], config.max_steps or epoch_ends[-1])
         self.pauses = _pauses(self.steps, epoch_ends)
-        self.bucket_tokens = _bucket_tokens(corpus, config.eval)
+        self.bucket_tokens = _bucket_tokens(corpus, config.eval) if has_perplexity(config) else []
 
-    def point(self, family: str, power: float, seed: int) -> Point:
+    def point(self, family: str, power: float, seed: int, tuning: Tuning | None = None) -> Point:
         """Returns the point of a run, and adds it to the stored plan if it is new."""
+        fields: JsonObject = {"loss.divergence": family, "loss.power": power, "seed": seed}
+        if tuning:
+            fields |= {RATE: tuning.rate, "model.output_scale": tuning.scale}
         with self._folder.editing_plan(self._plan) as plan:
             known = list(plan.points)
-            (point,) = plan.add([{"loss.divergence": family, "loss.power": power, "seed": seed}])
+            (point,) = plan.add([fields])
             if point not in known:
                 agreement.check_corpora(self._folder, plan, [point])
                 agreement.check_settings(self._folder, plan, point)
@@ -65,14 +73,16 @@ class Trials:
     def result(self, point: Point, pause: int | None = None) -> Result | None:
         """Returns the best validation up to the step `pause`, or up to the run's end.
 
-        Returns `None` if the run diverged before that, or has no finite perplexity.
+        Returns `None` if the run diverged before that, or has no finite loss.
         """
         if not self._has_reached(point, pause) and not self._train(point, pause):
             return None
         rows = self._folder.run(point).metrics()
         so_far = [row for row in rows if pause is None or row["step"] <= pause]
         best = scores.best_validation(self._plan.config(point), so_far or rows[:1])
-        return best if self._is_finite(best) else None
+        if pause is None:  # Only the final result is tempered.
+            best = (self._folder.run(point).find_results(["valid"]) or {}).get("valid", best)
+        return best if math.isfinite(monitored(self._plan.base, dict(best))) else None
 
     def train_together(self, points: Sequence[Point], pause: int | None = None) -> None:
         """Trains those points that can share a population. `result` trains any other alone."""
@@ -96,9 +106,6 @@ class Trials:
     def curve(self, point: Point, result: Result) -> temperature.Curve:
         """Returns the results of a finished run at other temperatures."""
         return temperature.measure_curve(self._folder.run(point), result["step"])
-
-    def _is_finite(self, result: Result) -> bool:
-        return math.isfinite(scores.perplexity(result, monitored_key(self._plan.base)))
 
     def _has_reached(self, point: Point, pause: int | None) -> bool:
         run = self._folder.run(point)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from pdlm.errors import UserError, os_errors
+from pdlm.objective import is_kl
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points
 from pdlm.study.folder import StudyFolder
@@ -101,9 +102,12 @@ def _runs_to_come(plan: Plan, state: JsonObject, runs: Sequence[Standing]) -> in
     assert plan.search is not None
     spent = {trial["name"]: trial["steps"] / state["steps_per_run"] for trial in state["trials"]}
     trials = [run for run in runs if run.config.seed == plan.base.seed]
-    budget_left = plan.search["budget"] - sum(spent.get(run.name, 1) for run in trials)
+    # Kl's trials, but for the first, come on top of the budget: one for each challenger's.
+    budgeted = [run for run in trials if run is trials[0] or not is_kl(run.config.loss)]
+    budget_left = plan.search["budget"] - sum(spent.get(run.name, 1) for run in budgeted)
+    sides = 2 if plan.search.get("tunes") else 1
     confirmations_left = 2 * plan.search["seeds"] - (len(runs) - len(trials))
-    return max(math.floor(budget_left), 0) + max(confirmations_left, 0)
+    return sides * max(math.floor(budget_left), 0) + max(confirmations_left, 0)
 
 
 def _runs_of_points(folder: StudyFolder, plan: Plan) -> list[Standing]:

@@ -21,7 +21,7 @@ from pdlm.study.sweep.raising import describe_raise, raise_limits
 from pdlm.study.sweep.rates import release_pending
 from pdlm.study.sweep.worker import work
 from pdlm.system import say, time_box
-from pdlm.training import Kind, can_have_company
+from pdlm.training import can_have_company
 
 _WORKERS = Rule(lambda x: isinstance(x, numbers.Integral) and int(x) > 0, "a whole number above 0")
 
@@ -155,9 +155,7 @@ def _check_tunable(base: Config, wanted: Sequence[points.Fields], rates: Sequenc
     first_seeds = len(points.by_point(wanted, lambda fields: fields))
     check_size(first_seeds * len(rates) + len(wanted) - first_seeds)
     for fields in wanted:
-        config = points.canonical(base, fields)
-        if Kind.of(config).figure is None:
-            kinds.require_perplexity(config, "--rates")
+        kinds.require_figure(points.canonical(base, fields), "--rates")
 
 
 def _describe(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:

@@ -17,24 +17,27 @@ from pdlm.study.search.confirmation import confirm
 from pdlm.study.search.exploration import best_trial, explore
 from pdlm.study.search.options import FAMILIES, Options
 from pdlm.study.search.target import Target
+from pdlm.study.search.tuning import Tuning
 from pdlm.study.statistics import estimate
 from tests import support
 from tests.study import pretend
 
-PERPLEXITY, RAREST = Target("perplexity", None, math.inf), Target("perplexity", 1, 0.02)
+CONFIG = pdlm.load_config("tiny", {"monitor": "raw"})
+PERPLEXITY, RAREST = (Target.of(CONFIG, Options(bucket=one), [1, 1]) for one in (None, 1))
+TEMPERED = Target.of(CONFIG, Options(tunes=True), [1, 1])
 
 
 class Landscape:
     """Trials whose loss above kl's is `loss(family, log power, seed)`, and less so early on."""
 
     seed, steps, pauses = 0, 30, (10, 20)
-    have_company = False
+    have_company, tuning, loss = False, Tuning(0.01, 1.0), CONFIG.loss
 
     def __init__(self, loss, shift=lambda family, x: 0):
         self._loss, self._shift = loss, shift
 
-    def point(self, family, power, seed):
-        return types.SimpleNamespace(name=family, x=math.log(power), seed=seed)
+    def point(self, family, power, seed, tuning=None):
+        return types.SimpleNamespace(name=family, x=math.log(power), seed=seed, tuning=tuning)
 
     def train_together(self, points, pause):
         pass  # `result` needs no training.
@@ -90,9 +93,9 @@ def test_rounds_find_the_best_too_and_a_larger_budget_only_adds_trials(best):
 
 def test_poor_trials_stop_early_and_diverged_ones_do_not_end_the_search():
     landscape = Landscape(lambda family, x, seed: math.nan if family == "alpha" else abs(x))
-    trials, winner = run(landscape)
+    trials, _ = run(landscape)
     assert {(t["status"], t["steps"]) for t in trials[1:]} == {("diverged", 10), ("pruned", 10)}
-    outcome = confirm(landscape, PERPLEXITY, winner, 5)
+    outcome = confirm(landscape, PERPLEXITY, trials, 5)
     assert outcome["verdict"] == "nothing_found" and "nothing to gain" in outcome["summary"]
 
 
@@ -113,7 +116,8 @@ def test_it_keeps_to_the_families_and_powers_given():
 )
 def test_the_verdict_comes_from_fresh_seeds_alone(gains, verdict, words):
     landscape = Landscape(lambda family, x, seed: -gains[seed])
-    outcome = confirm(landscape, PERPLEXITY, {"family": "beta", "power": 1.2}, 3)
+    trials, _ = run(landscape, budget=2, families=["beta"])
+    outcome = confirm(landscape, PERPLEXITY, trials, 3)
     assert outcome["verdict"] == verdict and words in outcome["summary"]
 
 
@@ -124,11 +128,65 @@ def test_a_bucket_stays_under_the_cap_and_meets_a_temperature(strength, verdict)
         lambda family, x, seed: x**2 + 1e-4 * seed,
         lambda family, x: strength * x * (family == "gamma"),
     )
-    _, winner = run(landscape, RAREST)
+    trials, winner = run(landscape, RAREST)
     assert winner["family"] == "gamma" and 1.11 < winner["power"] < math.exp(0.02**0.5)
-    outcome = confirm(landscape, RAREST, winner, 3)
+    outcome = confirm(landscape, RAREST, trials, 3)
     assert outcome["confirmation"][0]["temperature"] == pytest.approx(math.exp(0.02**0.5), abs=1e-3)
     assert (outcome["verdict"], outcome["temperature_verdict"]) == ("better", verdict)
+
+
+class Tunable(Landscape):
+    """The best rate is 0.04. `loss(family, log power, log scale)` gives tempered and raw nats."""
+
+    def result(self, point, pause=None):
+        rate, scale = point.tuning or self.tuning
+        level = 5 + point.seed + 0.02 * math.log(rate / 0.04) ** 2
+        level += 1e-4 * point.seed * (point.name != "kl")
+        tempered, raw = self._loss(point.name, point.x, math.log(scale))
+        result = pretend.result(math.exp(level + raw), 1)
+        return result if pause else result | {"tempered_perplexity": math.exp(level + tempered)}
+
+
+def dip(x):
+    return 0.04 * ((x / 0.4 - 1) ** 2 - 1)
+
+
+def fair_search(loss, **options):
+    landscape = Tunable(loss)
+    trials, winner = run(landscape, TEMPERED, tunes=True, **options)
+    return trials, winner, confirm(landscape, TEMPERED, trials, 3)
+
+
+@pytest.mark.parametrize("round_size", [1, 4])
+def test_kl_gets_as_many_trials_and_both_sides_find_their_rates(round_size):
+    def loss(family, x, scale):
+        return [scale**2 + (dip(x) if family == "beta" else x**2)] * 2
+
+    trials, winner, outcome = fair_search(loss, budget=16, round_size=round_size)
+    of_kl = [trial for trial in trials[1:] if trial["family"] == "kl"]
+    challengers = [trial for trial in trials if trial["family"] != "kl"]
+    assert len(of_kl) == len(challengers) >= 15
+    assert sum(trial["steps"] for trial in challengers) <= 15 * Landscape.steps
+    assert min(of_kl, key=lambda trial: trial["minus_kl"])["learning_rate"] == 0.04
+    assert (winner["family"], winner["learning_rate"]) == ("beta", 0.04)
+    assert (
+        outcome["verdict"] == "better"
+        and "kl with optimizer.learning_rate=0.04" in outcome["summary"]
+    )
+    fewer, *_ = fair_search(loss, budget=7, round_size=round_size)
+    assert all(trial in trials for trial in fewer)
+
+
+@pytest.mark.parametrize("family", ["gamma", "alpha"])
+def test_a_gain_that_is_only_a_scale_is_no_win(family):
+    _, _, outcome = fair_search(lambda name, x, scale: [dip(x + scale)] * 2, families=[family])
+    assert outcome["verdict"] in ("nothing_found", "only_scale", "within_noise", "worse")
+    assert "Keep kl" in outcome["summary"] and "model.output_scale=1." in outcome["summary"]
+
+
+def test_a_gain_that_is_only_a_temperature_is_no_win():
+    _, winner, outcome = fair_search(lambda name, x, scale: [0.01 * x**2 + scale**2, dip(x)])
+    assert winner["family"] == "kl" and outcome["verdict"] == "nothing_found"
 
 
 @given(st.lists(st.integers(-99, 99), min_size=2, max_size=9, unique=True))
@@ -149,6 +207,7 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
         return measure(readout, weights, ids, name)
 
     monkeypatch.setattr(language_model, "measure", spy)
+    monkeypatch.setattr("pdlm.study.search.tuning._RATE_STEP", 0.5)  # so that kl's trial loses
     fields = {"max_steps": 24}
     flags = ["search", *support.train_flags(corpus, tmp_path, fields)[1:]]
     options = ["--families=gamma", "--powers=1.05,1.5", "--bucket=-1", "--cap=1"]
@@ -159,7 +218,7 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
     assert "bucket=0 (was -1)" in cli(*flags[:2], "--bucket=0", "--budget=3")[2]
 
     before, found = len(splits), pdlm.search(None, tmp_path)
-    assert len(splits) == before and found["steps"] == 2 * 24
+    assert len(splits) == before and found["steps"] == 2 * 24 and found["kl_steps"] > 0
     assert [pair["seed"] for pair in found["confirmation"]] == [1, 2]
     run = tmp_path / "runs" / found["winner"]["name"]
     assert [row["step"] for row in support.metrics(run)] == [8, 16, 24]

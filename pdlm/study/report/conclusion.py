@@ -1,0 +1,167 @@
+"""What a report concludes: which objective won, and whether something cheaper explains that."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from pdlm.losses import Family
+from pdlm.objective import is_scaled_kl
+from pdlm.study.fair import NEGLIGIBLE, SHARE_LEFT, Yardstick
+from pdlm.study.report import cells
+from pdlm.study.report.contests import Contest, Entry, best
+from pdlm.study.report.formats import Table, headings
+from pdlm.study.statistics import Estimate, estimate
+
+Verdict = Literal["better", "worse", "within_noise", "one_seed", "only_temperature", "only_scale"]
+
+_SCALE = "model.output_scale"
+_SPLITS = {"valid": "validation", "test": "test"}
+
+
+class Conclusion(NamedTuple):
+    """A contest's outcome. It has no verdict unless both kl and a challenger have results."""
+
+    verdict: Verdict | None
+    text: str
+    warnings: list[str]
+
+
+def conclude(contest: Contest) -> Conclusion:
+    """Compares the best challenger with the best kl. Both are chosen on validation."""
+    kl, rival = (best(side, contest.fair) for side in (contest.baselines, contest.challengers))
+    if not kl or not rival:
+        missing = "objective but kl" if kl else "run of kl"
+        return Conclusion(None, f"No {missing} has finished, so there is no verdict.", [])
+    gap = rival.minus(kl, contest.fair, contest.split)
+    if not gap.count:
+        return Conclusion(None, "Kl and its rivals share no seed, so there is no verdict.", [])
+    verdict, headline = _judge(contest, rival, kl, gap)
+    seeds = "one seed" if gap.count == 1 else f"{gap.count} seeds"
+    text = (
+        f"{headline} On {seeds}, the {_SPLITS[contest.split]} {contest.fair.name} of "
+        f"{contest.label(rival)} differs from that of {contest.label(kl)} by "
+        f"{contest.fair.amount(gap)}."
+    )
+    if verdict == "better" and contest.fair != contest.monitored:
+        text += " A temperature does not explain it, since each has its best one."
+    if verdict == "better" and _SCALE in contest.tuned:
+        text += " Nor does any output scale that kl has tried."
+    return Conclusion(verdict, text, list(_warnings(contest, rival, kl, gap)))
+
+
+def _judge(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> tuple[Verdict, str]:
+    """Returns the verdict, and the sentences that open the conclusion."""
+    split, name = contest.split, rival.objective
+    same_scale = [one for one in contest.baselines if one.value(_SCALE) == rival.value(_SCALE)]
+    if unscaled_kl := best(same_scale, contest.fair):
+        unscaled = rival.minus(unscaled_kl, contest.fair, split)
+        if _is_explained(unscaled, gap):
+            return "only_scale", (
+                f"Keep kl, with {_SCALE}={kl.value(_SCALE):g}: that scale explains the gain of "
+                f"{name}, which is {contest.fair.amount(unscaled)} without it."
+            )
+    if _is_gain(gap) and is_scaled_kl(rival.config.loss):
+        scale = rival.config.loss.power * rival.value(_SCALE)
+        if not any(math.isclose(one.value(_SCALE), scale) for one in contest.baselines):
+            return "only_scale", (
+                f"A scale explains the lead of {name}, which is kl with its logits multiplied by "
+                f"{scale:g}. Give kl {_SCALE}={scale:g}."
+            )
+    # The objective that looks best without temperatures need not be the best with them.
+    seeming = best(contest.challengers, contest.monitored) or rival
+    untempered = seeming.minus(kl, contest.monitored, split)
+    if _is_explained(untempered, gap):
+        return "only_temperature", (
+            f"Keep kl, and read it at its temperature: that explains the gain of "
+            f"{seeming.objective}, which is {contest.monitored.amount(untempered)} in "
+            f"{contest.monitored.name}."
+        )
+    if gap.count == 1:
+        return "one_seed", f"Nothing is shown yet, but {name if gap.mean < 0 else 'kl'} is ahead."
+    if _is_gain(gap):
+        return "better", f"The winner is {name}."
+    if gap.is_significant and gap.mean > NEGLIGIBLE:
+        return "worse", "The winner is kl."
+    return "within_noise", "No objective beats kl by more than the noise of seeds."
+
+
+def _is_gain(gap: Estimate) -> bool:
+    return gap.mean < -NEGLIGIBLE and (gap.count == 1 or gap.is_significant)
+
+
+def _is_explained(before: Estimate, after: Estimate) -> bool:
+    return _is_gain(before) and after.mean > SHARE_LEFT * before.mean
+
+
+def _warnings(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> Iterator[str]:
+    if gap.count == 1:
+        yield "One seed gives no interval. Add --grid=seed=0,1,2."
+    if contest.fair == contest.monitored and contest.fair.figure.can_temper:
+        yield (
+            "Some runs have no tempered figure, so a temperature may explain a gain. "
+            "`pdlm compare` gives it for any two."
+        )
+    for entry in (rival, kl):
+        if diverged := len(entry.runs) - len(entry.finished):
+            yield f"{diverged} of the {len(entry.runs)} seeds of {entry.objective} diverged."
+        yield from _at_edges(contest, entry)
+    baselines, challengers = len(contest.baselines), len(contest.challengers)
+    if baselines < challengers and gap.mean < 0:
+        yield (
+            f"Kl got less tuning: its settings number {baselines}, and its rivals' {challengers}. "
+            f"Give it more of optimizer.learning_rate and {_SCALE}, as `pdlm search` does."
+        )
+
+
+def _at_edges(contest: Contest, entry: Entry) -> Iterator[str]:
+    """Yields a warning for each field whose best value has no tried value beyond it."""
+    loss = entry.config.loss
+    tried = {
+        name: {one.value(name) for one in contest.entries if one.objective == entry.objective}
+        for name in contest.tuned
+    }
+    if not entry.is_kl:
+        of_family = [
+            one for one in contest.entries if one.config.loss.divergence == loss.divergence
+        ]
+        tried["loss.power"] = {one.config.loss.power for one in of_family}
+        if Family.named(loss.divergence).is_kl_at_one:
+            tried["loss.power"].add(1.0)
+    for name, values in tried.items():
+        value = entry.value(name)
+        if len(values) > 1 and value in (min(values), max(values)) and value != 0:
+            side = "higher" if value == max(values) else "lower"
+            yield (
+                f"For {loss.divergence}, the best {name}={value:g} is at the edge of the grid. "
+                f"Try a {side} one."
+            )
+
+
+def table(contest: Contest, name: str) -> Table:
+    """Returns each objective at its best tuning, by the fair figure."""
+    kl, fair = best(contest.baselines, contest.fair), contest.fair
+    splits = ["valid", "test"] if contest.split == "test" else ["valid"]
+    rows = []
+    for objective in dict.fromkeys(x.objective for x in contest.baselines + contest.challengers):
+        own = [entry for entry in contest.entries if entry.objective == objective]
+        if (entry := best(own, fair)) is None:
+            rows.append([objective, str(len(own)), "diverged", *[cells.NONE] * (len(splits) + 1)])
+            continue
+        row = [contest.label(entry), str(len(own)), str(len(entry.finished))]
+        row += [_over_seeds(entry, fair, split) for split in splits]
+        gap = entry.minus(kl, fair, contest.split) if kl and entry is not kl else None
+        rows.append([*row, fair.amount(gap) if gap and gap.count else cells.NONE])
+    columns = headings("objective", "settings tried", "seeds", *splits, f"{splits[-1]} against kl")
+    caption = (
+        f"The {fair.name} of each objective, at the tuning that is best on validation. Mean ± "
+        "standard deviation over seeds. Differences are paired by seed."
+    )
+    title = f"Fair comparison: {contest.title}" if contest.title else "Fair comparison"
+    return Table(name, title, caption, columns, rows, labels=1)
+
+
+def _over_seeds(entry: Entry, yardstick: Yardstick, split: str) -> str:
+    found = estimate(yardstick.value(getattr(run, split)) for run in entry.finished)
+    digits = yardstick.figure.digits
+    spread = f" ± {cells.plain(found.spread, digits)}" if math.isfinite(found.spread) else ""
+    return cells.plain(found.mean, digits) + spread

@@ -1,0 +1,112 @@
+"""A report's verdict, on planted results."""
+
+import math
+
+import pytest
+
+import pdlm
+from pdlm.study.report.conclusion import conclude
+from pdlm.study.report.contests import contests
+from pdlm.study.report.runs import Run
+from tests import support
+
+RATE, SCALE = "optimizer.learning_rate", "model.output_scale"
+KL, BETA = {}, {"loss.divergence": "beta", "loss.power": 1.2}
+GAMMA = {"loss.divergence": "gamma", "loss.power": 1.5}
+LUCK = (0.002, -0.001, -0.001)  # in nats, by seed
+
+
+def planted(fields, tempered, calibrated=None, seeds=3, luck=LUCK):
+    """Runs whose cross-entropy is so many nats above a level that depends on the seed."""
+    runs = []
+    for seed in range(seeds):
+        level = 5 + 0.1 * seed + (luck[seed] if "loss.power" in fields else 0)
+        result = {
+            "tempered_perplexity": math.exp(level + tempered),
+            "calibrated_perplexity": math.exp(
+                level + (tempered if calibrated is None else calibrated)
+            ),
+        }
+        config = pdlm.load_config("tiny", fields | {"seed": seed})
+        runs.append(Run("", config, None, "finished", valid=result, test=result))
+    return runs
+
+
+def concluded(*runs):
+    (contest,) = contests(run for seeds in runs for run in seeds)
+    return conclude(contest)
+
+
+def test_a_real_gain():
+    found = concluded(planted(KL, 0), planted({SCALE: 1.5}, -0.005), planted(BETA, -0.055))
+    assert found.verdict == "better" and found.text.startswith("The winner is beta 1.2.")
+    # By hand: the differences have a mean of -0.05, and t(2) times their standard error is 0.0043.
+    assert "-4.88% (95% interval -5.29% to -4.47%)" in found.text
+
+
+def test_a_gain_that_is_only_a_scale():
+    found = concluded(planted(KL, 0), planted({SCALE: 1.5}, -0.029), planted(BETA, -0.03))
+    assert found.verdict == "only_scale" and f"Keep kl, with {SCALE}=1.5" in found.text
+
+
+def test_gamma_is_a_scale_even_if_kl_has_not_tried_one_unless_it_is_binary():
+    found = concluded(planted(KL, 0), planted(GAMMA, -0.03))
+    assert found.verdict == "only_scale" and f"Give kl {SCALE}=1.5" in found.text
+    nce = {"loss.estimator": "nce"}
+    assert concluded(planted(nce, 0), planted(nce | GAMMA, -0.03)).verdict == "better"
+
+
+def test_a_gain_that_is_only_a_temperature():
+    found = concluded(planted(KL, 0, calibrated=0.09), planted(BETA, 0.001, calibrated=0.03))
+    assert found.verdict == "only_temperature" and "-5.82%" in found.text
+
+
+def test_luck_and_a_loss():
+    assert concluded(planted(KL, 0), planted(BETA, -0.003)).verdict == "within_noise"
+    assert concluded(planted(KL, 0), planted(BETA, 0.03)).verdict == "worse"
+    assert concluded(planted(KL, 0, seeds=2)).verdict is None
+
+
+def test_the_winner_is_chosen_on_validation():
+    lucky = planted(BETA | {"loss.power": 1.4}, 0.02)
+    for run in lucky:
+        run.test = dict.fromkeys(run.test, 2.0)
+    assert "beta 1.4" not in concluded(planted(KL, 0), planted(BETA, -0.05), lucky).text
+
+
+def warnings(*runs):
+    return " ".join(concluded(*runs).warnings)
+
+
+def test_warnings():
+    def beta(power, loss):
+        return planted(BETA | {"loss.power": power}, loss)
+
+    assert "One seed" in warnings(planted(KL, 0, seeds=1), planted(BETA, -0.05, seeds=1))
+    at_edge = warnings(planted(KL, 0), beta(1.1, -0.02), beta(1.2, -0.05))
+    assert "loss.power=1.2 is at the edge" in at_edge and "less tuning" in at_edge
+    rates = [planted({RATE: rate}, loss) for rate, loss in [(0.005, 0.1), (0.01, 0), (0.02, 0.1)]]
+    assert not warnings(*rates, beta(1.1, -0.05), beta(1.2, -0.02))
+    assert f"{RATE}=0.01 is at the edge" in warnings(*rates[:2], beta(1.1, -0.05), beta(1.2, 0))
+
+    older = planted(KL, 0)
+    del older[0].valid["tempered_perplexity"]
+    assert "no tempered figure" in warnings(older, beta(1.1, -0.05))
+    unstable = beta(1.1, -0.05)
+    unstable[2].status = "diverged"
+    assert "1 of the 3 seeds of beta 1.1 diverged" in warnings(planted(KL, 0), unstable)
+
+
+@pytest.mark.slow
+def test_a_sweep_of_an_encoder_gets_a_page_that_opens_with_its_verdict(corpus, tmp_path, capsys):
+    fields = {"data.source": corpus, "max_steps": 2, "model.features": 8, "model.hidden": 8}
+    config = pdlm.load_config(
+        "bert", fields | {"model.layers": 1, "bert.heads": 2, "bert.pieces": 60}
+    )
+    pdlm.sweep(config, tmp_path, grid={"loss.divergence": ["beta"], "loss.power": [1, 1.2]})
+    page = pdlm.report(tmp_path).read_text(encoding="utf-8")
+    assert page.index("On one seed, the test calibrated cross-entropy") < page.index("Runs: 2")
+    assert "Warning: One seed" in capsys.readouterr().err
+    valid = support.results(next((tmp_path / "runs").glob("*kl*")))["valid"]
+    assert f"{valid['calibrated_cross_entropy']:.3f}" in page
+    assert repr(valid["cross_entropy"]) in (tmp_path / "report" / "runs.csv").read_text()
