@@ -160,21 +160,16 @@ def follow(page, cli, monkeypatch, capsys, shrink=()):
 def test_the_tutorial(clone, cli, monkeypatch, capsys):
     write_corpus(Path("corpus"))
     shrink = ["--config.model.features=8", "--config.batch_size=4", "--config.epochs=1"]
-    prepared, trained, swept, interval, _ = follow(TUTORIAL, cli, monkeypatch, capsys, shrink)
+    prepared, trained, swept, compared, scaled, _ = follow(TUTORIAL, cli, monkeypatch, capsys, shrink)
 
     # The tables that the page shows have today's headings.
-    _, sizes, perplexities, runs, _ = blocks(TUTORIAL, "text")
+    _, sizes, perplexities, runs = blocks(TUTORIAL, "text")
     for shown, printed in [(sizes, prepared), (perplexities, trained), (runs, swept)]:
         headings = [line for line in shown.splitlines() if not re.search(r"\d", line)]
         assert all(" ".join(line.split()) in " ".join(printed.split()) for line in headings)
-    assert "10 finished" in swept
-
-    # The page's interval is centred on the difference of the report's validation means.
-    table = read(Path("runs/compare/report/tables/objectives.tex"))
-    assert "Perplexity by objective" in table and "test minus kl" in table
-    kl, gamma = map(float, re.findall(r"& 3 & [^&]+& ([\d.]+)", table))
-    low, high = map(float, re.findall(r"[+-][\d.]+", interval))
-    assert (low + high) / 2 == pytest.approx(gamma - kl, abs=0.15)
+    assert "10 finished" in swept and "A minus B" in compared and "15 finished" in scaled
+    page = read(Path("runs/compare/report/index.html"))
+    assert "On 3 seeds, the test tempered perplexity of gamma 1.5" in page
 
 
 @pytest.mark.slow

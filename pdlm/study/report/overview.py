@@ -40,7 +40,8 @@ def summary(contents: Contents) -> Iterator[str]:
         yield "The paper does not list the powers of its Figure 4, so this grid is pdlm's own."
     yield (
         "Raw is a model as trained. Calibrated removes the distortion that alpha and gamma are "
-        "known to cause; for kl and beta the two are equal."
+        "known to cause; for kl and beta the two are equal. Tempered is calibrated, at the "
+        "temperature that is best on validation."
     )
     for name in dict.fromkeys(run.config.loss.divergence for run in contents.runs):
         family = Family.named(name)
