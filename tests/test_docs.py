@@ -160,7 +160,9 @@ def follow(page, cli, monkeypatch, capsys, shrink=()):
 def test_the_tutorial(clone, cli, monkeypatch, capsys):
     write_corpus(Path("corpus"))
     shrink = ["--config.model.features=8", "--config.batch_size=4", "--config.epochs=1"]
-    prepared, trained, swept, compared, scaled, _ = follow(TUTORIAL, cli, monkeypatch, capsys, shrink)
+    prepared, trained, swept, compared, scaled, _ = follow(
+        TUTORIAL, cli, monkeypatch, capsys, shrink
+    )
 
     # The tables that the page shows have today's headings.
     _, sizes, perplexities, runs = blocks(TUTORIAL, "text")

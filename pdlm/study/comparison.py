@@ -6,8 +6,10 @@ import os
 
 import numpy as np
 
+from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.language import LanguageModel, bucket_metrics, buckets_of, scored_split, size_in_bytes
+from pdlm.objective import is_kl, is_scaled_kl
 from pdlm.runs import RunFolder
 from pdlm.study import comparable
 from pdlm.study.bootstrap import Difference, paired
@@ -65,7 +67,11 @@ def compare(
         **metrics,
         **_words(tempered, a),
     }
-    found["verdict"] = _verdict(overall, untempered, found["fields"])
+    found["verdict"] = _verdict(
+        overall, untempered, comparable.differing_fields(a.config, b.config)
+    )
+    if found["verdict"] in ("better", "worse") and _differ_only_in_scale(a.config, b.config):
+        found["verdict"] = "only_scale"
     return json.loads(to_json(found | {"summary": _summary(found)}))
 
 
@@ -133,7 +139,22 @@ def _verdict(overall: Difference, untempered: Difference, fields: JsonObject) ->
     return {-1: "better", 0: "within_noise", 1: "worse"}[_side_of_zero(overall)]
 
 
+def _differ_only_in_scale(first: Config, second: Config) -> bool:
+    """Returns whether both runs are kl, and differ only in the factor on their logits."""
+    fields = comparable.differing_fields(first, second).keys()
+    are_kl = all(is_kl(config.loss) or is_scaled_kl(config.loss) for config in (first, second))
+    return (
+        are_kl
+        and bool(fields)
+        and fields <= {"loss.divergence", "loss.power", "model.output_scale"}
+    )
+
+
 _VERDICTS = {
+    "only_scale": (
+        "A scale explains it: both are kl, with other factors on the logits. Gamma's factor is its "
+        "power, and model.output_scale gives kl the same."
+    ),
     "only_seed": "The runs differ only in their seed, so that is luck.",
     "only_temperature": "Without temperatures they differ far more, so a temperature explains it.",
     "within_noise": "That is within the noise of the text.",

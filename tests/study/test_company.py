@@ -68,6 +68,7 @@ def test_the_default_depends_on_the_device(preset, on_cpu, monkeypatch):
         assert device_default(pdlm.load_config(preset)) == expected
 
 
+@pytest.mark.slow
 def test_a_diverged_member_is_recorded_and_kl_gets_its_curve(corpus, tmp_path, groups):
     grid = {RATE: [0.01, 1e30], "loss.power": [1, 1.2], "loss.divergence": ["beta"]}
     runs = pdlm.sweep(small_config(corpus, {"epochs": 1}), tmp_path, grid=grid, together=4)

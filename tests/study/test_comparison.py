@@ -73,6 +73,20 @@ def test_two_seeds_of_one_config(trained, train):
     assert pdlm.compare(trained, train("other", {"seed": 1}))["verdict"] == "only_seed"
 
 
+@pytest.mark.slow
+def test_a_gain_that_is_only_a_scale(train):
+    short, kl = (
+        {"max_steps": 30},
+        {"loss.divergence": "kl", "loss.power": 1},
+    )
+    gamma = train("gamma", short)
+    found = pdlm.compare(gamma, train("kl", short | kl))
+    assert found["interval"][1] < 0 and found["verdict"] == "only_scale"
+    scaled = pdlm.compare(gamma, train("scaled", short | kl | {"model.output_scale": 1.5}))
+    assert abs(scaled["difference"]) < abs(found["difference"]) / 3
+
+
+@pytest.mark.slow
 def test_a_gain_that_is_only_a_temperature(train, tmp_path):
     """The copy has the same weights, and reads them at half the temperature."""
     trained = train("kl", {"loss.divergence": "kl", "loss.power": 1, "loss.estimator": "exact"})
@@ -88,6 +102,7 @@ def test_a_gain_that_is_only_a_temperature(train, tmp_path):
     assert found["verdict"] == "only_temperature"
 
 
+@pytest.mark.slow
 def test_other_vocabularies_compare_in_bits_per_byte_if_both_spell_every_word(tmp_path, train):
     source = write_corpus(tmp_path / "text", train=toy_text(200, 0) + "once\n")
     a, b = (train(str(count), {"data.min_count": count, "epochs": 1}, source) for count in (1, 2))

@@ -85,6 +85,7 @@ def test_the_floor_is_a_share_of_the_mean_second_moment_of_each_feature(floor):
             np.testing.assert_allclose(found[name], m / (np.sqrt(v) + 1e-8), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_first_step_with_the_floor_is_the_same_by_rows(corpus, tmp_path):
     """Later ones differ, since rows that are not read keep their moments."""
     shared = {"loss.estimator": "nce", "max_steps": 1, "optimizer.moment_floor": 0.5}

@@ -101,6 +101,7 @@ def test_a_member_that_turns_nan_does_not_disturb_the_rest(alone, tmp_path, size
         assert_close_run(tmp_path / name, expected / name)
 
 
+@pytest.mark.slow
 def test_members_stop_in_a_time_box_and_go_on_alone_or_together(alone, tmp_path, monkeypatch):
     configs, expected = alone
     with monkeypatch.context() as patch:
@@ -115,6 +116,7 @@ def test_members_stop_in_a_time_box_and_go_on_alone_or_together(alone, tmp_path,
         assert_close_run(tmp_path / name, expected / name)
 
 
+@pytest.mark.slow
 def test_members_of_other_lengths_end_by_themselves(corpus, tmp_path, sizes, monkeypatch):
     monkeypatch.setattr("pdlm.training.loop.Loop.compile_seconds", 0.0)  # so that shrinking pays
     own = [{"max_steps": 7}, {"epochs": 3, "seed": 1}, {"eval.every": 9, "early_stopping": 1}]
@@ -155,6 +157,7 @@ def test_a_folder_that_is_taken_ends_only_its_own_run(corpus, tmp_path):
     assert [outcome["valid"]["step"] for outcome in outcomes.values()] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_too_many_are_refused_before_training_with_the_number_that_fits(
     corpus, tmp_path, monkeypatch
 ):
