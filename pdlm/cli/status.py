@@ -62,9 +62,10 @@ def _time_left(found: Result) -> str:
         return "Time left: not known, since no step has been timed yet."
     if not found["seconds_left"]:
         return "Time left: all steps are taken, and the last evaluation remains."
-    bound = ", or less" if found["may_end_sooner"] else ""
+    sooner = " Some runs may end early." if found["may_end_sooner"] else ""
     workers = f" with these {found['workers']} workers" if found["workers"] > 1 else ""
-    return f"Time left: about {duration(found['seconds_left'])}{workers}{bound}."
+    left = duration(found["seconds_left"])
+    return f"Time left: about {left}{workers}, without launches.{sooner}"
 
 
 COMMAND = Command(

@@ -10,7 +10,7 @@ from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.language import LanguageModel, bucket_metrics, buckets_of, scored_split, size_in_bytes
 from pdlm.objective import is_kl, is_scaled_kl
-from pdlm.runs import RunFolder
+from pdlm.runs import STUDY_FILE, RunFolder
 from pdlm.study import comparable
 from pdlm.study.bootstrap import Difference, paired
 from pdlm.study.comparable import Side
@@ -77,6 +77,11 @@ def compare(
 
 def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
     folder = RunFolder(workdir)
+    if (folder.path / STUDY_FILE).exists():
+        raise UserError(
+            f"{folder.path} holds a sweep or a search. Give --workdir and --against one run each, "
+            f"such as those in {folder.path / 'runs'}."
+        )
     folder.record()  # It says what a folder holds in place of a run.
     if folder.find_results([]) is None:
         raise UserError(

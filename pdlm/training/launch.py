@@ -25,6 +25,7 @@ class Launch:
 
     def __init__(self, config: Config, corpus: Corpus, folder: RunFolder) -> None:
         self.corpus, self.folder = corpus, folder
+        self.label = ""  # starts the lines that are about this run alone
         # A run that has left nothing but its config may start again with other settings.
         record = folder.record() if folder.holds_work() else None
         self.config = resuming.settle(config, record.config if record else None)
@@ -64,14 +65,14 @@ class Launch:
         parallel.on_any_host([False])  # Every process has read the folder before one changes it.
         parallel.on_primary(write)
         if progress:
-            notes.tell(f"Resuming from step {progress.step}.")
+            notes.tell(f"{self.label}Resuming from step {progress.step}.")
         elif starts_over:
             notes.tell(f"Note: {folder.path} has no checkpoint left, so the run starts again.")
 
     def ledger(self, trainer: Trainer, on_metrics: OnMetrics | None = None) -> Ledger:
         """Returns the host's side of the run, from where it stands."""
         progress = self._resumed.progress if self._resumed else None
-        return Ledger(self.config, trainer, self.folder, progress, on_metrics)
+        return Ledger(self.config, trainer, self.folder, progress, on_metrics, self.label)
 
     def start(self, trainer: Trainer) -> State:
         """Records the launch, and returns the state to go on from. Call it once, after `ledger`."""

@@ -67,6 +67,7 @@ class Ledger:
         folder: RunFolder,
         resumed: Progress | None = None,
         on_metrics: OnMetrics | None = None,
+        label: str = "",
     ) -> None:
         self.config, self.trainer, self.folder = config, trainer, folder
         self._task, self._on_metrics = trainer.task, on_metrics
@@ -77,7 +78,7 @@ class Ledger:
         self.validated: dict[int, Evaluation] = {}
         self.error: UserError | None = None
         self.last_step, self._steps_per_epoch = self._count_steps()
-        self.label, self.together = "", 1
+        self.label, self.together = label, 1
 
     @property
     def is_live(self) -> bool:

@@ -122,9 +122,14 @@ class Loop:
         finally:
             time_box.reserve(0)
         if self._is_signalled():
+            steps = [run.progress.step for run in [x for _, x in self._live()] or self._runs]
+            where = (
+                f"step {steps[0]}"
+                if len(set(steps)) == 1
+                else f"steps {min(steps)} to {max(steps)}"
+            )
             raise Stopped(
-                f"Stopped at step {self._runs[0].progress.step}, with nothing lost. Run the same "
-                "command to continue.",
+                f"Stopped at {where}, with nothing lost. Run the same command to continue.",
                 self._signals[0] if self._signals else signal.SIGTERM,  # Another host had it.
             )
 
@@ -277,7 +282,7 @@ class Loop:
         last = min(runs, key=lambda run: run.progress.step)
         if len(runs) == 1:
             return f"The run {last.folder.path.name} is at {last.how_far()}."
-        return f"{len(runs)} runs have reached {last.how_far()}."
+        return f"{len(runs)} runs have reached at least {last.how_far()}."
 
 
 @contextlib.contextmanager

@@ -103,8 +103,9 @@ def _train(group: list[_Held], splits: Sequence[str]) -> None:
                 for place, (one, trainer) in enumerate(
                     zip(group, population.trainers, strict=True)
                 ):
+                    one.launch.label = f"{one.launch.folder.path.name}: "
                     run = one.launch.ledger(trainer)
-                    run.label, runs[run] = f"{run.folder.path.name}: ", one
+                    runs[run] = one
                     try:
                         population[place] = one.launch.start(trainer)
                     except UserError as error:

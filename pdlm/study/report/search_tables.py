@@ -30,6 +30,7 @@ def search_tables(state: JsonObject) -> Iterator[Table]:
 
 def _trials(state: JsonObject, is_bucket: bool) -> Table:
     differences = ["minus_kl", "overall_minus_kl"] if is_bucket else ["minus_kl"]
+    is_tempered = "tempered" in state["target"]  # Only a finished run has that figure.
     tuning = [key for key in ("learning_rate", "output_scale") if key in state["trials"][0]]
     rows = [
         [
@@ -37,7 +38,7 @@ def _trials(state: JsonObject, is_bucket: bool) -> Table:
             trial["status"],
             *(f"{trial[key]:g}" for key in tuning),
             f"{trial['steps']:,}",
-            _value(trial["value"], state),
+            _value(None if is_tempered and trial["status"] == "pruned" else trial["value"], state),
             *(_nats(trial[key]) for key in differences),
         ]
         for trial in state["trials"]
@@ -52,8 +53,6 @@ def _trials(state: JsonObject, is_bucket: bool) -> Table:
     )
     if tuning:
         caption += " Differences are from the first row."
-    if "tempered" in state["target"]:
-        caption += " A pruned trial's figure is not tempered."
     return Table("trials", "Trials", caption, columns, rows, labels=2)
 
 
@@ -74,7 +73,7 @@ def _confirmation(state: JsonObject, is_bucket: bool) -> Table:
 
 
 def _heading(key: str, state: JsonObject) -> str:
-    return "errors minus kl's" if state["target"] == "accuracy" else _DIFFERENCES[key]
+    return "error rate minus kl's" if state["target"] == "accuracy" else _DIFFERENCES[key]
 
 
 def _value(value: float | None, state: JsonObject) -> str:

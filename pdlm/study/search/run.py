@@ -120,7 +120,11 @@ def _start(
             SearchFile(folder).start()
         with folder.editing_plan(plan) as saved:
             saved.base, saved.search = plan.base, plan.search
-        _search(folder, trials, target, options, base.loss.estimator, state)
+        try:
+            _search(folder, trials, target, options, base.loss.estimator, state)
+        except time_box.OutOfTime:
+            # A trial's own message would give its next pause as its end.
+            raise time_box.OutOfTime(f"Trials that have ended: {len(state['trials'])}.") from None
 
 
 def _search(

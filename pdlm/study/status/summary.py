@@ -84,7 +84,9 @@ def _of_search(folder: StudyFolder, plan: Plan) -> JsonObject:
     has_runs_left = any(run.status in UNFINISHED for run in runs)
     if "verdict" in state and not is_running and not has_runs_left:
         verdict = {"verdict": state["verdict"], "summary": state.get("summary")}
-        return _summary("search", "finished", runs) | verdict
+        # The best monitored figure may be a loser's, since a search judges by its own target.
+        winner = [run for run in runs if run.name == state["winner"]["name"]]
+        return _summary("search", "finished", runs) | verdict | {"best": _best_of(winner)}
 
     summary = _summary("search", "running" if is_running else "stopped", runs)
     paces, whole_run = Paces(runs), Standing("", plan.base, "pending")

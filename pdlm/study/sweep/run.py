@@ -101,7 +101,7 @@ def sweep(
     ):
         say("Note: only language models train together, and not with both rows and random_windows.")
     if dry_run:
-        say("Timing a few steps of each kind of run.")
+        say("Timing a few steps of each kind of run, alone. The first of a kind compiles too.")
         return estimated_outcomes(folder, draft, dropped)
 
     with folder.editing_plan(Plan(base)) as plan:
