@@ -8,6 +8,7 @@ import pdlm
 from pdlm.config import CorruptionConfig
 from pdlm.study.named import load_study
 from pdlm.training import CLEAN, corpus_for, replacements, resolved, task_for
+from tests.encoders import toys
 from tests.support import metrics, small_config
 
 TARGETS = np.random.default_rng(0).integers(5, size=40_000)
@@ -51,6 +52,19 @@ def test_wrong_targets_cost_more_in_training_than_on_clean_validation(corpus, tm
     pdlm.train(small_config(corpus, {"corruption.share": 0.5}), tmp_path)
     last = metrics(tmp_path)[-1]
     assert last["train_loss"] > np.log(last["valid_perplexity"]) + 0.3
+
+
+def test_a_taggers_words_get_wrong_tags_and_its_padding_none(tmp_path):
+    treebank = toys.write_treebank(tmp_path)
+
+    def tags(share):
+        config = resolved(toys.config("characters", treebank, {"corruption.share": share}))
+        batches = task_for(config, corpus_for(config)).batches(0, 0, 0)
+        return np.concatenate([batch.examples[1].ravel() for batch in batches])
+
+    clean, wrong = tags(0), tags(0.4)
+    np.testing.assert_array_equal(clean < 0, wrong < 0)
+    assert (clean != wrong)[clean >= 0].mean() == pytest.approx(0.4, abs=0.05)
 
 
 def test_the_study_takes_language_models_and_taggers():

@@ -20,6 +20,7 @@ from pdlm.study.search.target import Target
 from pdlm.study.search.tuning import Tuning
 from pdlm.study.statistics import estimate
 from tests import support
+from tests.encoders import toys
 from tests.study import pretend
 
 CONFIG = pdlm.load_config("tiny", {"monitor": "raw"})
@@ -245,3 +246,16 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
 def test_a_mistake_gets_one_message_and_leaves_no_folder(corpus, tmp_path, cli, flag, message):
     status, _, err = cli("search", *support.train_flags(corpus, tmp_path / "search")[1:], flag)
     assert status == 1 and message in err and not (tmp_path / "search").exists()
+
+
+@pytest.mark.slow
+def test_a_tagger_is_searched_by_its_accuracy(tmp_path):
+    config = toys.config("characters", toys.write_treebank(tmp_path / "tags"), {"max_steps": 6})
+    found = pdlm.search(config, tmp_path / "search", budget=2, seeds=2, families=["beta"])
+    first, challenger, _ = found["trials"]
+    results = support.results(tmp_path / "search" / "runs" / first["name"])
+    assert found["target"] == "accuracy" and list(results) == ["valid"]
+    assert first["value"] == results["valid"]["accuracy"] and challenger["family"] == "beta"
+    finished = [trial["value"] for trial in found["trials"] if trial["status"] == "finished"]
+    assert found["winner"]["value"] == max(finished)
+    assert "error rate" in pdlm.report(tmp_path / "search").read_text(encoding="utf-8")
