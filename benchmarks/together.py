@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks import launches, sides
 from benchmarks.machine import Machine
 from benchmarks.steps import Row
-from benchmarks.turns import Lap, Laps, take_turns
+from benchmarks.turns import take_turns
 
 RUNS = 8
 
@@ -18,7 +18,7 @@ def together(machine: Machine) -> Iterator[Row]:
     """Yields the speed of the steps alone, and on a CPU that of whole sweeps."""
     if machine.device == "cpu":
         yield population("small", {}, steps=40)
-        yield _sweeps("small")
+        yield from _whole_commands("small")
     else:
         yield population("paper_ptb", {}, steps=30)
 
@@ -39,21 +39,32 @@ def population(preset: str, fields: sides.Fields, steps: int, rounds: int = 8) -
     )
 
 
-def _sweeps(preset: str) -> Row:
-    """Times `pdlm sweep` of `RUNS` seeds. Each launch has the text encoded, and must compile."""
-    seeds = ",".join(map(str, range(RUNS)))
-    timed = {RUNS: Laps([]), 1: Laps([])}
-    for size in (RUNS, 1, 1, RUNS):  # A steady drift falls on both alike.
-        with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
-            flags = [f"--config={preset}", f"--grid=seed={seeds}", f"--together={size}"]
-            start = time.perf_counter()
-            launches.output(
-                ["-m", "pdlm", "sweep", f"--workdir={folder}/runs", *flags], environment
-            )
-            timed[size].laps.append(Lap(1, time.perf_counter() - start))
-    return (
-        f"{RUNS} `{preset}` runs together, whole sweep",
-        f"{timed[RUNS].against(timed[1])} as fast as one after another: "
-        f"{1 / timed[RUNS].rate:.0f} s against {1 / timed[1].rate:.0f}",
-    )
+def _whole_commands(preset: str) -> Iterator[Row]:
+    """Times `RUNS` seeds from launch to results, in three ways."""
+    config, seeds = f"--config={preset}", ",".join(map(str, range(RUNS)))
+    sweep = ["sweep", config, f"--grid=seed={seeds}"]
+    at_once = _seconds([[*sweep, f"--together={RUNS}"]])
+    others = {
+        f"{RUNS} launches": [["train", config, f"--config.seed={seed}"] for seed in range(RUNS)],
+        "`--together=1`": [[*sweep, "--together=1"]],
+    }
+    for name, commands in others.items():
+        seconds = _seconds(commands)
+        yield (
+            f"{RUNS} `{preset}` runs together, against {name}",
+            f"{seconds / at_once:.2f}× as fast: {at_once:.0f} s against {seconds:.0f}",
+        )
+
+
+def _seconds(commands: list[list[str]]) -> float:
+    """Times `pdlm` commands in turn. They share a compile cache that starts empty."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        start = time.perf_counter()
+        for index, command in enumerate(commands):
+            launches.output(["-m", "pdlm", *command, f"--workdir={folder}/{index}"], environment)
+        return time.perf_counter() - start

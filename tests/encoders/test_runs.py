@@ -109,7 +109,8 @@ def test_a_sweep_of_taggers_tunes_the_rate_and_averages_seeds(finished, treebank
     assert status == 0, err
     accuracies = [100 * results(run)["test"]["accuracy"] for run in (tmp_path / "runs").iterdir()]
     assert f"{np.mean(accuracies):.2f} ± {np.std(accuracies, ddof=1):.2f}" in out
-    assert "model.kind=tagger has none" in cli("report", f"--workdir={tmp_path}")[2]
+    assert cli("report", f"--workdir={tmp_path}")[0] == 0
+    assert "test_accuracy" in (tmp_path / "report" / "runs.csv").read_text()
 
 
 def test_each_command_refuses_the_runs_of_another(finished, corpus, treebank, tmp_path):

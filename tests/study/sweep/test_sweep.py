@@ -28,7 +28,7 @@ def sweep_flags(corpus, workdir, fields=None):
 @pytest.mark.device
 def test_a_killed_sweep_and_two_workers_run_every_point_once(corpus, trained, tmp_path):
     grid = ["--grid=loss.power=1.2,1.3,1.5", "--grid=seed=0,1"]
-    flags = [*sweep_flags(corpus, tmp_path, GAMMA | {"epochs": 3}), *grid]
+    flags = [*sweep_flags(corpus, tmp_path, GAMMA | {"epochs": 3}), *grid, "--together=1"]
     first = support.start(flags)
     third = tmp_path / "runs" / "sampled_softmax-gamma-1.3,seed=0"
     while not list(third.glob("checkpoints/step-*")) and first.poll() is None:
