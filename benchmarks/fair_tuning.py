@@ -1,0 +1,161 @@
+"""Does any family beat an equally tuned kl? It gives one table of `docs/results.md`.
+
+    python -m benchmarks.fair_tuning --case=overfit --source=sotu32 --workdir=runs/overfit
+
+Each objective tunes its rate and its output scale on seed 0, by validation. Three fresh seeds then
+give its difference from kl on the test split. The same command goes on after an interruption.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from absl import app, flags
+from scipy import interpolate, stats
+
+import pdlm
+from benchmarks.sides import as_the_command
+from pdlm.language import fit
+
+_SHARED = {"optimizer.moment_floor": 0.01, "optimizer.learning_rate": 0.014}
+_CASES: dict[str, dict[str, object]] = {
+    "underfit": {"epochs": 1, "optimizer.weight_decay": 0.03},
+    "overfit": {
+        "data.word_dropout": True,
+        "loss.estimator": "exact",
+        "model.input_dropout": 0,
+        "model.output_dropout": 0,
+        "optimizer.weight_decay": 0,
+        "optimizer.schedule": "constant",
+        "epochs": 20,
+        "early_stopping": 2,
+    },
+    "few_samples": {"data.word_dropout": True, "loss.samples": 8, "epochs": 3},
+}
+_OBJECTIVES = [("kl", 1.0), ("alpha", 0.8), ("alpha", 1.2), ("beta", 0.9), ("beta", 1.1)]
+_RATE_STEP, _SCALE_STEP = 2.0, 1.5
+_SEEDS = (1, 2, 3)
+_HOTTER = np.array([1, 1.05, 1.1, 1.2, 1.35, 1.6])  # multiples of kl's best temperature
+
+_CASE = flags.DEFINE_enum("case", None, list(_CASES), "the model and its training", required=True)
+_SOURCE = flags.DEFINE_string("source", None, "the corpus, as in data.source", required=True)
+_WORKDIR = flags.DEFINE_string("workdir", None, "the folder of the runs", required=True)
+
+
+class Tuning(NamedTuple):
+    """Steps away from the first rate, and from a scale of 1."""
+
+    rate: int
+    scale: int
+
+    def fields(self) -> dict[str, float]:
+        rate = _SHARED["optimizer.learning_rate"] * _RATE_STEP**self.rate
+        return {"optimizer.learning_rate": rate, "model.output_scale": _SCALE_STEP**self.scale}
+
+    def neighbours(self) -> Iterator["Tuning"]:
+        for rate, scale in ((0, 1), (1, 0), (0, -1), (-1, 0)):
+            yield Tuning(self.rate + rate, self.scale + scale)
+
+
+class Contestant:
+    """One objective's runs."""
+
+    def __init__(self, fields: Mapping[str, object], family: str, power: float, folder: Path) -> None:
+        self.name = family if power == 1 else f"{family} {power:g}"
+        self._fields = {**fields, "loss.divergence": family, "loss.power": power}
+        self._folder = folder / self.name.replace(" ", "-")
+        self.tried: dict[Tuning, float] = {}
+
+    def tuned(self, start: Tuning) -> Tuning:
+        """Walks from `start` to a tuning that none of its four neighbours beats."""
+        for neighbour in start.neighbours():
+            if self._loss(neighbour) < self._loss(start):
+                return self.tuned(neighbour)
+        return start
+
+    def trained(self, tuning: Tuning, seed: int) -> pdlm.LanguageModel:
+        self._fit(tuning, seed)
+        return pdlm.load(self._workdir(tuning, seed))
+
+    def _loss(self, tuning: Tuning) -> float:
+        if tuning not in self.tried:
+            self.tried[tuning] = self._fit(tuning, 0)
+        return self.tried[tuning]
+
+    def _fit(self, tuning: Tuning, seed: int) -> float:
+        config = pdlm.load_config("small", self._fields | tuning.fields() | {"seed": seed})
+        return fit(config, self._workdir(tuning, seed), ["valid"])["valid"]["tempered_perplexity"]
+
+    def _workdir(self, tuning: Tuning, seed: int) -> Path:
+        return self._folder / f"rate{tuning.rate:+}_scale{tuning.scale:+}_seed{seed}"
+
+
+def _on_test(model: pdlm.LanguageModel, temperature: float) -> tuple[float, float]:
+    """Returns the calibrated cross-entropy of all words, and of the rarest bucket."""
+    result = model.evaluate(split="test", temperature=temperature)
+    rarest = result["buckets"][-1]["calibrated_cross_entropy"]
+    return math.log(result["calibrated_perplexity"]), rarest
+
+
+class Reading:
+    """A run at its best temperature."""
+
+    def __init__(self, model: pdlm.LanguageModel) -> None:
+        self._model, valid = model, model.evaluate()
+        self._temperature = valid["temperature"]
+        self.valid = math.log(valid["tempered_perplexity"])
+        self.overall, self.rarest = _on_test(model, self._temperature)
+
+    def rarest_at(self, valid: float) -> float:
+        """Returns kl's `rarest` at the higher temperature that gives it this loss on validation."""
+        if valid <= self.valid:
+            return self.rarest
+        return _on_test(self._model, float(self._temperature_by_excess(valid - self.valid)))[1]
+
+    def _temperature_by_excess(self, excess: float) -> np.ndarray:
+        # Near its minimum the loss is a parabola, so the temperature is smooth in its root.
+        roots = np.sqrt(self._hotter_losses - self._hotter_losses[0])
+        return self._temperature * interpolate.PchipInterpolator(roots, _HOTTER)(math.sqrt(excess))
+
+    @functools.cached_property
+    def _hotter_losses(self) -> np.ndarray:
+        curve = self._model.temperature_curve((self._temperature * _HOTTER).tolist())
+        return np.log([result["perplexity"] for result in curve])
+
+
+def _with_interval(differences: Sequence[float]) -> str:
+    half_width = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return f"{np.mean(differences):+.3f} ± {half_width:.3f}"
+
+
+def main(argv: Sequence[str]) -> None:
+    as_the_command()
+    fields = _SHARED | _CASES[_CASE.value] | {"data.source": _SOURCE.value}
+    print("| objective | rate | scale | tried | perplexity | overall | rarest | at equal cost |")
+    start = Tuning(0, 0)
+    of_kl: list[Reading] = []
+    for family, power in _OBJECTIVES:
+        contestant = Contestant(fields, family, power, Path(_WORKDIR.value))
+        best = contestant.tuned(start)
+        readings = [Reading(contestant.trained(best, seed)) for seed in _SEEDS]
+        perplexities = np.exp([reading.overall for reading in readings])
+        row = [contestant.name, *(f"{value:.3g}" for value in best.fields().values())]
+        row += [str(len(contestant.tried))]
+        row += [f"{perplexities.mean():.1f} ± {perplexities.std(ddof=1):.1f}"]
+        if of_kl:
+            pairs = list(zip(readings, of_kl, strict=True))
+            row += [
+                _with_interval([own.overall - kl.overall for own, kl in pairs]),
+                _with_interval([own.rarest - kl.rarest for own, kl in pairs]),
+                _with_interval([own.rarest - kl.rarest_at(own.valid) for own, kl in pairs]),
+            ]
+        else:
+            of_kl, start = readings, best  # The challengers start where kl ended.
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)
