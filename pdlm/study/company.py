@@ -105,8 +105,8 @@ def gather(
 def _default(config: Config) -> int:
     if jax.default_backend() != "cpu":
         return _MOST_ON_ACCELERATOR
-    # A CPU gains only while a step is many small operations. Wide layers fill it by themselves, and
-    # several runs' logits, or samples for each token, overflow its cache.
+    # A CPU gains by compiling once for many rates, if the steps are no slower together. Wide layers
+    # fill it by themselves, and several runs' logits or samples per token overflow its cache.
     model, objective = config.model, Objective.from_config(config.loss, config.dtype)
     width = max(model.features, model.hidden) if model.layers > 1 else model.features
     shares_samples = objective.estimator.samples and not objective.per_token
