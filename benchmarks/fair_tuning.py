@@ -26,6 +26,7 @@ _CASES: dict[str, dict[str, object]] = {
     "overfit": {
         "data.word_dropout": True,
         "loss.estimator": "exact",
+        "model.unigram_bias": False,  # It would start calibrated alpha at another distribution.
         "model.input_dropout": 0,
         "model.output_dropout": 0,
         "optimizer.weight_decay": 0,
@@ -63,7 +64,9 @@ class Tuning(NamedTuple):
 class Contestant:
     """One objective's runs."""
 
-    def __init__(self, fields: Mapping[str, object], family: str, power: float, folder: Path) -> None:
+    def __init__(
+        self, fields: Mapping[str, object], family: str, power: float, folder: Path
+    ) -> None:
         self.name = family if power == 1 else f"{family} {power:g}"
         self._fields = {**fields, "loss.divergence": family, "loss.power": power}
         self._folder = folder / self.name.replace(" ", "-")

@@ -94,7 +94,10 @@ def search(state: Result) -> str:
     for found in search_tables(dict(state)):
         parts.append(table(found.title, [name for _, name in found.columns], found.rows))
     if any(trial["status"] == "pruned" for trial in state["trials"]):
-        parts.append("A pruned trial is compared with kl at its last step, without temperatures.")
+        parts.append(
+            "Each trial is compared with the first. A pruned one fell behind the best so far, and\n"
+            "is compared at its last step, without temperatures."
+        )
     if "verdict" not in state:
         return "\n\n".join([*parts, "The search has no verdict yet."])
     steps = state["steps"] + state.get("kl_steps", 0)

@@ -67,8 +67,8 @@ def require_same_text(first: Side, second: Side, split: str) -> None:
     data = _named(fields, tuple(name for name in fields if name.startswith("data.")))
     cause = data or f"data.source={first.config.data.source} has changed between them"
     raise UserError(
-        f"{pair} were trained on different corpora: {cause}. Compare runs of one corpus, or read "
-        "one file with each, by `pdlm evaluate --text`."
+        f"{pair} were trained on different corpora: {cause}. Compare runs of one corpus. Or read "
+        "one file with each, by `pdlm evaluate --text`, and compare their bits per byte."
     )
 
 

@@ -86,7 +86,7 @@ def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
     if folder.find_results([]) is None:
         raise UserError(
             f"The run in {folder.path} has not finished. Continue it with the command that "
-            "started it."
+            "started it. If a search has pruned it, compare a finished trial."
         )
     return LanguageModel(workdir)
 
@@ -157,8 +157,8 @@ def _differ_only_in_scale(first: Config, second: Config) -> bool:
 
 _VERDICTS = {
     "only_scale": (
-        "A scale explains it: both are kl, with other factors on the logits. Gamma's factor is its "
-        "power, and model.output_scale gives kl the same."
+        "A scale explains it: both are kl, and differ only in a factor on the logits or on the "
+        "first output bias. Gamma's factor is its power, and model.output_scale gives kl the same."
     ),
     "only_seed": "The runs differ only in their seed, so that is luck.",
     "only_temperature": "Without temperatures they differ far more, so a temperature explains it.",
@@ -186,10 +186,13 @@ def _summary(found: JsonObject) -> str:
             "The interval leaves out the noise of seeds: before you claim a gain, repeat both runs "
             "on other seeds with `pdlm sweep`."
         )
-        unknown = found["unknown"]
-        of_unknown = unknown["tokens"] * (unknown["difference"] or 0) / found["tokens"]
-        if of_unknown / found["difference"] > 0.5:
-            sentences.append("Most of the difference is on words that both read as <unk>.")
+    unknown = found["unknown"]
+    of_unknown = unknown["tokens"] * (unknown["difference"] or 0) / found["tokens"]
+    if abs(of_unknown) > max(abs(found["difference"]) / 2, NEGLIGIBLE):
+        sentences.append(
+            f"Words that both read as <unk> weigh heavily: they add {of_unknown:+.4f} to the "
+            f"difference, and all others {found['difference'] - of_unknown:+.4f}."
+        )
     if found["lines"] < _FEW_LINES:
         sentences.append(f"With only {found['lines']} lines, the intervals are too narrow.")
     return " ".join(sentences)

@@ -48,6 +48,8 @@ def before_training(config: Config, corpus: Corpus) -> Iterator[str]:
     yield from ignored_fields(config)
     yield from Kind.of(config).notes(config, corpus)
     yield from _on_objective(config.loss, config.model.unigram_bias)
+    if (wrong := config.corruption).share and Kind.of(config).reads("corruption.share"):
+        yield f"Note: {100 * wrong.share:g}% of the training targets are wrong ({wrong.pattern})."
     if optimizer.moment_floor and optimizer.name != "adamw":
         yield f"Note: optimizer.name={optimizer.name} ignores optimizer.moment_floor."
     if optimizer.schedule != "constant" and config.epochs > (optimizer.horizon or config.epochs):
@@ -66,5 +68,13 @@ def _on_objective(loss: LossConfig, starts_normalized: bool) -> Iterator[str]:
             f"Note: {estimator.name} starts slowly from unnormalised scores. Try "
             "model.unigram_bias=true."
         )
-    if not Family.named(loss.divergence).has_power and loss.power != 1:
+    family = Family.named(loss.divergence)
+    # A calibration with log q leaves the unigram nearly as it is, and one without sharpens it.
+    distorts_start = family.calibration and loss.power != 1 and not estimator.calibrates_with_log_q
+    if starts_normalized and distorts_start:
+        yield (
+            f"Note: with model.unigram_bias, {estimator.name} {family.name} starts from a power of "
+            "the unigram once calibrated, which slows it. Turn that off to compare it with kl."
+        )
+    if not family.has_power and loss.power != 1:
         yield f"Note: {loss.divergence} has no power, so loss.power={loss.power:g} is ignored."

@@ -74,6 +74,15 @@ def test_two_seeds_of_one_config(trained, train):
 
 
 @pytest.mark.slow
+def test_the_summary_says_if_unknown_words_decide(train, tmp_path):
+    source = write_corpus(tmp_path / "text", valid=toy_text(30, 1).replace("\n", " new\n"))
+    a, b = (train(str(on), {"data.word_dropout": on}, source) for on in (True, False))
+    found = pdlm.compare(a, b)
+    of_unknown = found["unknown"]["difference"] * 30 / found["tokens"]
+    assert f"<unk> weigh heavily: they add {of_unknown:+.4f}" in found["summary"]
+
+
+@pytest.mark.slow
 def test_a_gain_that_is_only_a_scale(train):
     short, kl = (
         {"max_steps": 30},

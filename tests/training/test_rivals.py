@@ -33,6 +33,21 @@ def test_gamma_has_the_gradient_of_scaled_kl_divided_by_its_power(corpus, tmp_pa
     )
 
 
+@pytest.mark.parametrize("estimator", ["exact", "sampled_softmax"])
+def test_a_note_says_if_the_unigram_bias_gives_gamma_a_worse_start(
+    corpus, tmp_path, capsys, estimator
+):
+    still = {"max_steps": 1, "optimizer.learning_rate": 1e-9, "loss.estimator": estimator}
+    gamma = {"loss.divergence": "gamma", "loss.power": 2}
+    starts = [
+        pdlm.train(small_config(corpus, still | own), tmp_path / name)["valid"]
+        for name, own in {"gamma": gamma, "kl": {"model.output_scale": 2}}.items()
+    ]
+    is_worse = starts[0]["calibrated_perplexity"] > 1.01 * starts[1]["calibrated_perplexity"]
+    assert is_worse == ("Note: with model.unigram_bias" in capsys.readouterr().err)
+    assert is_worse == (estimator == "exact")
+
+
 def test_a_scaled_model_still_starts_at_the_unigram(corpus, tmp_path):
     fields = {"max_steps": 1, "optimizer.learning_rate": 1e-9, "model.output_scale": 4}
     pdlm.train(small_config(corpus, fields), tmp_path)

@@ -104,7 +104,7 @@ def _warnings(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> Itera
     for entry in (rival, kl):
         if diverged := len(entry.runs) - len(entry.finished):
             yield f"{diverged} of the {len(entry.runs)} seeds of {entry.objective} diverged."
-        yield from _at_edges(contest, entry)
+        yield from _at_edges(contest, entry, is_behind_kl=gap.mean > 0)
     baselines, challengers = len(contest.baselines), len(contest.challengers)
     if baselines < challengers and gap.mean < 0:
         yield (
@@ -113,7 +113,7 @@ def _warnings(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> Itera
         )
 
 
-def _at_edges(contest: Contest, entry: Entry) -> Iterator[str]:
+def _at_edges(contest: Contest, entry: Entry, is_behind_kl: bool) -> Iterator[str]:
     """Yields a warning for each field whose best value has no tried value beyond it."""
     loss = entry.config.loss
     tried = {
@@ -126,7 +126,8 @@ def _at_edges(contest: Contest, entry: Entry) -> Iterator[str]:
         ]
         tried["loss.power"] = {one.config.loss.power for one in of_family}
         if Family.named(loss.divergence).is_kl_at_one:
-            tried["loss.power"].add(1.0)
+            # Behind kl, the family's best power is 1, and going further from it would not help.
+            tried["loss.power"] = set() if is_behind_kl else tried["loss.power"] | {1.0}
     for name, values in tried.items():
         value = entry.value(name)
         if len(values) > 1 and value in (min(values), max(values)) and value != 0:

@@ -157,6 +157,9 @@ def _search(
         state["kl_steps"] = sum(record["steps"] for record in records) - state["steps"]
     state["winner"] = best_trial(records, target)
     state.update(confirm(trials, target, records, options.seeds))
+    tried = {record["family"] for record in records}
+    if untried := [family for family in options.families if family not in tried]:
+        state["summary"] += f" The budget ended before any trial of {' or '.join(untried)}."
     search_file.write(state)
 
 

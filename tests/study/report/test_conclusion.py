@@ -85,6 +85,7 @@ def test_warnings():
     assert "One seed" in warnings(planted(KL, 0, seeds=1), planted(BETA, -0.05, seeds=1))
     at_edge = warnings(planted(KL, 0), beta(1.1, -0.02), beta(1.2, -0.05))
     assert "loss.power=1.2 is at the edge" in at_edge and "less tuning" in at_edge
+    assert not warnings(planted(KL, 0), beta(1.2, 0.05))
     rates = [planted({RATE: rate}, loss) for rate, loss in [(0.005, 0.1), (0.01, 0), (0.02, 0.1)]]
     assert not warnings(*rates, beta(1.1, -0.05), beta(1.2, -0.02))
     assert f"{RATE}=0.01 is at the edge" in warnings(*rates[:2], beta(1.1, -0.05), beta(1.2, 0))

@@ -259,3 +259,12 @@ def test_a_tagger_is_searched_by_its_accuracy(tmp_path):
     finished = [trial["value"] for trial in found["trials"] if trial["status"] == "finished"]
     assert found["winner"]["value"] == max(finished)
     assert "error rate" in pdlm.report(tmp_path / "search").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_summary_names_the_families_that_the_budget_did_not_reach(corpus, tmp_path):
+    config = support.small_config(corpus, {"max_steps": 3})
+    outcome = pdlm.search(config, tmp_path, budget=2, seeds=2)
+    untried = set(FAMILIES) - {trial["family"] for trial in outcome["trials"]}
+    named = outcome["summary"].partition("before any trial of ")[2].rstrip(".").split(" or ")
+    assert untried and set(named) == untried
