@@ -122,7 +122,7 @@ def peer_training(
     return turn
 
 
-def evaluation(preset: str, tokens: int | None) -> Turn:
+def evaluation(preset: str, tokens: int | None, fields: Fields | None = None) -> Turn:
     """Returns a turn that measures all that a validation does, on its first `tokens`."""
     as_the_command()
     from pdlm.language.perplexity import measure
@@ -130,11 +130,26 @@ def evaluation(preset: str, tokens: int | None) -> Turn:
     from pdlm.system import parallel
     from pdlm.training.step import Trainer
 
-    config, corpus, task = build(preset, {})
+    config, corpus, task = build(preset, fields or {})
     trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
     weights = parallel.replicate(trainer.weights(trainer.initial_state(0, 1.0)))
     ids = corpus.splits["valid"][:tokens]
     return stopwatch(len(ids), lambda: measure(readout, weights, ids, "valid"))
+
+
+def cached_evaluation(preset: str, tokens: int) -> Turn:
+    """Returns a turn that reads the same text in one stream, with a cache of 2,000 tokens."""
+    as_the_command()
+    from pdlm.language.adaptation.cache import Cache
+    from pdlm.language.adaptation.stream import Reader
+    from pdlm.language.readout import Readout
+    from pdlm.training.step import Trainer
+
+    config, corpus, task = build(preset, {})
+    trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
+    reader = Reader(readout, trainer.weights(trainer.initial_state(0, 1.0)), 1.0)
+    ids, cache = corpus.splits["valid"][:tokens], Cache(size=2000, sharpness=0.3, weight=0.1)
+    return stopwatch(len(ids), lambda: list(cache.log_probs(reader.passages(ids))))
 
 
 def peer_evaluation(machine: Machine, dtype: str, preset: str, tokens: int | None) -> Turn:

@@ -112,11 +112,21 @@ def importance(machine: Machine) -> Iterator[Row]:
 
 def vocabulary(machine: Machine) -> Iterator[Row]:
     """Yields the speed of `quick` with `rows` updates, at a small vocabulary and a huge one."""
+    yield _by_vocabulary(machine, "`quick` by rows", {})
+
+
+def distinct(machine: Machine) -> Iterator[Row]:
+    """Yields the same with distinct samples."""
+    yield _by_vocabulary(machine, "`quick` by rows, distinct samples", {"loss.replacement": False})
+
+
+def _by_vocabulary(machine: Machine, label: str, changes: sides.Fields) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         fields = {
             name: {
                 "data.source": _zipf_corpus(Path(folder, name), size),
                 "optimizer.updates": "rows",
+                **changes,
             }
             for name, size in {"small": 10_000, "huge": 1_000_000}.items()
         }
@@ -127,7 +137,20 @@ def vocabulary(machine: Machine) -> Iterator[Row]:
         timed = take_turns({**contenders, **machine.peak_sides()}, 8)
         speed = _speed(timed["huge"], _operations("quick", fields["small"]), timed)
     ratio = timed["small"].against(timed["huge"])
-    yield "`quick` by rows, 1,000,000 words", f"{ratio} the time at 10,000; {speed}"
+    return f"{label}, 1,000,000 words", f"{ratio} the time at 10,000; {speed}"
+
+
+def cache(machine: Machine) -> Iterator[Row]:
+    """Yields the time of the largest cache that is tuned, against a plain pass in one stream."""
+    one_stream, tokens = {"eval.streams": 1}, 16_384
+    timed = take_turns(
+        {
+            "cache": partial(sides.cached_evaluation, "quick", tokens),
+            "plain": partial(sides.evaluation, "quick", tokens, one_stream),
+        },
+        8,
+    )
+    yield "`quick`, cache", f"{timed['plain'].against(timed['cache'])} the time without it"
 
 
 def evaluation(machine: Machine) -> Iterator[Row]:

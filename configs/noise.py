@@ -1,11 +1,12 @@
-"""Labeau and Allauzen 2017, as the lecture shows it: NCE on a full vocabulary, by noise. 22 runs.
+"""Labeau and Allauzen 2017, as the lecture shows it: NCE on a full vocabulary, by noise. 26 runs.
 
     pdlm sweep --workdir=runs/noise --study=noise --config.data.source=FOLDER \\
       --config.data.word_dropout
 
 Their table is one epoch of four noises at four k. Their figure is five epochs at k = 100,
-by distortion; the lecture does not list those, so the five here are ours. One more run shows
-what negative sampling does to a language model. Without `--config` it takes `small`.
+by distortion; the lecture does not list those, so the five here are ours. The table gains trigram
+noise, which the lecture names. One more run shows what negative sampling does to a language model.
+Without `--config` it takes `small`.
 """
 
 from pdlm.config import Config
@@ -19,7 +20,7 @@ _SHARED = {
     "data.min_count": 1,
     "data.max_vocabulary": None,
 }
-_NOISES = [("uniform", 1.0), ("unigram", 1.0), ("unigram", 0.25), ("bigram", 1.0)]
+_NOISES = [("uniform", 1.0), ("unigram", 1.0), ("unigram", 0.25), ("bigram", 1.0), ("trigram", 1.0)]
 
 
 def get_points(config: Config) -> list[dict[str, object]]:

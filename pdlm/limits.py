@@ -25,6 +25,9 @@ COUNT_FEATURES = 10_000
 WHOLE_LINE_WORDS = 2_000
 LINE_WORDS = 2**15
 
+# Evaluation
+CACHE_TOKENS = 100_000
+
 # Studies
 GRID_POINTS = 100_000
 TOGETHER = 128  # Each run of a population holds two files open, and a process may have 1,024.

@@ -115,6 +115,15 @@ def averaged_params(state: optax.OptState) -> optax.Params:
     return _find(state).average
 
 
+def map_average(function: Callable[..., optax.Params], state: optax.OptState) -> optax.OptState:
+    """Returns the state with `function` applied to the average, if it has one."""
+
+    def mapped(node: optax.OptState) -> optax.OptState:
+        return node._replace(average=function(node.average)) if isinstance(node, _State) else node
+
+    return jax.tree.map(mapped, state, is_leaf=_is_own)
+
+
 def is_averaging(state: optax.OptState) -> Array:
     """Returns whether averaging has been triggered."""
     return _find(state).triggers > 0

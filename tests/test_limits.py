@@ -1,12 +1,15 @@
 """Each limit is documented, and input just past it is refused with little memory and time."""
 
 import gzip
+import json
 import re
+import shutil
 
 import psutil
 import pytest
 
 from pdlm import limits
+from tests.release.folders import STORED
 from tests.support import ROOT, start
 
 LIMITS = {name: value for name, value in vars(limits).items() if name.isupper()}
@@ -56,6 +59,15 @@ def large_population(folder, past):
     return ["sweep", "--workdir=run", "--grid=seed=0,1", f"--together={past}"], "together"
 
 
+def large_cache(folder, past):
+    shutil.copytree(STORED / "version-1" / "lstm", folder / "run")
+    cache = {"size": past, "sharpness": 1, "weight": 0.1}
+    settings = {"step": 1, "temperature": 1, "cache": cache, "dynamic": None}
+    (folder / "run" / "adaptation.json").write_text(json.dumps({"cache": settings}))
+    (folder / "a.txt").write_text("w1 w2")
+    return ["evaluate", "--workdir=run", "--adapt=cache", "--text=a.txt"], "size"
+
+
 CASES = [
     ("TOKEN_CHARACTERS", corpus("a.txt.gz", lambda past: "a\n" + "b" * past, "line 2")),
     ("LINE_CHARACTERS", corpus("a.csv.gz", lambda past: "text\n" + ("b " * past)[:past], "line 2")),
@@ -72,6 +84,7 @@ CASES = [
     ("CONTEXT_WORDS", field("window", "skipgram", "vectors train")),
     ("COUNT_FEATURES", field("model.features", "ppmi_svd", "vectors train")),
     ("LINE_WORDS", long_sentence),
+    ("CACHE_TOKENS", large_cache),
     ("GRID_POINTS", large_grid),
     ("TOGETHER", large_population),
 ]

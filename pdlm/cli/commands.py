@@ -30,8 +30,11 @@ def _train(flags: FlagValues) -> None:
 
 
 def _evaluate(flags: FlagValues) -> None:
+    from pdlm.language import require_causal
     from pdlm.system import parallel
 
+    if flags.adapt is not None:
+        require_causal(flags.workdir)
     model = pdlm.load(flags.workdir)
     say(parallel.describe())
     result = model.evaluate(
@@ -42,9 +45,13 @@ def _evaluate(flags: FlagValues) -> None:
         encoding=flags.encoding,
         format=flags.format,
         text_field=flags.text_field,
+        adapt=flags.adapt,
     )
     name = "text" if flags.text is not None else flags.split or "valid"
-    print(to_json(result) if flags.json else tables.results({name: result}))
+    if flags.json:
+        print(to_json(result))
+    else:
+        print(tables.adapted(name, result) if flags.adapt else tables.results({name: result}))
 
 
 def _score(flags: FlagValues) -> None:
@@ -104,6 +111,7 @@ _ALL = [
             Flag("text", str, None, "a file or pattern to read in place of a split", "FILE"),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
             Flag("buckets", str, None, "a number of buckets, or counts at their edges", "N|A,B"),
+            Flag("adapt", str, None, "learn from the text while reading it", "cache|dynamic|both"),
             FORMAT,
             TEXT_FIELD,
             ENCODING,

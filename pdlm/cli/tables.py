@@ -20,6 +20,22 @@ def results(by_split: Mapping[str, Result]) -> str:
     return "\n\n".join([table("Perplexity", header, overall), *buckets, *_fair(by_split)])
 
 
+def adapted(split: str, result: Result) -> str:
+    """Returns the tables of a model that adapted to the text, with that word in every title."""
+    row = [
+        split,
+        f"{result['tokens']:,}",
+        number(result["perplexity"], 2),
+        _optional(result["bits_per_byte"], 3),
+    ]
+    header = ["split", "tokens", "adapted", "bits per byte"]
+    overall = table(f"Adapted perplexity (--adapt={result['adapted']})", header, [row])
+    columns = {"adapted": _entropy("cross_entropy")}
+    buckets = by_frequency(split, result, "Adapted cross-entropy in nats", columns)
+    caution = "Compare these only with other adapted figures, and not with the paper's."
+    return "\n\n".join([overall, buckets, caution])
+
+
 def _fair(by_split: Mapping[str, Result]) -> list[str]:
     """Returns the table of the fair figures. The results that pdlm 0.1 stored have none."""
     rows = [

@@ -9,6 +9,7 @@ from pdlm.config.fields import settings
 from pdlm.config.sections import Config, LossConfig
 from pdlm.errors import UserError
 from pdlm.losses import Estimator, Family, allows_power, power_rule
+from pdlm.noise import NoiseKind
 
 
 class _ChecksConfig(Protocol):
@@ -25,6 +26,7 @@ def checked(config: Config) -> Config:
     check_encoding(config.data.encoding, "data.encoding")
     _check_power(config.loss)
     _check_smoothing(config.loss)
+    _check_distinct(config.loss)
     if config.optimizer.updates == "rows" and config.optimizer.name == "asgd":
         raise UserError(
             "optimizer.updates=rows does not go with optimizer.name=asgd, whose average touches "
@@ -60,6 +62,21 @@ def _check_smoothing(loss: LossConfig) -> None:
             f"loss.divergence={loss.divergence} with loss.estimator={loss.estimator}. Set "
             "loss.divergence=kl and loss.estimator=exact, or drop it."
         )
+
+
+def _check_distinct(loss: LossConfig) -> None:
+    if loss.replacement or not Estimator.named(loss.estimator).samples:
+        return
+    if NoiseKind.named(loss.noise).uses_previous:
+        cause, fix = f"loss.noise={loss.noise}", "loss.noise=unigram"
+    elif loss.per_token:
+        cause, fix = "loss.per_token=true", "loss.per_token=false"
+    else:
+        return
+    raise UserError(
+        f"loss.replacement=false draws one set of samples for the whole batch, and {cause} draws a "
+        f"set for each token. Set {fix}, or loss.replacement=true."
+    )
 
 
 def check_encoding(encoding: str, name: str) -> None:

@@ -137,11 +137,20 @@ class LossConfig(Section):
     )
     per_token: bool = setting(
         False,
-        "draw samples for each token, not once a batch; bigram always does",
+        "draw samples for each token, not once a batch; bigram and trigram always do",
         has_effect=_samples,
     )
     mask_hits: bool = setting(
         False, "drop samples equal to the target; importance always does", has_effect=_samples
+    )
+    replacement: bool = setting(
+        True, "false draws distinct samples, which a batch shares", has_effect=_samples
+    )
+    exact_finish: float = setting(
+        0.0,
+        "this last share of the steps uses the exact loss",
+        Rule(lambda x: 0 <= x <= 1, "from 0 to 1"),
+        has_effect=_samples,
     )
     label_smoothing: float = setting(
         0.0, "exact kl: the share of each target that is spread over all words", RATE

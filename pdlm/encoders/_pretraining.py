@@ -136,6 +136,6 @@ class PretrainingTask(abc.ABC, Generic[ExamplesT]):
         tables = weights.params["tables"]
         vectors = {name: tables[name][ids] for name, ids in self.rows(examples).items()}
         out, outcomes = self.predict(weights.params["model"], vectors, examples, None)
-        window = (out.hidden, out.previous, out.targets)
+        window = (out.hidden, out.context, out.targets)
         values = self._scorer.in_blocks(self._scorer.read_log_probs, weights, 1.0, *window)
         return parallel.gather((values, out.weights > 0, outcomes))

@@ -6,7 +6,14 @@ from pdlm.language.kinds import LOG_BILINEAR, LSTM, causal_kind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.perplexity import size_in_bytes
 from pdlm.language.scorer import Scorer
-from pdlm.language.trained import LanguageModel, ScoredText, evaluate, load, scored_split
+from pdlm.language.trained import (
+    LanguageModel,
+    ScoredText,
+    evaluate,
+    load,
+    require_causal,
+    scored_split,
+)
 from pdlm.language.training import fit, fit_together, train
 
 __all__ = [
@@ -25,6 +32,7 @@ __all__ = [
     "fit",
     "fit_together",
     "load",
+    "require_causal",
     "scored_split",
     "size_in_bytes",
     "train",

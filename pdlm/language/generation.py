@@ -4,13 +4,11 @@ import functools
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from pdlm.data import SpelledWindow, Window
-from pdlm.language.readout import Readout
-from pdlm.models import ModelState
+from pdlm.language.readout import Readout, ReadState
 from pdlm.system import parallel
 from pdlm.training import Weights
 
@@ -50,7 +48,7 @@ class Generator:
         top_p: float,
     ) -> Iterator[int]:
         """Yields the ids that follow `<eos>` and `prompt`, without end."""
-        state, rng = self._readout.network.initial_state(1), np.random.default_rng(seed)
+        state, rng = self._readout.initial_state(1), np.random.default_rng(seed)
         word = self._readout.vocabulary.eos
         for following in prompt.tolist():
             _, state = self._advance(weights, self._window(word), state)
@@ -67,8 +65,9 @@ class Generator:
 
 
 def _advance(
-    readout: Readout, weights: Weights, window: SpelledWindow, state: ModelState
-) -> tuple[tuple[Array, Array], ModelState]:
+    readout: Readout, weights: Weights, window: SpelledWindow, state: ReadState
+) -> tuple[tuple[Array, Array], ReadState]:
     with parallel.true_float32():
-        hidden, state = readout.hidden(weights, window, state)
-        return readout.scorer.logits(weights, hidden[0, 0], jnp.asarray(window.words[0, 0])), state
+        hidden, context, state = readout.hidden(weights, window, state)
+        only = jax.tree.map(lambda x: x[0, 0], (hidden, context))
+        return readout.scorer.logits(weights, *only), state

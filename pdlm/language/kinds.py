@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pdlm import registry
 from pdlm.config import Config, settings
 from pdlm.data import Corpus
-from pdlm.errors import PluginError, did_you_mean
+from pdlm.errors import PluginError, UserError, did_you_mean
 from pdlm.language.kind import LanguageKind
 from pdlm.language.log_bilinear import LogBilinearTask
 from pdlm.language.task import LanguageModelTask
 from pdlm.language.training import fit, train
 from pdlm.losses import Estimator
 from pdlm.models import AWDLSTM, CausalModel, LogBilinear
+from pdlm.objective import reads_two_words
 from pdlm.training import Kind, input_table, rows_for
 
 # The fields of `model` that pdlm itself reads, whatever the network.
@@ -92,6 +93,14 @@ def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
         )
 
 
+def _check_log_bilinear(config: Config) -> None:
+    if config.window < 2 and reads_two_words(config.loss):
+        raise UserError(
+            f"loss.noise={config.loss.noise} depends on two words, and with window=1 this model "
+            "reads one. Raise window, or set loss.noise=bigram."
+        )
+
+
 LSTM = dataclasses.replace(
     causal_kind("lstm", lambda config: AWDLSTM(config.model, config.dtype), reads_spellings=True),
     may_vary=(*_OPTIMIZER_RATES, *_DROPOUT_RATES),
@@ -114,4 +123,5 @@ LOG_BILINEAR = dataclasses.replace(
     ignores=(*_log_bilinear.ignores, "random_windows"),
     may_vary=LSTM.may_vary,
     learns_normalizer=True,
+    check=_check_log_bilinear,
 )

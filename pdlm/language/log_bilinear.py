@@ -11,6 +11,7 @@ from pdlm.config import Config
 from pdlm.data import Corpus, SpelledWindow, Window
 from pdlm.language.task import LanguageModelTask
 from pdlm.models import Keys, ModelState, Params, Tokens
+from pdlm.objective import Context
 from pdlm.training import CLEAN, Batch, Prediction
 
 _MOST_NORMALIZER_BITS = 24
@@ -79,4 +80,5 @@ class LogBilinearTask(LanguageModelTask):
         hidden, _, penalty = self._network.apply(model, tokens, earlier)
         weights = lengths[:, None].astype(jnp.float32)
         log_z = vectors.get("log_normalizers", 0.0)
-        return Prediction(hidden, targets, weights, previous, penalty, (), log_z)
+        context = Context(*(x[:, -1:] for x in Context.along(words[:, :-1])))
+        return Prediction(hidden, targets, weights, context, penalty, (), log_z)

@@ -52,13 +52,12 @@ def measure(
     counterpart = losses.counterpart_perplexity(
         scored.exact_loss.mean(dtype=float), divergence=config.loss.divergence, power=weights.power
     )
-    size = size_in_bytes(ids, vocabulary)
     result = {
         "perplexity": _perplexity(-scored.log_prob.mean(dtype=float)),
         "calibrated_perplexity": _perplexity(reading.cross_entropy),
         "counterpart_perplexity": float(counterpart),
         "accuracy": float(scored.is_top.mean(dtype=float)),
-        "bits_per_byte": reading.cross_entropy * len(ids) / math.log(2) / size if size else None,
+        "bits_per_byte": _bits_per_byte(reading.cross_entropy, ids, vocabulary),
         "tokens": len(ids),
         **bucket_metrics(
             scored.log_prob,
@@ -69,6 +68,24 @@ def measure(
         ),
     }
     return Measured(result, reading)
+
+
+def figures_of(
+    log_probs: np.ndarray, ids: Ids, vocabulary: Vocabulary, buckets: int | tuple[int, ...]
+) -> Result:
+    """Returns the figures of a model that has one reading, of which only the targets are known."""
+    cross_entropy = -log_probs.mean(dtype=float)
+    readings = ("perplexity", "calibrated_perplexity", "tempered_perplexity")
+    return {
+        **dict.fromkeys(readings, _perplexity(cross_entropy)),
+        "counterpart_perplexity": None,
+        "accuracy": None,
+        "bits_per_byte": _bits_per_byte(cross_entropy, ids, vocabulary),
+        "tokens": len(ids),
+        **bucket_metrics(
+            log_probs, ids, vocabulary.counts, buckets=buckets, calibrated_log_probs=log_probs
+        ),
+    }
 
 
 def fit_temperature(
@@ -101,6 +118,11 @@ def _reading(scored: TokenScores, temperature: float) -> tempering.Reading:
 def _perplexity(cross_entropy: float) -> float:
     with np.errstate(over="ignore"):
         return float(np.exp(cross_entropy))
+
+
+def _bits_per_byte(cross_entropy: float, ids: Ids, vocabulary: Vocabulary) -> float | None:
+    size = size_in_bytes(ids, vocabulary)
+    return float(cross_entropy * len(ids) / math.log(2) / size) if size else None
 
 
 def size_in_bytes(ids: Ids, vocabulary: Vocabulary) -> int | None:

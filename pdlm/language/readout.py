@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +14,20 @@ from pdlm.language.kind import LanguageKind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.scorer import Scorer, TokenScores
 from pdlm.models import ModelState
+from pdlm.objective import NO_WORD, Context
 from pdlm.system import parallel
 from pdlm.training import Weights, spelling_of
 
 _WINDOW = 32
 # A long text is read about this many tokens at a time, since each window lays out the weights anew.
 _LONG_WINDOW_TOKENS = 8192
+
+
+class ReadState(NamedTuple):
+    """What is carried from one window of some streams to the next."""
+
+    model: ModelState
+    word_before: Array | np.ndarray  # [streams] the one before the next window's first
 
 
 class Readout:
@@ -66,7 +75,7 @@ class Readout:
         padded = [*streams, *[Stream(0, np.zeros(0, np.int32))] * (rows - len(streams))]
         longest = max(len(stream.ids) for stream in streams)
         weights, state, divisor = parallel.replicate(
-            (weights, self.network.initial_state(rows), np.asarray(temperature, np.float32))
+            (weights, self.initial_state(rows), np.asarray(temperature, np.float32))
         )
 
         def launch() -> Iterator[tuple[slice, Array, int]]:
@@ -83,26 +92,30 @@ class Readout:
             on_tokens(tokens)
         return [values[row, : len(stream.ids)] for row, stream in enumerate(streams)]
 
+    def initial_state(self, streams: int) -> ReadState:
+        """Returns the state of some streams before any word."""
+        return ReadState(self.network.initial_state(streams), np.full(streams, NO_WORD, np.int32))
+
     def hidden(
-        self, weights: Weights, window: SpelledWindow, state: ModelState
-    ) -> tuple[Array, ModelState]:
-        """Returns the hidden vector before each of a window's targets, and the state after them."""
+        self, weights: Weights, window: SpelledWindow, state: ReadState
+    ) -> tuple[Array, Context, ReadState]:
+        """Returns the hidden vector and the context before each target, and the state after all."""
         model, table = weights.params["model"], weights.params["tables"]["words"]
         tokens = self.network.tokens(model, table[window.words[:, :-1]], window)
-        hidden, state, _ = self.network.apply(model, tokens, state)
-        return hidden, state
+        hidden, after, _ = self.network.apply(model, tokens, state.model)
+        context = Context.along(tokens.ids, state.word_before)
+        return hidden, context, ReadState(after, context.before_next(tokens.lengths))
 
     def _read_window(
         self,
         read_block: Callable[..., Array],
-        shared: tuple[Weights, ModelState, Array],
+        shared: tuple[Weights, ReadState, Array],
         window: SpelledWindow,
-    ) -> tuple[ModelState, Array]:
+    ) -> tuple[ReadState, Array]:
         weights, state, temperature = shared
-        words = jnp.asarray(window.words)
-        previous, targets = words[:, :-1], words[:, 1:]
-        hidden, state = self.hidden(weights, window, parallel.own_part(state))
-        values = self.scorer.in_blocks(read_block, weights, temperature, hidden, previous, targets)
+        targets = jnp.asarray(window.words[:, 1:])
+        hidden, context, state = self.hidden(weights, window, parallel.own_part(state))
+        values = self.scorer.in_blocks(read_block, weights, temperature, hidden, context, targets)
         return parallel.gather((state, values))
 
 

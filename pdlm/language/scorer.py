@@ -1,7 +1,7 @@
 """Hidden vectors to log-probabilities by the full softmax, a block of tokens at a time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,10 +11,12 @@ from jax import Array
 
 from pdlm import losses
 from pdlm.config import Config
-from pdlm.objective import Objective, scores
+from pdlm.objective import Context, Objective, scores
 from pdlm.training import Weights
 
 _BLOCK_SCORES = 2**23
+
+Block = tuple[Array, Context, Array]  # hidden vectors, their context and their targets
 
 
 class TokenScores(NamedTuple):
@@ -30,38 +32,49 @@ class TokenScores(NamedTuple):
 
 
 class Scorer:
-    """Scores words with the table named `output`. A block is `(hidden, previous, targets)`."""
+    """Scores words with the table named `output`."""
 
     def __init__(self, config: Config, output: str) -> None:
         self.output, self._dtype, self._scale = output, config.dtype, config.model.output_scale
         self._objective = Objective.from_config(config.loss, config.dtype)
 
-    def logits(self, weights: Weights, hidden: Array, previous: Array) -> tuple[Array, Array]:
+    def logits(self, weights: Weights, hidden: Array, context: Context) -> tuple[Array, Array]:
         """Returns the raw and the calibrated scores of every word."""
         tables = weights.params["tables"]
         hidden = (self._scale * hidden).astype(self._dtype)  # rounded as in training
         raw = scores(hidden, tables[self.output]) + self._scale * tables["bias"]
-        return raw, self._objective.calibrate(raw, weights.noise, previous, weights.power)
+        about_training = (weights.noise, context, weights.power)
+        calibrated = self._objective.calibrate(raw, *about_training)
+        if weights.is_exact is not None:
+            as_exact = self._objective.exact().calibrate(raw, *about_training)
+            calibrated = jnp.where(weights.is_exact, as_exact, calibrated)
+        return raw, calibrated
 
-    def read(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
+    def read(self, weights: Weights, temperature: Array, block: Block) -> Array:
         """Returns a column for each field of `TokenScores`."""
-        hidden, previous, targets = block
-        raw, calibrated = self.logits(weights, hidden, previous)
+        hidden, context, targets = block
+        raw, calibrated = self.logits(weights, hidden, context)
         exact = self._objective.exact_loss(raw / temperature, targets, weights.power)
         log_prob, *about_target = _describe_target(calibrated / temperature, targets)
         columns = [-losses.kl_loss(raw / temperature, targets), log_prob, exact, *about_target]
         return jnp.stack(columns, -1)
 
-    def read_log_probs(self, weights: Weights, temperature: Array, block: Sequence[Array]) -> Array:
+    def read_log_probs(self, weights: Weights, temperature: Array, block: Block) -> Array:
         """Returns the first two columns of `read`."""
-        hidden, previous, targets = block
-        both = self.logits(weights, hidden, previous)
+        hidden, context, targets = block
+        both = self.logits(weights, hidden, context)
         return jnp.stack([-losses.kl_loss(x / temperature, targets) for x in both], -1)
 
-    def read_tempered(self, weights: Weights, temperatures: Array, block: Sequence[Array]) -> Array:
+    def read_calibrated(self, weights: Weights, temperature: Array, block: Block) -> Array:
+        """Returns the second column of `read`."""
+        hidden, context, targets = block
+        _, calibrated = self.logits(weights, hidden, context)
+        return -losses.kl_loss(calibrated / temperature, targets)[:, None]
+
+    def read_tempered(self, weights: Weights, temperatures: Array, block: Block) -> Array:
         """Returns a column of raw log-probabilities for each temperature."""
-        hidden, previous, targets = block
-        raw, _ = self.logits(weights, hidden, previous)
+        hidden, context, targets = block
+        raw, _ = self.logits(weights, hidden, context)
         return jax.lax.map(lambda t: -losses.kl_loss(raw / t, targets), temperatures).T
 
     def in_blocks(
@@ -69,14 +82,16 @@ class Scorer:
         read: Callable[..., Array],
         weights: Weights,
         temperature: Array | float,
-        *window: Array,
+        hidden: Array,
+        context: Context,
+        targets: Array,
     ) -> Array:
         """Runs one of the `read` methods over arrays of `[batch, time]`, in bounded memory."""
-        targets = window[-1]
         # The largest block within the bound that divides the window's tokens.
         most = max(_BLOCK_SCORES // len(weights.params["tables"]["bias"]), 8)
         size = max(n for n in range(1, min(most, targets.size) + 1) if targets.size % n == 0)
-        blocks = tuple(x.reshape(-1, size, *x.shape[2:]) for x in window)
+        window = (hidden, context, targets)
+        blocks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[2:]), window)
         values = jax.lax.map(functools.partial(read, weights, temperature), blocks)
         return values.reshape(*targets.shape, -1)
 

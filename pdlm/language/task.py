@@ -15,6 +15,7 @@ from pdlm.language.perplexity import fit_temperature, measure, read_at, with_tem
 from pdlm.language.readout import Readout
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
+from pdlm.objective import NO_WORD, Context, reads_two_words
 from pdlm.training import (
     CLEAN,
     Batch,
@@ -63,6 +64,8 @@ class LanguageModelTask:
         self._readout = Readout(config, self._vocabulary)
         self._network = self._readout.network
         self._network.lexicon.ids.encode(corpus.unknown_words)
+        # Only then does the carry hold a word too, since checkpoints depend on its structure.
+        self._carries_word = reads_two_words(config.loss)
         self.output = (self._readout.scorer.output, "bias")
         self.positions = None if config.random_windows else config.batch_size * config.window
         self.row_rates: dict[str, np.ndarray] = {}
@@ -75,7 +78,9 @@ class LanguageModelTask:
         return {"tables": tables, "model": self._network.init(model_key)}
 
     def fresh_carry(self) -> ModelState:
-        return self._network.initial_state(self._config.batch_size)
+        size = self._config.batch_size
+        state = self._network.initial_state(size)
+        return (state, np.full(size, NO_WORD, np.int32)) if self._carries_word else state
 
     def noise(self) -> Noise:
         return noise_for(self._config.loss, self._corpus, self._counts)
@@ -117,12 +122,15 @@ class LanguageModelTask:
         keys: Keys,
     ) -> Prediction:
         tokens = self._network.tokens(model, vectors["words"], examples, keys)
-        hidden, carry, penalty = self._network.apply(model, tokens, carry)
+        state, before = carry if self._carries_word else (carry, NO_WORD)
+        hidden, state, penalty = self._network.apply(model, tokens, state)
+        context = Context.along(tokens.ids, before)
+        carry = (state, context.before_next(tokens.lengths)) if self._carries_word else state
         targets = jnp.asarray(examples.words[:, 1:])
         if isinstance(examples, CorruptedWindow):
             targets = jnp.where(examples.replacements == CLEAN, targets, examples.replacements)
         weights = (jnp.arange(targets.shape[1]) < tokens.lengths[:, None]).astype(jnp.float32)
-        return Prediction(hidden, targets, weights, tokens.ids, penalty, carry)
+        return Prediction(hidden, targets, weights, context, penalty, carry)
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         result, reading = measure(self._readout, weights, self._corpus.splits[split], split)

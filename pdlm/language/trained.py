@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import os
@@ -24,9 +25,11 @@ from pdlm.data import (
 )
 from pdlm.data import text as reader
 from pdlm.errors import UserError, did_you_mean
+from pdlm.language.adaptation import METHODS, Adapter
 from pdlm.language.generation import Generator
 from pdlm.language.kind import LanguageKind
 from pdlm.language.perplexity import (
+    figures_of,
     fit_temperature,
     measure,
     measure_tempered,
@@ -38,7 +41,7 @@ from pdlm.language.readout import Readout
 from pdlm.language.scoring import LineScorer
 from pdlm.runs import RunFolder
 from pdlm.system import parallel
-from pdlm.training import Result, Weights
+from pdlm.training import Kind, Result, Weights
 
 PathLike = str | os.PathLike[str]
 
@@ -108,6 +111,7 @@ class LanguageModel:
         encoding: str | None = None,
         format: str | None = None,
         text_field: str | None = None,
+        adapt: str | None = None,
     ) -> Result:
         """Returns perplexities, overall and by bucket, as one entry of `results.json`.
 
@@ -119,14 +123,18 @@ class LanguageModel:
             encoding: That of `text`, if it differs from the run's `data.encoding`.
             format: That of `text`, as in `data.format`. By default its name tells.
             text_field: The column of `text`, if it differs from the run's `data.text_field`.
+            adapt: "cache", "dynamic" or "both": the model adapts to the text as it reads it. The
+                first call tunes the method on validation, and keeps its settings in the run folder.
         """
         require("temperature", temperature, POSITIVE)
+        if adapt is not None:
+            _check_adapt(adapt, temperature)
         config = self.config
         if buckets is not None:
             find(config, "eval.buckets").assign(buckets)
         if text is None:
             name = split or "valid"
-            ids = self._split(name)
+            ids = self._held_out(name)
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
         else:
@@ -134,6 +142,8 @@ class LanguageModel:
             name, ids = "text", self._tokenizer.read_documents(documents)
             if not len(ids):
                 raise UserError(f"text={text} is empty. Give a file with some words.")
+        if adapt is not None:
+            return self._adapted(adapt, ids, name, config.eval.buckets)
         readout, weights = self._readout, self._weights
         result, reading = measure(readout, weights, ids, name, temperature, config.eval.buckets)
         if (fitted := self._temperature) is None:
@@ -150,7 +160,9 @@ class LanguageModel:
         """
         for temperature in temperatures:
             require("temperature", temperature, POSITIVE)
-        curve = measure_tempered(self._readout, self._weights, self._split("valid"), temperatures)
+        curve = measure_tempered(
+            self._readout, self._weights, self._held_out("valid"), temperatures
+        )
         return [result | {"step": self._step} for result in curve]
 
     def score(
@@ -244,6 +256,26 @@ class LanguageModel:
         )
         return [self.words[word] for word in itertools.islice(drawn, tokens)]
 
+    def _adapted(self, method: str, ids: Ids, name: str, buckets: int | tuple[int, ...]) -> Result:
+        with jax.enable_x64(False):
+            log_probs, settings = self._adapter.measure(ids, method, name)
+        figures = figures_of(log_probs, ids, self._vocabulary, buckets)
+        return {"adapted": method} | figures | dataclasses.asdict(settings)
+
+    @functools.cached_property
+    def _adapter(self) -> Adapter:
+        fix = (
+            "--adapt tunes on the run's corpus, and dynamic evaluation always needs it. Restore it."
+        )
+        return Adapter(
+            self._readout,
+            self._weights,
+            self._step,
+            self._folder.path,
+            split=functools.partial(self._split, fix=fix),
+            temperature=lambda: self._temperature,
+        )
+
     @functools.cached_property
     def _temperature(self) -> float | None:
         """The best temperature on validation, or `None` if that text is not at hand."""
@@ -252,7 +284,7 @@ class LanguageModel:
             if stored.get("step") == self._step and stored.get("temperature"):
                 return stored["temperature"]
         with contextlib.suppress(UserError):
-            fitted = fit_temperature(self._readout, self._weights, self._split("valid"))
+            fitted = fit_temperature(self._readout, self._weights, self._held_out("valid"))
             return fitted.temperature if fitted else None
         return None
 
@@ -262,13 +294,15 @@ class LanguageModel:
         data = self._record.config.data
         return open_inputs(text, ReadOptions.of_input(data, encoding, format, text_field))
 
-    def _split(self, split: str) -> Ids:
+    def _held_out(self, split: str) -> Ids:
         if split not in ("valid", "test"):
             raise UserError(
                 f"split={split!r} is not known. {did_you_mean(split, ('valid', 'test'))}"
             )
+        return self._split(split, "To evaluate without the run's corpus, give a file with --text.")
+
+    def _split(self, split: str, fix: str) -> Ids:
         config, checksum = self._record.config, self._record.corpus_checksum
-        fix = "To evaluate without the run's corpus, give a file with --text."
         try:
             _, corpus = LanguageKind.of(config).corpus_as_trained(config, checksum)
         except UserError as error:
@@ -298,9 +332,19 @@ class LanguageModel:
         )
 
 
+def _check_adapt(adapt: str, temperature: float) -> None:
+    if adapt not in METHODS:
+        raise UserError(f"adapt={adapt!r} is not known. {did_you_mean(adapt, METHODS)}")
+    if temperature != 1:
+        raise UserError(
+            f"adapt={adapt} reads the model at its best temperature on validation, so it does not "
+            f"go with temperature={temperature:g}. Drop one."
+        )
+
+
 def scored_split(model: LanguageModel, split: str) -> ScoredText:
     """Returns each token's loss, before and after tempering."""
-    ids, temperature = model._split(split), model._temperature
+    ids, temperature = model._held_out(split), model._temperature
     if temperature is None:
         raise UserError(
             f"The run in {model._folder.path} has no finite loss on validation, so there is "
@@ -320,6 +364,16 @@ def load(workdir: PathLike) -> LanguageModel:
     return LanguageModel(workdir)
 
 
+def require_causal(workdir: PathLike) -> None:
+    """Refuses a run that cannot adapt to a text."""
+    kind = Kind.of(RunFolder(workdir).record().config)
+    if not isinstance(kind, LanguageKind):
+        raise UserError(
+            f"--adapt needs a causal language model, and {workdir} holds {kind.commands.noun} "
+            f"(model.kind={kind.name}). Give a folder of `pdlm train`."
+        )
+
+
 def evaluate(
     workdir: PathLike,
     *,
@@ -330,8 +384,11 @@ def evaluate(
     encoding: str | None = None,
     format: str | None = None,
     text_field: str | None = None,
+    adapt: str | None = None,
 ) -> Result:
     """Does what `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
+    if adapt is not None:
+        require_causal(workdir)
     return load(workdir).evaluate(
         split=split,
         text=text,
@@ -340,4 +397,5 @@ def evaluate(
         encoding=encoding,
         format=format,
         text_field=text_field,
+        adapt=adapt,
     )

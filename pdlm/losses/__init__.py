@@ -34,6 +34,7 @@ from pdlm.losses._calibration import calibrate_logits, counterpart_perplexity
 from pdlm.losses._estimator import Estimator
 from pdlm.losses._estimator import as_estimator as as_estimator
 from pdlm.losses._estimators import BUILT_IN_ESTIMATORS
+from pdlm.losses._estimators import EXACT as EXACT
 from pdlm.losses._exact import alpha_loss, beta_loss, exact_loss, gamma_loss, kl_loss
 from pdlm.losses._families import FAMILIES
 from pdlm.losses._families import KL as KL

@@ -26,6 +26,8 @@ class Estimator(registry.Part):
         needs_target_log_q: Whether `loss` takes `target_log_q`.
         needs_noise_log_q: Whether `loss` takes `noise_log_q`.
         masks_hits: Whether samples that equal the target must always be masked.
+        counts_target: Whether its sum over the samples has a term for the target too. Distinct
+            samples that equal the target are then masked, so that it counts once.
         normalizes: Whether adding a constant to all scores leaves the loss as it is.
         is_binary: Whether it classifies each candidate as data or noise.
         is_separable: Whether it is a sum with one term a candidate, which depends on that
@@ -44,6 +46,7 @@ class Estimator(registry.Part):
     needs_target_log_q: bool = True
     needs_noise_log_q: bool = True
     masks_hits: bool = False
+    counts_target: bool = False
     normalizes: bool = True
     is_binary: bool = False
     is_separable: bool = False

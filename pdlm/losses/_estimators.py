@@ -4,9 +4,11 @@ from pdlm.losses._binary import blackout_loss, nce_loss, negative_sampling_loss
 from pdlm.losses._estimator import Estimator
 from pdlm.losses._sampled import importance_loss, sampled_softmax_loss, self_normalized_loss
 
+EXACT = Estimator("exact", None, calibrates_with_log_q=False)
+
 BUILT_IN_ESTIMATORS = (
-    Estimator("exact", None, calibrates_with_log_q=False),
-    Estimator("sampled_softmax", sampled_softmax_loss),
+    EXACT,
+    Estimator("sampled_softmax", sampled_softmax_loss, counts_target=True),
     Estimator(
         "self_normalized",
         self_normalized_loss,
@@ -17,6 +19,7 @@ BUILT_IN_ESTIMATORS = (
         importance_loss,
         needs_target_log_q=False,
         masks_hits=True,
+        counts_target=True,
         calibrates_with_log_q=False,
     ),
     Estimator("nce", nce_loss, normalizes=False, is_binary=True),

@@ -1,7 +1,7 @@
 """Noise distributions for the sampled losses.
 
 Each is built once on the host. The result is a pytree, so it can be passed to a
-jitted function, where a draw reads two table entries at any vocabulary size.
+jitted function, where a draw costs about the same at any vocabulary size.
 
 >>> import jax
 >>> noise = unigram([6, 3, 1])
@@ -12,10 +12,29 @@ jitted function, where a draw reads two table entries at any vocabulary size.
 
 from pdlm import registry
 from pdlm.noise._kinds import BUILT_IN_NOISES, NoiseKind
-from pdlm.noise._samplers import Noise, bigram, from_weights, log_uniform, uniform, unigram
+from pdlm.noise._samplers import (
+    Noise,
+    bigram,
+    distinct,
+    from_weights,
+    log_uniform,
+    trigram,
+    uniform,
+    unigram,
+)
 from pdlm.noise._samplers import restore_noise as restore_noise
 
-__all__ = ["Noise", "NoiseKind", "bigram", "from_weights", "log_uniform", "uniform", "unigram"]
+__all__ = [
+    "Noise",
+    "NoiseKind",
+    "bigram",
+    "distinct",
+    "from_weights",
+    "log_uniform",
+    "trigram",
+    "uniform",
+    "unigram",
+]
 
 for _kind in BUILT_IN_NOISES:
     registry.register(_kind)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from pdlm import registry
-from pdlm.noise._samplers import Noise, bigram, log_uniform, uniform, unigram
+from pdlm.noise._samplers import Noise, bigram, log_uniform, trigram, uniform, unigram
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class NoiseKind(registry.Part):
         uses_distortion: False if `build` ignores the distortion. A sweep then runs it once.
         uses_previous: Whether the noise depends on the word before, as that of `bigram` does.
             Each token then draws samples of its own.
+        uses_earlier: Whether it also depends on the word before that, as that of `trigram` does.
     """
 
     field: ClassVar[str] = "loss.noise"
@@ -36,6 +37,7 @@ class NoiseKind(registry.Part):
     _: dataclasses.KW_ONLY
     uses_distortion: bool = True
     uses_previous: bool = False
+    uses_earlier: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +52,10 @@ class NoiseKind(registry.Part):
             cause = f"returned noise over {len(noise.log_q)} words. Cover all {len(counts)}."
         elif noise.bigrams is not None and not self.uses_previous:
             cause = "returned noise that depends on the word before. Set uses_previous=True."
+        elif noise.trigrams is not None and not self.uses_earlier:
+            cause = "returned noise that depends on two words. Set uses_earlier=True."
+        elif noise.strata is not None:
+            cause = "returned distinct noise. Return its base, and set loss.replacement=false."
         else:
             return noise
         raise registry.broken(self, cause)
@@ -63,9 +69,14 @@ def _bigram(counts: np.ndarray, tokens: np.ndarray, distortion: float) -> Noise:
     return bigram(tokens, unigram(counts, distortion=distortion))
 
 
+def _trigram(counts: np.ndarray, tokens: np.ndarray, distortion: float) -> Noise:
+    return trigram(tokens, unigram(counts, distortion=distortion))
+
+
 BUILT_IN_NOISES = (
     NoiseKind("unigram", _unigram),
     NoiseKind("uniform", lambda counts, *_: uniform(len(counts)), uses_distortion=False),
     NoiseKind("log_uniform", lambda counts, *_: log_uniform(len(counts)), uses_distortion=False),
     NoiseKind("bigram", _bigram, uses_previous=True),
+    NoiseKind("trigram", _trigram, uses_previous=True, uses_earlier=True),
 )

@@ -1,6 +1,6 @@
 """The `Noise` sampler, and the functions that build one."""
 
-import functools
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,112 +12,110 @@ from jax.typing import ArrayLike
 from numpy.typing import ArrayLike as HostArrayLike
 from numpy.typing import NDArray
 
-from pdlm.noise._tables import alias_tables, neighbours
+from pdlm.noise._ngrams import NGrams, draw_by_alias
+from pdlm.noise._strata import Strata, lengths_for
+from pdlm.noise._tables import Integers, alias_tables, neighbours
 
 StoredArrays = Mapping[str, Any]  # a pytree from a checkpoint
 
 
-class _Bigrams(NamedTuple):
-    """The words seen after each word, as the rows of a sparse matrix."""
-
-    offsets: Array  # [vocabulary + 1] where each row starts
-    share: Array  # [vocabulary] the mass that a row holds; the unigram has the rest
-    words: Array  # [pairs] ascending within a row
-    mass: Array  # [pairs] sums to `share` over a row
-    threshold: Array  # [pairs]
-    alias: Array  # [pairs]
-
-
 class Noise(NamedTuple):
-    """A distribution over word ids. Its methods are public; its fields are not."""
+    """A distribution over word ids. Its methods are public; its fields are not.
+
+    Bigram noise needs `previous`, the word before. Trigram noise also needs `earlier`, the word
+    before that, or -1 where there is none. Other noise ignores both.
+    """
 
     log_q: Array
     threshold: Array
     alias: Array
-    bigrams: _Bigrams | None = None
+    bigrams: NGrams | None = None
+    trigrams: NGrams | None = None  # a row for each entry of `bigrams`, and then an empty one
+    strata: Strata | None = None
+
+    @property
+    def distinct_samples(self) -> int | None:
+        """The number of words in each draw of `distinct` noise, or `None` for other noise."""
+        return None if self.strata is None else len(self.strata.firsts) - 1
 
     def sample(
-        self, key: Array, shape: tuple[int, ...], previous: ArrayLike | None = None
+        self,
+        key: Array,
+        shape: tuple[int, ...],
+        previous: ArrayLike | None = None,
+        earlier: ArrayLike | None = None,
     ) -> Array:
-        """Draws word ids, with replacement.
+        """Draws word ids: with replacement, unless the noise is `distinct`.
 
         Args:
             key: A PRNG key.
             shape: `(k,)` for samples that a batch shares; `(..., k)` for samples per token.
-            previous: For bigram noise, the word before; broadcasts to `shape`.
+            previous: Broadcasts to `shape`.
+            earlier: Broadcasts to `shape`.
         """
-        keys = jax.random.split(key, 5)
+        if self.strata is not None:
+            if tuple(shape) != (self.distinct_samples,):
+                raise ValueError(
+                    f"shape must be ({self.distinct_samples},) for this distinct noise, not {shape}"
+                )
+            return self.strata.words_at(jax.random.bits(key, (), jnp.uint32))
+        keys = jax.random.split(key, 5 if self.trigrams is None else 8)
         # A flat draw gives the same words, and a CPU vectorises it even if k is small.
         flat = (int(np.prod(shape)),)
-        words = _draw(keys[:2], flat, 0, len(self.log_q), self.threshold, self.alias)
-        if (pairs := self.bigrams) is None:
-            return words.reshape(shape)
-        previous = jnp.broadcast_to(_required(previous), shape).ravel()
-        start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
-        places = _draw(keys[2:4], flat, start, stop, pairs.threshold, pairs.alias)
-        is_from_bigram = jax.random.uniform(keys[4], flat) < pairs.share[previous]
-        return jnp.where(is_from_bigram, pairs.words[places], words).reshape(shape)
+        words = draw_by_alias(keys[:2], flat, 0, len(self.log_q), self.threshold, self.alias)
+        for first, (table, rows) in zip((2, 5), self._contexts(previous, earlier), strict=False):
+            words = table.draw(keys[first:], jnp.broadcast_to(rows, shape).ravel(), words)
+        return words.reshape(shape)
 
-    def log_prob(self, words: ArrayLike, previous: ArrayLike | None = None) -> Array:
-        """Returns each word's log-probability. Bigram noise needs the `previous` word too."""
-        if (pairs := self.bigrams) is None:
-            return self.log_q[_as_ids(words)]
-        words, previous = jnp.broadcast_arrays(_as_ids(words), _required(previous))
-        start, stop = pairs.offsets[previous], pairs.offsets[previous + 1]
+    def log_prob(
+        self, words: ArrayLike, previous: ArrayLike | None = None, earlier: ArrayLike | None = None
+    ) -> Array:
+        """Returns each word's log-probability."""
+        words = _as_ids(words)
+        if self.bigrams is None:
+            return self.log_q[words]
+        q = jnp.exp(self.log_q[words])
+        for table, rows in self._contexts(previous, earlier):
+            q = table.probability(rows, words, q, len(self.log_q))
+        return jnp.log(q)
 
-        # A binary search for each word in the row of its previous word.
-        steps = len(self.log_q).bit_length()
-
-        def narrow(step: int, place: Array) -> Array:
-            probe = place + (1 << (steps - 1 - step))
-            return jnp.where((probe < stop) & (pairs.words[probe] <= words), probe, place)
-
-        place = jax.lax.fori_loop(0, steps, narrow, start)
-        seen = jnp.where((place < stop) & (pairs.words[place] == words), pairs.mass[place], 0)
-        return jnp.log(seen + (1 - pairs.share[previous]) * jnp.exp(self.log_q[words]))
-
-    def log_probs(self, previous: ArrayLike | None = None) -> Array:
+    def log_probs(
+        self, previous: ArrayLike | None = None, earlier: ArrayLike | None = None
+    ) -> Array:
         """Returns the log-probability of every word: the `log_q` that `calibrate_logits` takes.
 
-        The shape is `[vocabulary]`. For bigram noise it is `previous.shape + [vocabulary]`.
+        The shape is `[vocabulary]`. For bigram and trigram noise, that of `previous` comes first.
         """
-        if (pairs := self.bigrams) is None:
+        if self.bigrams is None:
             return self.log_q
+        q = jnp.exp(self.log_q)
+        for table, rows in self._contexts(previous, earlier):
+            q = table.probabilities(rows, q)
+        return jnp.log(q)
 
-        @functools.partial(jnp.vectorize, signature="()->(v)")
-        def row(word: Array) -> Array:
-            places = pairs.offsets[word] + jnp.arange(min(len(self.log_q), len(pairs.words)))
-            seen = jnp.where(places < pairs.offsets[word + 1], pairs.mass[places], 0)
-            backoff = (1 - pairs.share[word]) * jnp.exp(self.log_q)
-            return jnp.log(backoff.at[pairs.words[places]].add(seen))
-
-        return row(_required(previous))
-
-
-def _required(previous: ArrayLike | None) -> Array:
-    if previous is None:
-        raise ValueError("bigram noise depends on the word before: pass `previous`")
-    return _as_ids(previous)
+    def _contexts(
+        self, previous: ArrayLike | None, earlier: ArrayLike | None
+    ) -> list[tuple[NGrams, Array]]:
+        """Returns each table of n-grams with its rows for these words, the shortest first."""
+        if self.bigrams is None:
+            return []
+        if previous is None:
+            raise ValueError("this noise depends on the word before: pass `previous`")
+        previous = _as_ids(previous)
+        if self.trigrams is None:
+            return [(self.bigrams, previous)]
+        if earlier is None:
+            raise ValueError("trigram noise depends on two words: pass `earlier` too")
+        earlier = _as_ids(earlier)
+        pair, is_seen = self.bigrams.find(jnp.maximum(earlier, 0), previous, len(self.log_q))
+        rows = jnp.where(is_seen & (earlier >= 0), pair, len(self.bigrams.words))
+        return [(self.bigrams, previous), (self.trigrams, rows)]
 
 
 def _as_ids(ids: ArrayLike) -> Array:
     """Returns integers as int32, since `id + 1` overflows at the top of a narrower type."""
     array = jnp.asarray(ids)
     return array.astype(jnp.int32) if jnp.issubdtype(array.dtype, jnp.integer) else array
-
-
-def _draw(
-    keys: Array,
-    shape: tuple[int, ...],
-    start: ArrayLike,
-    stop: ArrayLike,
-    threshold: Array,
-    alias: Array,
-) -> Array:
-    """Draws by Walker's method: picks a cell uniformly, then keeps it or takes its alias."""
-    cell_key, coin_key = keys
-    cell = jax.random.randint(cell_key, shape, start, stop, jnp.int32)
-    return jnp.where(jax.random.uniform(coin_key, shape) < threshold[cell], cell, alias[cell])
 
 
 def _non_negative(values: HostArrayLike, name: str) -> NDArray[np.float64]:
@@ -174,32 +172,82 @@ def bigram(
         max_pairs: Bounds time and memory. Of a longer text, this many pairs are counted, in
             evenly spaced stretches.
     """
+    previous, words = _runs(tokens, 2, base, weight, max_pairs)
+    pairs = NGrams.counted(previous, words, len(base.log_q), weight)
+    return base._replace(bigrams=pairs, trigrams=None)
+
+
+def trigram(
+    tokens: HostArrayLike, base: Noise, *, weight: float = 0.5, max_pairs: int = 2**22
+) -> Noise:
+    """Returns noise that depends on two words: `weight` × trigram + (1 - `weight`) × `bigram`.
+
+    After two words that were never seen together, it is the `bigram` of the same arguments.
+
+    >>> noise = trigram([0, 1, 2, 3, 1, 0], uniform(4))
+    >>> print(f"{jnp.exp(noise.log_prob(2, previous=1, earlier=0)):.4f}")
+    0.6875
+    """
+    earlier, previous, words = _runs(tokens, 3, base, weight, max_pairs)
+    noise, size = bigram(tokens, base, weight=weight, max_pairs=max_pairs), len(base.log_q)
+    assert noise.bigrams is not None
+    first_words = np.repeat(np.arange(size), np.diff(noise.bigrams.offsets))
+    pairs, contexts = (
+        first_words * size + np.asarray(noise.bigrams.words),
+        earlier * size + previous,
+    )
+    is_counted = np.isin(contexts, pairs)  # In a long text, the stretches differ at their edges.
+    rows = np.searchsorted(pairs, contexts[is_counted])
+    return noise._replace(trigrams=NGrams.counted(rows, words[is_counted], len(pairs) + 1, weight))
+
+
+def _runs(tokens: HostArrayLike, length: int, base: Noise, weight: float, most: int) -> Integers:
+    """Checks the arguments of an n-gram noise, and returns its n-grams, `[length, n-grams]`."""
     ids, size = np.asarray(tokens), len(base.log_q)
     if not 0 <= weight < 1:
         raise ValueError(f"weight must be at least 0 and below 1, not {weight}")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or min(len(ids) - 1, max_pairs) < 1:
-        raise ValueError("tokens must be a sequence of two or more ids, and max_pairs above 0")
-    seen = neighbours(ids, int(min(max_pairs, len(ids))))
+    if base.strata is not None:
+        raise ValueError("base draws distinct samples, which cannot depend on the words before")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or len(ids) < length or most < 1:
+        raise ValueError(
+            f"tokens must be a sequence of {length} or more ids, and max_pairs above 0"
+        )
+    seen = neighbours(ids, int(min(most, len(ids))), length)
     if seen.min() < 0 or seen.max() >= size:
         raise ValueError(f"tokens must be ids from 0 to {size - 1}, as in `base`")
-    first, second = seen
-    pairs, counts = np.unique(first * size + second, return_counts=True)
-    previous, words = np.divmod(pairs, size)
-    offsets = np.searchsorted(previous, np.arange(size + 1))
-    mass = weight * counts / np.bincount(first)[previous]
-    threshold, alias = alias_tables(counts, offsets)
-    bigrams = _Bigrams(
-        offsets=jnp.asarray(offsets.astype(np.int32)),
-        share=jnp.asarray(np.bincount(previous, mass, size)),
-        words=jnp.asarray(words.astype(np.int32)),
-        mass=jnp.asarray(mass),
-        threshold=jnp.asarray(threshold),
-        alias=jnp.asarray(alias),
-    )
-    return base._replace(bigrams=bigrams)
+    return seen
+
+
+def distinct(base: Noise, samples: int) -> Noise:
+    """Returns noise that draws k = `samples` different words at a time.
+
+    Word w is among them with probability π = min(1, c q), where q is its probability under `base`
+    and c makes all π sum to k. `log_prob` gives log(π / k), which the losses and
+    `calibrate_logits` take as `log_q`. With `sampled_softmax_loss` and `importance_loss`, mask the
+    samples that equal the target. At k = the vocabulary's size, those two are then exact.
+
+    >>> noise = distinct(unigram([6, 3, 1]), 2)
+    >>> [round(float(2 * jnp.exp(log_q)), 2) for log_q in noise.log_probs()]
+    [1.0, 0.75, 0.25]
+    >>> len(set(noise.sample(jax.random.key(0), (noise.distinct_samples,)).tolist()))
+    2
+
+    Args:
+        base: Any noise that does not depend on the words before.
+        samples: k. If there are fewer possible words, every draw has them all.
+    """
+    if base.bigrams is not None:
+        raise ValueError("base depends on the words before, so it cannot draw distinct samples")
+    if not isinstance(samples, numbers.Integral) or samples < 1:
+        raise ValueError(f"samples must be a whole number above 0, not {samples}")
+    lengths = lengths_for(np.exp(np.asarray(base.log_q, np.float64)), int(samples))
+    with np.errstate(divide="ignore"):
+        log_q = np.log(lengths / lengths.sum())
+    return base._replace(log_q=jnp.asarray(log_q), strata=Strata.of(lengths))
 
 
 def restore_noise(arrays: StoredArrays) -> Noise:
     """Returns the noise whose tables a checkpoint holds, by field name."""
-    bigrams = _Bigrams(**arrays["bigrams"]) if "bigrams" in arrays else None
-    return Noise(arrays["log_q"], arrays["threshold"], arrays["alias"], bigrams)
+    optional = {"bigrams": NGrams, "trigrams": NGrams, "strata": Strata}
+    parts = {name: kind(**arrays[name]) for name, kind in optional.items() if name in arrays}
+    return Noise(arrays["log_q"], arrays["threshold"], arrays["alias"], **parts)

@@ -38,14 +38,14 @@ def alias_tables(
     return (filled / capacity).astype(np.float32), alias
 
 
-def neighbours(tokens: NDArray[np.integer], most: int) -> Integers:
-    """Returns up to `most` pairs of consecutive tokens, as `[2, pairs]`.
+def neighbours(tokens: NDArray[np.integer], most: int, length: int = 2) -> Integers:
+    """Returns up to `most` runs of consecutive tokens, as `[length, runs]`.
 
-    If the text has more pairs, they come from evenly spaced stretches of it.
+    If the text has more runs, they come from evenly spaced stretches of it.
     """
-    pairs = len(tokens) - 1
-    firsts = np.arange(min(pairs, most))
-    if pairs > most:
+    runs = len(tokens) - length + 1
+    firsts = np.arange(min(runs, most))
+    if runs > most:
         stretch = firsts * _STRETCHES // most
-        firsts += stretch * (pairs - most) // (_STRETCHES - 1)
-    return np.stack([tokens[firsts], tokens[firsts + 1]]).astype(np.int64)
+        firsts += stretch * (runs - most) // (_STRETCHES - 1)
+    return np.stack([tokens[firsts + place] for place in range(length)]).astype(np.int64)

@@ -2,22 +2,33 @@
 
 from pdlm.objective import row_loops
 from pdlm.objective.configured import (
+    as_drawn,
     build_noise,
     describe_objective,
+    draws_distinct,
     family_label,
+    finishes_exactly,
     is_kl,
     is_scaled_kl,
+    reads_two_words,
 )
+from pdlm.objective.context import NO_WORD, Context
 from pdlm.objective.objective import Objective, Rows, scores, side_by_side
 
 __all__ = [
+    "NO_WORD",
+    "Context",
     "Objective",
     "Rows",
+    "as_drawn",
     "build_noise",
     "describe_objective",
+    "draws_distinct",
     "family_label",
+    "finishes_exactly",
     "is_kl",
     "is_scaled_kl",
+    "reads_two_words",
     "row_loops",
     "scores",
     "side_by_side",

@@ -5,7 +5,7 @@ import numpy as np
 
 from pdlm.config import LossConfig
 from pdlm.losses import Estimator, Family
-from pdlm.noise import Noise, NoiseKind, unigram
+from pdlm.noise import Noise, NoiseKind, distinct, unigram
 
 
 def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noise:
@@ -14,6 +14,26 @@ def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noi
     if kind.uses_previous and not Estimator.named(loss.estimator).samples:
         return unigram(counts, distortion=loss.distortion)  # Nothing would read the larger tables.
     return kind(counts, tokens, loss.distortion)
+
+
+def as_drawn(loss: LossConfig, noise: Noise) -> Noise:
+    """Returns a task's noise as the objective draws from it: with replacement, or without."""
+    return distinct(noise, loss.samples) if draws_distinct(loss) else noise
+
+
+def draws_distinct(loss: LossConfig) -> bool:
+    """Returns whether the objective draws samples without replacement."""
+    return not loss.replacement and Estimator.named(loss.estimator).samples
+
+
+def finishes_exactly(loss: LossConfig) -> bool:
+    """Returns whether a sampled objective gives way to the exact one before the run ends."""
+    return loss.exact_finish > 0 and Estimator.named(loss.estimator).samples
+
+
+def reads_two_words(loss: LossConfig) -> bool:
+    """Returns whether the objective draws from noise that depends on two words before a target."""
+    return NoiseKind.named(loss.noise).uses_earlier and Estimator.named(loss.estimator).samples
 
 
 def is_kl(loss: LossConfig) -> bool:
@@ -44,5 +64,8 @@ def describe_objective(loss: LossConfig) -> str:
     """Returns the objective in a few words, such as "gamma 1.5, nce, 512 unigram samples"."""
     parts = [family_label(loss.divergence, loss.power), loss.estimator]
     if Estimator.named(loss.estimator).samples:
-        parts.append(f"{loss.samples} {loss.noise} samples")
+        noise = loss.noise if loss.replacement else f"distinct {loss.noise}"
+        parts.append(f"{loss.samples} {noise} samples")
+    if finishes_exactly(loss):
+        parts.append(f"exact for the last {100 * loss.exact_finish:g}%")
     return ", ".join(parts)

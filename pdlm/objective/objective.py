@@ -14,6 +14,7 @@ from pdlm.losses import Estimator, Family
 from pdlm.models import Keys, matmul
 from pdlm.noise import Noise, NoiseKind
 from pdlm.objective import row_loops, spans
+from pdlm.objective.context import Context
 
 # Gathering a value costs about as much as this many columns of a matrix product.
 _GATHER_COST = 4
@@ -68,40 +69,46 @@ class Objective:
     @classmethod
     def from_config(cls, loss: LossConfig, dtype: str) -> "Objective":
         estimator, noise = Estimator.named(loss.estimator), NoiseKind.named(loss.noise)
+        would_count_twice = estimator.counts_target and not loss.replacement
         return cls(
             Family.named(loss.divergence),
             estimator,
             loss.samples,
             per_token=loss.per_token or noise.uses_previous,
-            mask_hits=loss.mask_hits or estimator.masks_hits,
+            mask_hits=loss.mask_hits or estimator.masks_hits or would_count_twice,
             dtype=dtype,
             # Positions cannot pool their samples if each has another distribution.
             pool=_POOL if loss.per_token and not noise.uses_previous else 1,
             label_smoothing=loss.label_smoothing,
         )
 
-    def draw(self, noise: Noise, keys: Keys, targets: Array, previous: Array) -> Candidates:
-        """Draws the samples for a batch. `previous` has a word for each hidden vector."""
+    def exact(self) -> "Objective":
+        """Returns the same family with the exact estimator."""
+        return dataclasses.replace(self, estimator=losses.EXACT)
+
+    def draw(self, noise: Noise, keys: Keys, targets: Array, context: Context) -> Candidates:
+        """Draws the samples for a batch."""
         if not self.estimator.samples:
             return Candidates(targets)
+        positions = context.previous.shape
         if self.per_token:
-            shape = (*previous.shape[1:], self.samples)
-            samples = jax.vmap(noise.sample, (0, None, 0))(
-                keys.sequences, shape, previous[..., None]
+            shape = (*positions[1:], self.samples)
+            samples = jax.vmap(noise.sample, (0, None, 0, 0))(
+                keys.sequences, shape, *context.with_last_axis()
             )
         else:
-            samples = noise.sample(keys.shared, (self.samples,))
+            samples = noise.sample(keys.shared, (noise.distinct_samples or self.samples,))
         each, against = targets, samples
-        if targets.shape != previous.shape:
-            each = jnp.stack(spans.runs(targets, previous.shape[1]), -1)
-            previous = previous[..., None]
+        if targets.shape != positions:
+            each = jnp.stack(spans.runs(targets, positions[1]), -1)
+            context = context.with_last_axis()
             if self.per_token:
                 against = spans.dealt(spans.pooled(samples, self.pool), each.shape[-1])
         return Candidates(
             targets,
             samples,
-            target_log_q=noise.log_prob(each, previous),
-            noise_log_q=noise.log_prob(against, previous[..., None]),
+            target_log_q=noise.log_prob(each, *context),
+            noise_log_q=noise.log_prob(against, *context.with_last_axis()),
             kept=against != each[..., None] if self.mask_hits else None,
         )
 
@@ -250,9 +257,19 @@ class Objective:
         of_targets, of_noise = self._terms(target, weights, sets, shares, power)
         return of_targets.sum() + of_noise.sum()
 
-    def calibrate(self, logits: Array, noise: Noise, previous: Array, power: Array) -> Array:
-        """Returns the logits of the calibrated distribution, after the words `previous`."""
-        log_q = noise.log_probs(previous)
+    def calibrate(self, logits: Array, noise: Noise, context: Context, power: Array) -> Array:
+        """Returns the logits of the calibrated distribution."""
+        return self._calibrate(logits, noise.log_probs(*context), power)
+
+    def shift_to_exact(self, noise: Noise, power: Array) -> Array:
+        """Returns what to add to the logits, for `exact` to calibrate them as this objective did.
+
+        Of a noise that depends on the words before, it can make up only for the unigram.
+        """
+        of_noise = self._calibrate(jnp.zeros_like(noise.log_q), noise.log_q, power)
+        return of_noise / self.exact()._calibrate(jnp.ones(1), None, power)
+
+    def _calibrate(self, logits: Array, log_q: Array | None, power: Array) -> Array:
         return losses.calibrate_logits(
             logits, divergence=self.family, power=power, estimator=self.estimator, log_q=log_q
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pdlm import registry
 from pdlm.config import Config, find
 from pdlm.losses import KL, Family
-from pdlm.objective import is_kl
+from pdlm.objective import finishes_exactly, is_kl
 from pdlm.training.kind import Kind
 from pdlm.training.trainers import compiled_fields
 
@@ -18,7 +18,9 @@ def can_have_company(config: Config) -> bool:
     """Returns whether a run can train together with any other."""
     # A longer padding would count more rows as read, which moves their moments.
     padding_matters = config.random_windows and config.optimizer.updates == "rows"
-    return bool(Kind.of(config).may_vary) and not padding_matters
+    # Members may be at different steps, and one step has one estimator.
+    may_switch = finishes_exactly(config.loss)
+    return bool(Kind.of(config).may_vary) and not padding_matters and not may_switch
 
 
 def can_join(group: Sequence[Config], config: Config) -> bool:

@@ -88,13 +88,25 @@ class Launch:
         )
         for note in notes.before_training(config, self.corpus):
             notes.tell(note)
+        if (drawn := state.noise.distinct_samples) and drawn < config.loss.samples:
+            notes.tell(
+                f"Note: loss.samples={config.loss.samples} is more than the {drawn:,} words that "
+                "can be drawn, so each step takes them all."
+            )
         return parallel.replicate(resumed.fill(state) if resumed else state)
 
     def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Evaluation]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
         trainer = trainer_for(self.config, self.corpus)
         ledger = self.ledger(trainer, on_metrics)
-        Loop([ledger], Alone(trainer, self.start(trainer))).run()
+        states = Alone(trainer, self.start(trainer))
+        if ledger.last_step <= (trainer.sampled_steps or 0):
+            notes.tell(
+                f"Note: loss.exact_finish begins after step {trainer.sampled_steps:,}, and this "
+                f"run ends at step {ledger.last_step:,}. The share is of the steps of whole "
+                "epochs, whatever max_steps is."
+            )
+        Loop([ledger], states).run()
         return ledger.validated
 
 

@@ -1,7 +1,6 @@
 """What the host keeps of one run: its progress, its validations and its checkpoints."""
 
 import copy
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -108,7 +107,7 @@ class Ledger:
         """Returns the next `count` batches of this epoch."""
         progress = self.progress
         batches = self._task.batches(self.config.seed, progress.epoch, progress.cursor)
-        return itertools.islice(batches, count)
+        return map(self.trainer.for_step, range(progress.step, progress.step + count), batches)
 
     def add_steps(self, losses: list[list[float]], seconds: float) -> None:
         """Records steps that are taken, from each one's loss as a sum and a count."""

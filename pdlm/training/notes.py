@@ -63,6 +63,13 @@ def _on_objective(loss: LossConfig, starts_normalized: bool) -> Iterator[str]:
     estimator = Estimator.named(loss.estimator)
     if estimator.caution:
         yield f"Note: {estimator.caution}"
+    if loss.mask_hits and loss.replacement and estimator.counts_target and not estimator.masks_hits:
+        yield (
+            f"Warning: loss.mask_hits biases {estimator.name} on frequent words, so more samples "
+            "make it worse. Drop it, or use loss.replacement=false or loss.estimator=importance."
+        )
+    if loss.exact_finish and not estimator.samples:
+        yield f"Note: loss.estimator={estimator.name} ignores loss.exact_finish."
     if estimator.learns_distribution and not estimator.normalizes and not starts_normalized:
         yield (
             f"Note: {estimator.name} starts slowly from unnormalised scores. Try "

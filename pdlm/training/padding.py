@@ -27,7 +27,9 @@ class Padding:
         if not self._spare:
             return batch
         examples = jax.tree.map(lambda x: np.pad(x, self._widths(x)), batch.examples)
-        return Batch(examples, np.pad(batch.rate, self._widths(batch.rate), "edge"))
+        alike = batch._replace(examples=None)  # The rest is the same for each sequence.
+        alike = jax.tree.map(lambda x: np.pad(x, self._widths(x), "edge"), alike)
+        return alike._replace(examples=examples)
 
     def own_carry(self, carry: ModelState) -> ModelState:
         """Returns this device's part of the carried state. Spare sequences copy the last one's."""

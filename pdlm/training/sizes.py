@@ -36,7 +36,8 @@ def require_room_for_batch(config: Config, positions: int | None, fix: str) -> N
     """
     window = config.window if Kind.of(config).reads("window") else 1
     values = config.batch_size * window * config.model.features
-    if Estimator.named(config.loss.estimator).samples:
+    # Distinct samples are never more than the words.
+    if Estimator.named(config.loss.estimator).samples and config.loss.replacement:
         values += (positions or config.batch_size) * config.loss.samples // config.accumulate
     needed = _FLOAT_BYTES * values // parallel.device_count()
     memory.require(needed, "A training step", fix)

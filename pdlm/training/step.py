@@ -1,6 +1,7 @@
 """The state that lives on the devices, and the training steps on it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, cast
 
@@ -14,7 +15,7 @@ from pdlm import optim
 from pdlm.config import Config
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.objective import Objective, side_by_side
+from pdlm.objective import Objective, as_drawn, finishes_exactly, side_by_side
 from pdlm.system import memory, parallel, release_freed_memory
 from pdlm.training import dispatch, sizes
 from pdlm.training.dispatch import Dispatch
@@ -34,6 +35,20 @@ class State(NamedTuple):
     step: Array
     power: Array
     noise: Noise
+    is_exact: Array | None = None  # with `loss.exact_finish`, whether that part has begun
+
+
+class _Phase(NamedTuple):
+    """How some of a run's steps are taken."""
+
+    objective: Objective
+    by_rows: bool  # whether only the rows that a step read are updated
+    update: Callable[..., tuple[Params, optax.OptState]]
+
+    @classmethod
+    def of(cls, objective: Objective, config: Config) -> "_Phase":
+        by_rows = config.optimizer.updates == "rows" and objective.estimator.samples
+        return cls(objective, by_rows, choose_update(config.optimizer, by_rows))
 
 
 class _Sequences(NamedTuple):
@@ -45,21 +60,28 @@ class _Sequences(NamedTuple):
 
 
 class Trainer:
-    """A task, an objective and an optimiser, compiled into one sharded step."""
+    """A task, an objective and an optimiser, compiled into one sharded step.
+
+    Attributes:
+        sampled_steps: The steps before `loss.exact_finish` begins, or `None` without one.
+    """
 
     def __init__(self, config: Config, task: Task) -> None:
         self._how_to_shrink = sizes.how_to_shrink(config)
         sizes.require_room_for_batch(config, task.positions, self._how_to_shrink)
         self._config, self.task = config, task
         self._padding = Padding(config.batch_size, config.accumulate)
-        self._objective = Objective.from_config(config.loss, config.dtype)
-        self._by_rows = config.optimizer.updates == "rows" and self._objective.estimator.samples
+        objective = Objective.from_config(config.loss, config.dtype)
+        self._main, self._finish = (_Phase.of(x, config) for x in (objective, objective.exact()))
         self._horizon = config.optimizer.horizon or config.epochs
         self._averages = config.optimizer.name == "asgd"
         # Epochs are about equally long; a fixed seed keeps the seed out of the compiled step.
         steps = self._horizon * task.steps(0, 0)
-        self._optimizer = build_optimizer(config.optimizer, steps, self._by_rows, task.module_rates)
-        self._update = choose_update(config.optimizer, self._by_rows)
+        by_rows = self._main.by_rows
+        self._optimizer = build_optimizer(config.optimizer, steps, by_rows, task.module_rates)
+        self.sampled_steps = None
+        if finishes_exactly(config.loss):
+            self.sampled_steps = steps - max(round(config.loss.exact_finish * steps), 1)
         self.advance = parallel.Sharded(
             functools.partial(dispatch.run, self.step),
             donate=True,
@@ -69,36 +91,48 @@ class Trainer:
 
     def dispatches(self, state: State, batches: Iterable[Batch]) -> Iterator[Dispatch]:
         """Yields the batches, grouped for `advance`."""
-        return dispatch.grouped(map(self.padded, batches), self.steps_per_dispatch(state.params))
+        for is_exact, own in itertools.groupby(batches, lambda batch: batch.is_exact is not None):
+            room = self.steps_per_dispatch(state.params, is_exact=is_exact)
+            yield from dispatch.grouped(map(self.padded, own), room)
+
+    def for_step(self, step: int, batch: Batch) -> Batch:
+        """Returns the batch that follows so many steps, marked if its loss is the exact one."""
+        if self.sampled_steps is None or step < self.sampled_steps:
+            return batch
+        return batch._replace(is_exact=np.ones(len(batch.rate), bool))
 
     def padded(self, batch: Batch) -> Batch:
         """Returns a host batch of a size that the devices divide."""
         return self._padding.added_to(batch)
 
-    def steps_per_dispatch(self, params: Params, runs: int = 1) -> int:
+    def steps_per_dispatch(self, params: Params, runs: int = 1, is_exact: bool = False) -> int:
         """Returns how many steps to send at once, if `runs` runs take each of them together."""
         if self.task.positions is None:
             return 1
         rows, features = params["tables"][self.task.output[0]].shape
-        scored = self._config.loss.samples if self._objective.estimator.samples else rows
+        objective, by_rows, _ = self._finish if is_exact else self._main
+        scored = objective.samples if objective.estimator.samples else rows
         model = sum(x.size for x in jax.tree.leaves(params["model"]))
         operations = 6 * runs * self.task.positions * (model + scored * features)
-        return dispatch.room_for(operations, self._by_rows)
+        return dispatch.room_for(operations, by_rows)
 
     def initial_state(self, seed: int, power: float, initial: InitialValues | None = None) -> State:
         """Returns the state before the first step. The seed and the power are not compiled in."""
-        noise = self.task.noise()
+        noise = self._noise()
         release_freed_memory()
         arguments = (np.uint32(seed), np.float32(power), noise, initial or InitialValues({}, {}))
         shapes = self._initial.eval_shape(*arguments)
-        gradients = shapes.params["model"] if self._by_rows else shapes.params
+        gradients = shapes.params["model"] if self._main.by_rows else shapes.params
         memory.require(memory.of_arrays((shapes, gradients)), "The model", self._how_to_shrink)
         return self._initial(*arguments)
 
     def state_shapes(self) -> State:
         """Returns the shape and the type of each array of a state."""
         nothing = InitialValues({}, {})
-        return self._initial.eval_shape(np.uint32(0), np.float32(1), self.task.noise(), nothing)
+        return self._initial.eval_shape(np.uint32(0), np.float32(1), self._noise(), nothing)
+
+    def _noise(self) -> Noise:
+        return as_drawn(self._config.loss, self.task.noise())
 
     def _initialize(self, seed: Array, power: Array, noise: Noise, initial: InitialValues) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
@@ -107,12 +141,13 @@ class Trainer:
             params["tables"][name] = params["tables"][name].at[ids].set(rows)
         params["model"] = params["model"] | initial.modules
         optimizer, carry = self._optimizer.init(params), self.task.fresh_carry()
-        return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise)
+        is_exact = None if self.sampled_steps is None else jnp.asarray(False)
+        return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise, is_exact)
 
     def weights(self, state: State) -> Weights:
         """Returns the weights to evaluate: the average, if the optimiser keeps one."""
         params = optim.averaged_params(state.optimizer) if self._averages else state.params
-        return Weights(cast(Params, params), state.noise, state.power)
+        return Weights(cast(Params, params), state.noise, state.power, state.is_exact)
 
     def is_averaging(self, state: State) -> bool:
         return self._averages and bool(optim.is_averaging(state.optimizer))
@@ -128,32 +163,50 @@ class Trainer:
 
     def step(self, state: State, batch: Batch) -> tuple[State, Array]:
         """Returns the next state, and the batch's loss as a sum and a count, on each device."""
+        phase = self._main
+        if batch.is_exact is not None:
+            phase, state = self._finish, self._switched_to_exact(state)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
         keys, padding = Keys.for_shard(key, len(batch.rate)), self._padding
         sequences = _Sequences(batch.examples, padding.own_carry(state.carry), padding.own_real())
         if self._config.accumulate == 1:
-            gradients, carry, loss = self._gradients(state, sequences, keys, _share_of_mean)
+            gradients, carry, loss = self._gradients(phase, state, sequences, keys, _share_of_mean)
         else:
-            gradients, carry, loss = self._gradients_in_parts(state, sequences, keys)
-        params, optimizer = self._update(
+            gradients, carry, loss = self._gradients_in_parts(phase, state, sequences, keys)
+        params, optimizer = phase.update(
             self._optimizer, state.params, state.optimizer, gradients, batch.rate[0]
         )
         carry = padding.whole_carry(carry)
         state = state._replace(params=params, optimizer=optimizer, carry=carry, step=state.step + 1)
         return state, parallel.total(loss)
 
+    def _switched_to_exact(self, state: State) -> State:
+        """Moves the output bias, once, so that the switch keeps the calibrated model as it is."""
+        assert state.is_exact is not None
+        shift = self._main.objective.shift_to_exact(state.noise, state.power)
+        shift = jnp.where(state.is_exact, 0, shift / self._config.model.output_scale)
+
+        def shifted(params: Params) -> Params:
+            tables, bias = params["tables"], self.task.output[1]
+            return params | {"tables": tables | {bias: tables[bias] + shift}}
+
+        optimizer = optim.map_average(shifted, state.optimizer)
+        return state._replace(
+            params=shifted(state.params), optimizer=optimizer, is_exact=jnp.asarray(True)
+        )
+
     def _gradients_in_parts(
-        self, state: State, sequences: _Sequences, keys: Keys
+        self, phase: _Phase, state: State, sequences: _Sequences, keys: Keys
     ) -> tuple[Gradients, ModelState, Array]:
         """Returns what `_gradients` gives for the mean, with one part in memory at a time."""
         count = self._config.accumulate
 
         def add(sums: Params, part: tuple[_Sequences, Keys]) -> tuple[Params, parallel.Tree]:
-            (model, tables, rows), carry, loss = self._gradients(state, *part, jnp.ones_like)
+            (model, tables, rows), carry, loss = self._gradients(phase, state, *part, jnp.ones_like)
             sums = optax.tree.add(sums, {"model": model, "tables": tables})
             return sums, (rows, carry, loss)
 
-        whole = () if self._by_rows else self.task.output
+        whole = () if phase.by_rows else self.task.output
         tables = {name: state.params["tables"][name] for name in whole}
         zeros = optax.tree.zeros_like({"model": state.params["model"], "tables": tables})
         parts = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), sequences)
@@ -167,7 +220,12 @@ class Trainer:
         return Gradients(means["model"], means["tables"], rows), carry, loss
 
     def _gradients(
-        self, state: State, sequences: _Sequences, keys: Keys, scale: Callable[[Array], Array]
+        self,
+        phase: _Phase,
+        state: State,
+        sequences: _Sequences,
+        keys: Keys,
+        scale: Callable[[Array], Array],
     ) -> tuple[Gradients, ModelState, Array]:
         """Differentiates model and objective apart, as the rows to score depend on the targets.
 
@@ -189,16 +247,16 @@ class Trainer:
         hidden, log_z, _ = primals
         weights = masked(out.weights, is_real, 0)
 
-        candidates = self._objective.draw(state.noise, noise_keys, out.targets, out.previous)
-        objective, (table_name, bias_name) = self._objective, task.output
-        in_place = self._update is add_rows_in_loops and objective.can_read_in_place(
+        objective, (table_name, bias_name) = phase.objective, task.output
+        candidates = objective.draw(state.noise, noise_keys, out.targets, out.context)
+        in_place = phase.update is add_rows_in_loops and objective.can_read_in_place(
             hidden, weights
         )
         output = [tables[name] for name in task.output]
         if in_place:
             scored = side_by_side(candidates.targets, candidates.samples)
             output[1] = tables[bias_name][scored]
-        elif self._by_rows:
+        elif phase.by_rows:
             output = [candidates.rows_of(table) for table in output]
 
         def loss(hidden: Array, log_z: Array, table: Array, bias: Array) -> tuple[Array, Array]:
@@ -224,9 +282,9 @@ class Trainer:
             d_scores, whole = whole[bias_name], {}
             rows.append(of_sequences(table_name, scored, hidden, d_scores))
             rows.append(of_sequences(bias_name, scored, d_scores))
-        elif self._by_rows:
+        elif phase.by_rows:
             assert candidates.samples is not None
-            of_samples = of_sequences if self._objective.per_token else RowGradient
+            of_samples = of_sequences if objective.per_token else RowGradient
             for name in task.output:
                 d_targets, d_samples = whole.pop(name)
                 rows.append(of_sequences(name, candidates.targets, d_targets))

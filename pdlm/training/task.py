@@ -8,6 +8,7 @@ from jax import Array
 
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise, restore_noise
+from pdlm.objective import Context
 from pdlm.runs import Checkpoint
 
 Result = dict[str, Any]  # one split's figures, as in `results.json`
@@ -22,12 +23,14 @@ class Weights(NamedTuple):
     params: Params
     noise: Noise
     power: Array
+    is_exact: Array | None = None  # as in `State`
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Weights":
         """Returns the weights that a checkpoint holds."""
         params: Params = {"model": {}} | checkpoint.kept_params  # An empty dictionary is not saved.
-        return cls(params, restore_noise(checkpoint.arrays["noise"]), checkpoint.arrays["power"])
+        arrays = checkpoint.arrays
+        return cls(params, restore_noise(arrays["noise"]), arrays["power"], arrays.get("is_exact"))
 
 
 class InitialValues(NamedTuple):
@@ -42,6 +45,8 @@ class Batch(NamedTuple):
 
     examples: Examples
     rate: np.ndarray  # scales the step's learning rate; the same for each example
+    # Is present in the steps of `loss.exact_finish`, which so get a program of their own.
+    is_exact: np.ndarray | None = None
 
 
 class Prediction(NamedTuple):
@@ -54,7 +59,7 @@ class Prediction(NamedTuple):
     hidden: Array  # [batch, ..., features]
     targets: Array  # [batch, ...]
     weights: Array  # [batch, ...]; 0 for padding
-    previous: Array  # [batch, ...] the word before each target, for bigram noise
+    context: Context  # for bigram and trigram noise
     extra_loss: Array | float  # a sum, which is divided by the total weight as the loss is
     carry: ModelState
     log_normalizer: Array | float = 0.0  # [batch, ...] subtracted from all of a target's scores

@@ -14,7 +14,7 @@ from pdlm.config import Config
 from pdlm.data import Corpus, Ids
 from pdlm.models import Keys, Params, uniform
 from pdlm.noise import Noise
-from pdlm.objective import build_noise
+from pdlm.objective import Context, build_noise
 from pdlm.training import Batch, Prediction, Weights, initial_bias
 from pdlm.vectors import _bags
 
@@ -200,7 +200,7 @@ class SkipGramTask(Word2VecTask):
             hidden=vectors["words"],
             targets=jnp.asarray(examples.words),
             weights=weights,
-            previous=centres,
+            context=Context.along(centres),
             extra_loss=jnp.zeros(()),
             carry=(),
         )
@@ -225,7 +225,7 @@ class CBOWTask(Word2VecTask):
             hidden=_bags.means(vectors["words"], before, after),
             targets=self._centres(examples),
             weights=jnp.asarray(before + after > 0, jnp.float32),
-            previous=jnp.asarray(examples.words[:, self._window - 1 :][:, :STRETCH]),
+            context=Context.along(examples.words[:, self._window - 1 :][:, :STRETCH]),
             extra_loss=jnp.zeros(()),
             carry=(),
         )

@@ -96,6 +96,38 @@ def test_bigram_noise_is_the_interpolated_count_table():
         built.sample(KEY, (3,))
 
 
+def trigram_table(tokens, size, weight):
+    """`[earlier, previous, word]`. The last `earlier` is none, so -1 finds it."""
+    counts = np.zeros((size + 1, size, size))
+    np.add.at(counts, (tokens[:-2], tokens[1:-1], tokens[2:]), 1)
+    totals, bigram = counts.sum(-1, keepdims=True), bigram_table(tokens, size, weight)
+    return np.where(totals, weight * counts / np.maximum(totals, 1) + (1 - weight) * bigram, bigram)
+
+
+@pytest.mark.device
+def test_trigram_noise_is_the_interpolated_count_table():
+    tokens = np.minimum(np.random.default_rng(0).zipf(1.6, 100), 5)  # 0 and 6 never occur
+    built = noise.trigram(tokens, noise.unigram(np.bincount(tokens, minlength=7)), weight=0.7)
+    expected = trigram_table(tokens, 7, 0.7)
+    earlier, previous, words = np.ix_([*range(7), -1], range(7), range(7))
+    for found in (
+        built.log_prob(words, previous, earlier),
+        built.log_probs(previous[..., 0], earlier[..., 0]),
+    ):
+        np.testing.assert_allclose(np.exp(found), expected, rtol=1e-5)
+    for two_before in (-1, 0, 1, 5):
+        assert_drawn_from(built.sample(KEY, (50_000,), 2, two_before), expected[two_before, 2])
+    with pytest.raises(ValueError, match="pass `earlier`"):
+        built.sample(KEY, (3,), 1)
+
+
+def test_trigram_noise_of_part_of_a_text_is_still_a_distribution():
+    tokens = np.random.default_rng(1).integers(30, size=3000)
+    built = noise.trigram(tokens, noise.uniform(30), max_pairs=100)
+    log_q = built.log_probs(*np.ix_(range(30), range(30)))
+    np.testing.assert_allclose(np.exp(log_q).sum(-1), 1, rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.uint64])
 def test_ids_may_have_any_integer_type(dtype):
     size = 2**16

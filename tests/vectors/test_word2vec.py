@@ -13,7 +13,7 @@ from pdlm import losses, noise
 from pdlm.config import LossConfig
 from pdlm.models.keys import Keys
 from pdlm.objective import row_loops
-from pdlm.objective.objective import Objective
+from pdlm.objective.objective import Context, Objective
 from pdlm.training.kind import corpus_for, task_for
 from pdlm.vectors import _bags, _word2vec
 from pdlm.vectors._word2vec import STRETCH
@@ -139,7 +139,7 @@ def test_the_loss_of_spans_is_the_sum_over_their_pairs(estimator, divergence, pe
 
     @jax.jit
     def ours(key, table, bias):
-        drawn = objective.draw(q, Keys(jax.random.split(key, 3)), targets, previous)
+        drawn = objective.draw(q, Keys(jax.random.split(key, 3)), targets, Context.along(previous))
         return drawn.samples, objective.loss(hidden, table, bias, drawn, weights, 1.3)
 
     samples, (total, count) = jax.device_get(ours(jax.random.key(0), table, bias))

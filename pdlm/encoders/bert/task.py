@@ -14,6 +14,7 @@ from pdlm.encoders._pretraining import Outcomes, PretrainingTask
 from pdlm.encoders.bert.corpus import SubwordCorpus
 from pdlm.encoders.bert.masking import Examples, Masked
 from pdlm.models import INITIAL_STDDEV, Keys, Params, PretrainingHeads, Transformer
+from pdlm.objective import Context
 from pdlm.training import Prediction, initial_tables
 
 
@@ -63,7 +64,10 @@ class BertTask(PretrainingTask[Masked]):
         heads = self._heads.apply({"params": model["heads"]}, layers[-1], examples.places)
         hidden, logits = cast(tuple[Array, Array], heads)
         real = jnp.arange(examples.places.shape[1]) < examples.counts[:, None]
-        previous = jnp.take_along_axis(examples.pieces, jnp.maximum(examples.places - 1, 0), 1)
+        before = jnp.maximum(examples.places - 1, 0)
+        context = Context(
+            *(jnp.take_along_axis(words, before, 1) for words in Context.along(examples.pieces))
+        )
         extra, outcomes = jnp.zeros(()), {}
         if self._config.bert.next_sentence:
             # The step divides by the masked pieces, so this makes it a mean over examples.
@@ -71,4 +75,4 @@ class BertTask(PretrainingTask[Masked]):
             is_right = (logits > 0) == (examples.follows > 0)
             outcomes["next_sentence_accuracy"] = (is_right, jnp.asarray(examples.lengths) > 0)
         targets, weights = jnp.asarray(examples.targets), real.astype(jnp.float32)
-        return Prediction(hidden, targets, weights, previous, extra, ()), outcomes
+        return Prediction(hidden, targets, weights, context, extra, ()), outcomes

@@ -13,6 +13,7 @@ from pdlm.config import Config
 from pdlm.data import Corpus, Lexicon, SpelledWindow, Stream, Window, cut_window
 from pdlm.encoders._pretraining import Outcomes, PretrainingTask
 from pdlm.models import Directions, ELMo, Keys, Params
+from pdlm.objective import NO_WORD, Context
 from pdlm.training import Prediction, initial_tables
 
 
@@ -67,8 +68,12 @@ class ELMoTask(PretrainingTask[SpelledWindow]):
         targets = jnp.concatenate([later, earlier], 1)
         weights = jnp.concatenate([real, real], 1)
         # Noise may depend only on a word that the model has seen.
-        previous = jnp.concatenate([earlier, later], 1)
-        return Prediction(hidden, targets, weights, previous, jnp.zeros(()), ()), {}
+        after_later = Context.along(jnp.where(real > 0, later, NO_WORD)[:, ::-1]).earlier[:, ::-1]
+        context = Context(
+            jnp.concatenate([earlier, later], 1),
+            jnp.concatenate([Context.along(earlier).earlier, after_later], 1),
+        )
+        return Prediction(hidden, targets, weights, context, jnp.zeros(()), ()), {}
 
     def _window(self, split: str, chunks: Sequence[int], rows: int) -> Window:
         """Returns the words of those chunks, and then empty rows."""

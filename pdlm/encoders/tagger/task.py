@@ -16,7 +16,7 @@ from pdlm.encoders.tagger.inputs import Examples, Inputs, Text
 from pdlm.encoders.tagger.treebank import UNTAGGED, Treebank
 from pdlm.language import bucket_metrics
 from pdlm.models import BiLSTMTagger, Keys, Params, uniform
-from pdlm.objective import scores
+from pdlm.objective import Context, scores
 from pdlm.system import parallel
 from pdlm.training import CLEAN, Batch, Evaluation, InitialValues, Prediction, Weights, replacements
 
@@ -144,7 +144,7 @@ class TaggerTask:
         inputs, tags = examples
         hidden = self._model.hidden(model, vectors, inputs, keys)
         targets, weights = jnp.maximum(tags, 0), (tags != UNTAGGED).astype(jnp.float32)
-        return Prediction(hidden, targets, weights, targets, jnp.zeros(()), ())
+        return Prediction(hidden, targets, weights, Context.along(targets), jnp.zeros(()), ())
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
         text, gold = self._texts[split], self._treebank.gold[split]

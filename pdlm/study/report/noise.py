@@ -22,7 +22,12 @@ from pdlm.study.scores import CALIBRATED
 from pdlm.training import Kind
 
 # The fields that vary within a comparison. With these values, the configs of its runs are equal.
-_ANY_NOISE = {"loss.noise": "unigram", "loss.distortion": 1, "loss.samples": 1}
+_ANY_NOISE = {
+    "loss.noise": "unigram",
+    "loss.distortion": 1,
+    "loss.samples": 1,
+    "loss.replacement": True,
+}
 
 
 class _Published(NamedTuple):
@@ -167,6 +172,7 @@ def plots(comparison: Comparison) -> Iterator[Plot]:
 def _noise_and_samples(loss: LossConfig) -> tuple[str, int | None]:
     if not Estimator.named(loss.estimator).samples:
         return "", None
+    noise = loss.noise if loss.replacement else f"distinct {loss.noise}"
     if loss.distortion != 1 and NoiseKind.named(loss.noise).uses_distortion:
-        return f"{loss.noise}^{loss.distortion:g}", loss.samples
-    return loss.noise, loss.samples
+        return f"{noise}^{loss.distortion:g}", loss.samples
+    return noise, loss.samples

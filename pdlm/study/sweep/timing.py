@@ -12,7 +12,8 @@ import jax
 from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.kinds import has_perplexity
-from pdlm.objective import is_kl
+from pdlm.losses import EXACT
+from pdlm.objective import finishes_exactly, is_kl
 from pdlm.runs import Progress, RunFolder
 from pdlm.study.points import RATE, changed
 from pdlm.study.temperature import TEMPERATURES
@@ -34,6 +35,7 @@ _TYPICAL = {
     "early_stopping": None,
     "eval.every": None,
     "random_windows": False,
+    "loss.exact_finish": 0,
 }
 
 
@@ -69,6 +71,11 @@ class Timer:
             steps = min(steps, config.max_steps)
         validations = _validations(config, costs.steps_per_epoch, steps_done, steps)
         seconds = max(steps - steps_done, 0) * costs.step_seconds + costs.test_seconds
+        if finishes_exactly(config.loss):
+            horizon = (config.optimizer.horizon or config.epochs) * costs.steps_per_epoch
+            exact_steps = steps - max(steps_done, (1 - config.loss.exact_finish) * horizon)
+            exact = self._costs_of(changed(config, {"loss.estimator": EXACT.name}))
+            seconds += max(exact_steps, 0) * (exact.step_seconds - costs.step_seconds)
         seconds += validations * (costs.valid_seconds + costs.save_seconds)
         if tempered and has_perplexity(config) and is_kl(config.loss):
             seconds += _VALIDATIONS_PER_TEMPERATURE * len(TEMPERATURES) * costs.valid_seconds

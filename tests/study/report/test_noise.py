@@ -16,6 +16,7 @@ def test_the_noise_study_has_the_lectures_table_and_figure(corpus, tmp_path, pre
     test, valid = noise.tables(short, ["noise"])
     rows = {(row[0], row[2]): row[3:] for row in valid.rows}
     assert rows["nce", "unigram^0.25"] == ["4.61"] * 4 + ["25.0", "8.1", "6.9", "6.6"]
+    assert rows["nce", "trigram"] == ["4.61"] * 4 + ["–"] * 4
     assert rows["negative_sampling", "unigram"] == ["–", "4.61", *["–"] * 6]
     assert test.rows[0][3:] == ["93.0"] * 4
 

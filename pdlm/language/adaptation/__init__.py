@@ -1,0 +1,5 @@
+"""Models that adapt to a text as they read it: a neural cache, and dynamic evaluation."""
+
+from pdlm.language.adaptation.adapter import METHODS, Adapter
+
+__all__ = ["METHODS", "Adapter"]

@@ -1,0 +1,132 @@
+"""Tuning a method of adapting on validation, and measuring a text with it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pdlm.data import Ids
+from pdlm.errors import UserError
+from pdlm.language.adaptation import dynamic
+from pdlm.language.adaptation.cache import Cache
+from pdlm.language.adaptation.dynamic import Dynamic, Learner
+from pdlm.language.adaptation.settings import Settings, SettingsFile
+from pdlm.language.adaptation.stream import PASSAGE, Passage, Reader
+from pdlm.language.readout import Readout
+from pdlm.system import progress_bar, say
+from pdlm.training import Weights
+
+METHODS = {"cache": (Cache,), "dynamic": (Dynamic,), "both": (Cache, Dynamic)}
+# Tuning reads at most so many tokens from the start of validation. Each trial of dynamic
+# evaluation is a pass of its own.
+_CACHE_TOKENS, _DYNAMIC_TOKENS = 131_072, 32_768
+
+
+class Adapter:
+    """Reads texts with a run's checkpoint, which adapts to each. It changes no stored weight.
+
+    Args:
+        readout: The run's model.
+        weights: Those of its checkpoint.
+        step: That of its checkpoint.
+        workdir: Where the tuned settings are kept.
+        split: Returns a split of the run's corpus, by name. It is called only if one is needed.
+        temperature: Returns the best temperature on validation, if there is one.
+    """
+
+    def __init__(
+        self,
+        readout: Readout,
+        weights: Weights,
+        step: int,
+        workdir: Path,
+        split: Callable[[str], Ids],
+        temperature: Callable[[], float | None],
+    ) -> None:
+        self._readout, self._weights, self._step = readout, weights, step
+        self._file, self._split, self._temperature = SettingsFile(workdir), split, temperature
+        # Each holds compiled programs for one temperature.
+        self._readers: dict[float, Reader] = {}
+        self._learners: dict[float, Learner] = {}
+
+    def measure(self, ids: Ids, method: str, name: str) -> tuple[np.ndarray, Settings]:
+        """Returns `log_probs` under a method's own settings, and those settings."""
+        settings = self._settings(method)
+        log_probs = self.log_probs(ids, settings, name)
+        if settings.dynamic and not np.isfinite(log_probs).all():
+            raise UserError(
+                f"Dynamic evaluation diverged at token {np.isfinite(log_probs).argmin() + 1:,}. "
+                f"Lower step_size={settings.dynamic.step_size:g} in {self._file.path}, or use "
+                "--adapt=cache."
+            )
+        return log_probs, settings
+
+    def log_probs(self, ids: Ids, settings: Settings, name: str) -> np.ndarray:
+        """Returns each token's log-probability, given those before it. `name` labels the bar."""
+        passages = self._passages(ids, settings, name)
+        parts: Iterable[np.ndarray]
+        if settings.cache:
+            parts = settings.cache.log_probs(passages)
+        else:
+            parts = (np.asarray(passage.log_probs) for passage in passages)
+        return np.concatenate(list(parts), dtype=float)[: len(ids)]
+
+    def _settings(self, method: str) -> Settings:
+        """Returns the stored settings of a method, or else tunes and stores them."""
+        stored = self._file.read().get(method)
+        if stored and stored.step == self._step:
+            return stored
+        tuned = self._tuned(method)
+        self._file.add(method, tuned)
+        return tuned
+
+    def _tuned(self, method: str) -> Settings:
+        valid, temperature = self._split("valid"), self._temperature()
+        if temperature is None:
+            raise UserError(
+                "This run has no finite loss on validation, so there is nothing to adapt. Train "
+                "it with a lower optimizer.learning_rate."
+            )
+        settings = Settings(self._step, temperature, None, None)
+        if Dynamic in METHODS[method]:
+            settings = self._with_dynamic(settings, valid[:_DYNAMIC_TOKENS])
+        if Cache in METHODS[method]:
+            text = valid[:_CACHE_TOKENS]
+            say(f"Tuning the cache on {len(text):,} tokens of validation.")
+            cache = Cache.tuned(self._passages(text, settings, "tuning"), len(text))
+            settings = dataclasses.replace(settings, cache=cache)
+        return settings
+
+    def _with_dynamic(self, plain: Settings, text: Ids) -> Settings:
+        for other in self._file.read().values():
+            if other.step == self._step and other.dynamic:
+                return dataclasses.replace(plain, dynamic=other.dynamic)
+
+        def loss_with(trial: Dynamic) -> float:
+            settings = dataclasses.replace(plain, dynamic=trial)
+            loss = -self.log_probs(text, settings, "tuning").mean()
+            values = ", ".join(f"{name} {x:.2g}" for name, x in dataclasses.asdict(trial).items())
+            say(f"{values}: {loss:.4f} nats" if np.isfinite(loss) else f"{values}: diverged")
+            return loss
+
+        say(
+            f"Tuning dynamic evaluation on {len(text):,} tokens of validation, in about ten trials."
+        )
+        return dataclasses.replace(plain, dynamic=dynamic.tuned(loss_with))
+
+    def _passages(self, ids: Ids, settings: Settings, name: str) -> Iterator[Passage]:
+        temperature = settings.temperature
+        if temperature not in self._readers:
+            self._readers[temperature] = Reader(self._readout, self._weights, temperature)
+        reader = self._readers[temperature]
+        if settings.dynamic and settings.dynamic.step_size:
+            if temperature not in self._learners:
+                self._learners[temperature] = Learner(reader, self._split("train"))
+            passages = self._learners[temperature].passages(ids, settings.dynamic)
+        else:
+            passages = reader.passages(ids)
+        with progress_bar(name, len(ids), unit=" tokens", unit_scale=True, delay=1) as bar:
+            for passage in passages:
+                yield passage
+                bar.update(min(PASSAGE, len(ids) - bar.n))
