@@ -20,6 +20,7 @@ from pdlm.errors import NO_MEMORY
 from pdlm.system import files
 
 _CACHE_BYTES = 2**31
+_MOST_MAPS = 40_000  # Linux allows a process 65,530, unless it is told otherwise.
 _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 _UNREADABLE = "Error reading persistent compilation cache"
 # The names of the errors that zlib, zstd and XLA raise for bytes that they cannot decode.
@@ -75,6 +76,12 @@ def _drop_damaged_entries(folder: Path) -> None:
 
     warnings.filterwarnings("always", _UNREADABLE)
     warnings.showwarning = drop_or_show
+
+
+def is_short_of_memory_maps() -> bool:
+    """Returns whether compiled programs hold so many memory maps that the next ones could fail."""
+    maps = Path("/proc/self/maps")
+    return maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS
 
 
 def processor_features() -> list[str]:

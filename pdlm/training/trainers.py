@@ -1,10 +1,14 @@
 """Sharing compiled steps between the runs of one process."""
 
 import copy
+import gc
+
+import jax
 
 from pdlm import registry
 from pdlm.config import Config, find, settings
 from pdlm.data import Corpus
+from pdlm.system import compilation
 from pdlm.training.kind import task_for
 from pdlm.training.step import Trainer
 
@@ -18,6 +22,10 @@ def trainer_for(config: Config, corpus: Corpus) -> Trainer:
     # A user may replace a part and keep its name, so the records themselves are in the key.
     parts = [registry.find(field, find(config, field).value) for field in registry.FIELDS]
     key = (repr(static), corpus.checksum, *parts)
+    if key not in _recent and compilation.is_short_of_memory_maps():
+        _recent.clear()
+        jax.clear_caches()
+        gc.collect()
     trainer = _recent.pop(key, None) or Trainer(static, task_for(static, corpus))
     _recent[key] = trainer
     for old in list(_recent)[:-_KEPT]:

@@ -139,6 +139,8 @@ def _studies():
 def breaks(released, today):
     """A sentence for each thing that worked with `released` and would not with `today`."""
     compare = {"names": _name_breaks, "lists": _list_breaks, "commands": _flag_breaks}
+    compare["studies"] = _study_breaks
+    released, today = _with_lists_of_points(released), _with_lists_of_points(today)
     found = []
     for section in today:
         for item, old in released[section].items():
@@ -148,6 +150,22 @@ def breaks(released, today):
                 problems = compare.get(section, _changes)(old, today[section][item])
                 found += [f"{section}: {item}: {problem}" for problem in problems]
     return found
+
+
+def _with_lists_of_points(interface):
+    """Joins the items "noise on ptb, 1 of 22" and so on into one list."""
+    studies = {}
+    for item, value in interface.get("studies", {}).items():
+        if numbered := re.fullmatch(r"(.*), \d+ of \d+", item):
+            studies.setdefault(numbered[1], []).append(value)
+        else:
+            studies[item] = value
+    return interface | {"studies": studies} if studies else interface
+
+
+def _study_breaks(old, new):
+    """A study may gain points."""
+    return _list_breaks(old, new) if isinstance(old, list) else _changes(old, new)
 
 
 def _changes(old, new):

@@ -93,6 +93,14 @@ def test_a_planted_change_is_named(section, was, now, problem):
     assert all(line.startswith(f"{section}: item: ") and problem in line for line in found)
 
 
+def test_a_study_may_gain_points_but_not_lose_one():
+    def study(*points):
+        return {"studies": {f"s, {i} of {len(points)}": x for i, x in enumerate(points, 1)}}
+
+    assert breaks(study("a", "c"), study("a", "b", "c")) == []
+    assert len(breaks(study("a", "c"), study("a", "b"))) == 1
+
+
 def test_an_item_may_be_added_but_not_removed():
     fewer, more = {"fields": {"seed": 0}}, {"fields": {"seed": 0, "window": 35}}
     assert breaks(fewer, more) == []

@@ -32,7 +32,7 @@ def test_a_language_model_reads_clean_words_and_meets_the_same_mistakes_each_epo
         fields = {"model.kind": kind, "corruption.share": share, "random_windows": True}
         config = resolved(small_config(corpus, fields))
         pairs = []
-        for examples, _ in task_for(config, corpus_for(config)).batches(3, epoch, 0):
+        for examples, *_ in task_for(config, corpus_for(config)).batches(3, epoch, 0):
             inputs, targets = examples.words[:, :-1], examples.words[:, 1:]
             if kind == "lbl":
                 inputs, targets = inputs[:, -1:], targets[:, -1:]
