@@ -8,7 +8,7 @@ give its difference from kl on the test split. The same command goes on after an
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,15 +75,22 @@ class Contestant:
     def tuned(self, start: Tuning) -> Tuning:
         """Walks from `start` to a tuning that none of its four neighbours beats."""
         for neighbour in start.neighbours():
-            if self._loss(neighbour) < self._loss(start):
+            if self.loss(neighbour) < self.loss(start):
                 return self.tuned(neighbour)
         return start
 
-    def trained(self, tuning: Tuning, seed: int) -> pdlm.LanguageModel:
-        self._fit(tuning, seed)
-        return pdlm.load(self._workdir(tuning, seed))
+    @property
+    def best(self) -> Tuning:
+        return min(self.tried, key=self.loss)
 
-    def _loss(self, tuning: Tuning) -> float:
+    def readings(self) -> list["Reading"]:
+        """Trains the best tuning on the fresh seeds."""
+        for seed in _SEEDS:
+            self._fit(self.best, seed)
+        return [Reading(pdlm.load(self._workdir(self.best, seed))) for seed in _SEEDS]
+
+    def loss(self, tuning: Tuning) -> float:
+        """Returns the tempered perplexity on validation, with seed 0."""
         if tuning not in self.tried:
             self.tried[tuning] = self._fit(tuning, 0)
         return self.tried[tuning]
@@ -134,30 +141,40 @@ def _with_interval(differences: Sequence[float]) -> str:
     return f"{np.mean(differences):+.3f} ± {half_width:.3f}"
 
 
+def _row(contestant: Contestant, readings: Sequence[Reading], rest: Iterable[str]) -> str:
+    perplexities = np.exp([reading.overall for reading in readings])
+    cells = [
+        contestant.name,
+        *(f"{value:.3g}" for value in contestant.best.fields().values()),
+        str(len(contestant.tried)),
+        f"{perplexities.mean():.1f} ± {perplexities.std(ddof=1):.1f}",
+        *rest,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
 def main(argv: Sequence[str]) -> None:
     as_the_command()
     fields = _SHARED | _CASES[_CASE.value] | {"data.source": _SOURCE.value}
+    kl, *challengers = (Contestant(fields, *one, Path(_WORKDIR.value)) for one in _OBJECTIVES)
+    start = kl.tuned(Tuning(0, 0))
+    # A walk can end in a local optimum, so kl also tries where each challenger ended.
+    for found in [challenger.tuned(start) for challenger in challengers]:
+        kl.loss(found)
+    kl.tuned(kl.best)
+
     print("| objective | rate | scale | tried | perplexity | overall | rarest | at equal cost |")
-    start = Tuning(0, 0)
-    of_kl: list[Reading] = []
-    for family, power in _OBJECTIVES:
-        contestant = Contestant(fields, family, power, Path(_WORKDIR.value))
-        best = contestant.tuned(start)
-        readings = [Reading(contestant.trained(best, seed)) for seed in _SEEDS]
-        perplexities = np.exp([reading.overall for reading in readings])
-        row = [contestant.name, *(f"{value:.3g}" for value in best.fields().values())]
-        row += [str(len(contestant.tried))]
-        row += [f"{perplexities.mean():.1f} ± {perplexities.std(ddof=1):.1f}"]
-        if of_kl:
-            pairs = list(zip(readings, of_kl, strict=True))
-            row += [
-                _with_interval([own.overall - kl.overall for own, kl in pairs]),
-                _with_interval([own.rarest - kl.rarest for own, kl in pairs]),
-                _with_interval([own.rarest - kl.rarest_at(own.valid) for own, kl in pairs]),
-            ]
-        else:
-            of_kl, start = readings, best  # The challengers start where kl ended.
-        print(f"| {' | '.join(row)} |", flush=True)
+    of_kl = kl.readings()
+    print(_row(kl, of_kl, ["", "", ""]), flush=True)
+    for challenger in challengers:
+        readings = challenger.readings()
+        pairs = list(zip(readings, of_kl, strict=True))
+        differences = [
+            [own.overall - other.overall for own, other in pairs],
+            [own.rarest - other.rarest for own, other in pairs],
+            [own.rarest - other.rarest_at(own.valid) for own, other in pairs],
+        ]
+        print(_row(challenger, readings, map(_with_interval, differences)), flush=True)
 
 
 if __name__ == "__main__":

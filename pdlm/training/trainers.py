@@ -22,7 +22,7 @@ def trainer_for(config: Config, corpus: Corpus) -> Trainer:
     # A user may replace a part and keep its name, so the records themselves are in the key.
     parts = [registry.find(field, find(config, field).value) for field in registry.FIELDS]
     key = (repr(static), corpus.checksum, *parts)
-    if key not in _recent and compilation.is_short_of_memory_maps():
+    if compilation.is_short_of_memory_maps():
         _recent.clear()
         jax.clear_caches()
         gc.collect()
