@@ -18,12 +18,8 @@ def build_noise(loss: LossConfig, counts: np.ndarray, tokens: np.ndarray) -> Noi
 
 def as_drawn(loss: LossConfig, noise: Noise) -> Noise:
     """Returns a task's noise as the objective draws from it: with replacement, or without."""
-    return distinct(noise, loss.samples) if draws_distinct(loss) else noise
-
-
-def draws_distinct(loss: LossConfig) -> bool:
-    """Returns whether the objective draws samples without replacement."""
-    return not loss.replacement and Estimator.named(loss.estimator).samples
+    is_distinct = not loss.replacement and Estimator.named(loss.estimator).samples
+    return distinct(noise, loss.samples) if is_distinct else noise
 
 
 def finishes_exactly(loss: LossConfig) -> bool:
@@ -60,12 +56,16 @@ def family_label(divergence: str, power: float, separator: str = " ") -> str:
     return f"{divergence}{separator}{power:g}" if Family.named(divergence).has_power else divergence
 
 
+def noise_label(loss: LossConfig) -> str:
+    """Returns the noise and how it is drawn: "unigram" or "distinct unigram"."""
+    return loss.noise if loss.replacement else f"distinct {loss.noise}"
+
+
 def describe_objective(loss: LossConfig) -> str:
     """Returns the objective in a few words, such as "gamma 1.5, nce, 512 unigram samples"."""
     parts = [family_label(loss.divergence, loss.power), loss.estimator]
     if Estimator.named(loss.estimator).samples:
-        noise = loss.noise if loss.replacement else f"distinct {loss.noise}"
-        parts.append(f"{loss.samples} {noise} samples")
+        parts.append(f"{loss.samples} {noise_label(loss)} samples")
     if finishes_exactly(loss):
         parts.append(f"exact for the last {100 * loss.exact_finish:g}%")
     return ", ".join(parts)

@@ -94,7 +94,7 @@ def test_a_dynamic_step_is_its_definition(model, ids):
     mean = np.concatenate([np.ravel(x) for x in jax.tree.leaves(learner._rms)]).mean()
 
     def loss(params, segment, state):
-        scored, state = reader.read(reader.weights, params, segment, state)
+        scored, state = reader.read(reader.weights._replace(params=params), segment, state)
         return -scored.log_probs.mean(), (scored.log_probs, state)
 
     def moved(w, g, r, first):

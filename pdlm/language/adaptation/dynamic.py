@@ -97,7 +97,7 @@ class Learner:
         """Returns the gradient of a window's mean loss, and what the model made of the window."""
 
         def loss(params: Params) -> tuple[Array, tuple[Passage, ReadState]]:
-            scored, after = self._reader.read(weights, params, window, state)
+            scored, after = self._reader.read(weights._replace(params=params), window, state)
             is_real = (jnp.arange(_SEGMENT) < window.lengths[:, None]).ravel()
             return -jnp.where(is_real, scored.log_probs, 0).mean(), (scored, after)
 

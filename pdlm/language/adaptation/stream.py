@@ -9,7 +9,6 @@ from jax import Array
 
 from pdlm.data import Ids, SpelledWindow, Stream, cut_window
 from pdlm.language.readout import Readout, ReadState
-from pdlm.models import Params
 from pdlm.system import parallel
 from pdlm.training import Weights
 
@@ -36,7 +35,7 @@ class Reader:
         """Yields what the model makes of a text if its weights stay as they are."""
         state = self.readout.initial_state(1)
         for window in self.windows(ids, PASSAGE):
-            passage, state = self._read(self.weights, self.weights.params, window, state)
+            passage, state = self._read(self.weights, window, state)
             yield passage
 
     def windows(self, ids: Ids, length: int) -> Iterator[SpelledWindow]:
@@ -50,10 +49,10 @@ class Reader:
             yield lexicon.spelled(cut_window(rows, 0, length, length))
 
     def read(
-        self, weights: Weights, params: Params, window: SpelledWindow, state: ReadState
+        self, weights: Weights, window: SpelledWindow, state: ReadState
     ) -> tuple[Passage, ReadState]:
-        """Reads a window with `params` in place of those of `weights`. Its rows come out joined."""
-        weights, scorer = weights._replace(params=params), self.readout.scorer
+        """Reads a window with these weights. Its rows come out joined."""
+        scorer = self.readout.scorer
         targets = jnp.asarray(window.words[:, 1:])
         with parallel.true_float32():
             hidden, context, state = self.readout.hidden(weights, window, state)

@@ -13,6 +13,7 @@ from pdlm.config import Config, LossConfig
 from pdlm.language import LOG_BILINEAR
 from pdlm.losses import Estimator
 from pdlm.noise import NoiseKind
+from pdlm.objective import noise_label
 from pdlm.study import scores
 from pdlm.study.report import cells, curves, groups, paper, style
 from pdlm.study.report.formats import Table, headings
@@ -172,7 +173,7 @@ def plots(comparison: Comparison) -> Iterator[Plot]:
 def _noise_and_samples(loss: LossConfig) -> tuple[str, int | None]:
     if not Estimator.named(loss.estimator).samples:
         return "", None
-    noise = loss.noise if loss.replacement else f"distinct {loss.noise}"
+    noise = noise_label(loss)
     if loss.distortion != 1 and NoiseKind.named(loss.noise).uses_distortion:
         return f"{noise}^{loss.distortion:g}", loss.samples
     return noise, loss.samples
