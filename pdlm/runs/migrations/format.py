@@ -1,8 +1,4 @@
-"""The versions of the stored formats, and the steps that bring an older record up to date.
-
-A folder is never rewritten just to be read: its record is migrated in memory each time that it
-is opened. To change a format, append a migration to its `Format` below. That raises its version.
-"""
+"""A stored format, and how a record of an earlier version is brought up to date."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -36,7 +32,3 @@ class Format(NamedTuple):
         for migrate in self.migrations[version - 1 :]:
             stored = migrate(stored)
         return stored | {"format_version": self.version}
-
-
-RUN_FORMAT = Format(migrations=())
-STUDY_FORMAT = Format(migrations=())

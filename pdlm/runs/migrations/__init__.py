@@ -1,0 +1,11 @@
+"""All that pdlm knows of the formats that earlier releases stored.
+
+A folder is never rewritten just to be read: its record is migrated in memory each time that it
+is opened. To change a format, append a migration to its `Format`. That raises its version.
+"""
+
+from pdlm.runs.migrations.format import Format
+from pdlm.runs.migrations.runs import RUN_FORMAT
+from pdlm.runs.migrations.studies import STUDY_FORMAT
+
+__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format"]

@@ -1,0 +1,5 @@
+"""The versions of a run's `config.json`."""
+
+from pdlm.runs.migrations.format import Format
+
+RUN_FORMAT = Format(migrations=())
