@@ -10,14 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 from pdlm.losses._math import widen
 
 
-class ArrayError(ValueError, AssertionError):
-    """An array has the wrong shape or type. Callers of pdlm 0.1 catch an `AssertionError`."""
-
-
 def require_shape(name: str, x: Array, shape: tuple[int, ...], reason: str) -> None:
     """Refuses an argument of another shape."""
     if x.shape != shape:
-        raise ArrayError(f"{name} must have the shape {shape}, {reason}, not {x.shape}")
+        raise ValueError(f"{name} must have the shape {shape}, {reason}, not {x.shape}")
 
 
 def require_broadcast(name: str, x: ArrayLike, shape: tuple[int, ...]) -> None:
@@ -25,7 +21,7 @@ def require_broadcast(name: str, x: ArrayLike, shape: tuple[int, ...]) -> None:
     own = jnp.shape(x)
     sizes = zip(own[::-1], shape[::-1], strict=False)
     if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ArrayError(f"{name} has the shape {own}, which does not broadcast to {shape}")
+        raise ValueError(f"{name} has the shape {own}, which does not broadcast to {shape}")
 
 
 def broadcast(name: str, x: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -44,7 +40,7 @@ def word_ids(name: str, x: ArrayLike) -> Array:
     """Returns integers of at least 32 bits, since a narrower type cannot count a vocabulary."""
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise ArrayError(f"{name} must be integers, not {x.dtype}")
+        raise ValueError(f"{name} must be integers, not {x.dtype}")
     return x.astype(jnp.promote_types(x.dtype, jnp.int32))
 
 
@@ -52,7 +48,7 @@ def scores(name: str, x: ArrayLike) -> Array:
     """Returns floats of at least 32 bits, with a last axis for the words."""
     x = widen(x)
     if not x.ndim or not x.shape[-1]:
-        raise ArrayError(f"{name} must have a last axis of words, not the shape {x.shape}")
+        raise ValueError(f"{name} must have a last axis of words, not the shape {x.shape}")
     return x
 
 
@@ -62,11 +58,11 @@ def output_layer(
     """Returns the parts of `hidden @ table.T + bias`. The last two have the logits' type."""
     hidden, table = jnp.asarray(hidden), widen(table)
     if not hidden.ndim or not jnp.issubdtype(hidden.dtype, jnp.floating):
-        raise ArrayError(
+        raise ValueError(
             f"hidden must be floats of [..., features], not {hidden.dtype} of {hidden.shape}"
         )
     if table.ndim != 2 or table.shape[1] != hidden.shape[-1] or not len(table):
-        raise ArrayError(
+        raise ValueError(
             f"table must be [vocabulary, {hidden.shape[-1]}], as hidden has {hidden.shape[-1]} "
             f"features, not {table.shape}. Transpose a dense layer's kernel."
         )

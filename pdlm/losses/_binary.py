@@ -13,12 +13,12 @@ from pdlm.losses._math import logsumexp
 
 
 def _binary_loss(
-    c: Candidates, offset: Array | float, divergence: str | Family, power: ArrayLike
+    c: Candidates, offset: Array | float, divergence: str | Family | None, power: ArrayLike | None
 ) -> Array:
     """Returns D(e ‖ σ(r)) + D(1-e ‖ σ(-r)), for logits r = candidates - offset and e one-hot."""
     target = c.target - offset
     noise = c.noise - jnp.asarray(offset)[..., None]
-    family = as_family(divergence)
+    family = as_family(divergence, power)
     t = checked_power(family, power, target.dtype)
     if family.binary_loss:
         loss = family.binary_loss(target, noise, c.kept, t)
@@ -44,8 +44,8 @@ def nce_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -72,8 +72,8 @@ def blackout_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -96,8 +96,8 @@ def negative_sampling_loss(
     target_logits: ArrayLike,
     noise_logits: ArrayLike,
     *,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:

@@ -9,7 +9,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pdlm.losses import _arguments, _mesh
-from pdlm.losses._arguments import ArrayError
 from pdlm.losses._block_loops import LossFn, each_loss, weighted_sum
 from pdlm.losses._blocks import Blocks
 
@@ -118,11 +117,11 @@ def _checked(per_token: Sequence[ArrayLike], hidden: Array) -> list[Array]:
     shape = hidden.shape[:-1]
     for index, x in enumerate(per_token):
         if x is None or isinstance(x, Mapping):
-            raise ArrayError(f"per_token[{index}] is {x!r:.40}. Pass each array as an argument.")
+            raise ValueError(f"per_token[{index}] is {x!r:.40}. Pass each array as an argument.")
     arrays = list(map(jnp.asarray, per_token))
     for index, x in enumerate(arrays):
         if x.shape[: len(shape)] != shape:
-            raise ArrayError(
+            raise ValueError(
                 f"per_token[{index}] has the shape {x.shape}, which does not start with the "
                 f"tokens' shape {shape}. Let loss_fn close over what all tokens share."
             )
@@ -139,7 +138,7 @@ def _one_a_token(loss_fn: LossFn) -> LossFn:
         is_array = isinstance(loss, jax.Array)
         if not is_array or loss.shape != logits.shape[:1]:
             found = f"the shape {loss.shape}" if is_array else f"a {type(loss).__name__}"
-            raise ArrayError(
+            raise ValueError(
                 f"loss_fn returned {found} for logits of {logits.shape}. Return one array with "
                 "one number for each token, and so no sum or mean over them."
             )

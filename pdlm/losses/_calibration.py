@@ -14,8 +14,8 @@ def calibrate_logits(
     logits: ArrayLike,
     *,
     divergence: str | Family,
-    power: ArrayLike,
-    estimator: str | Estimator = "exact",
+    power: ArrayLike | None = None,
+    estimator: str | Estimator | None = None,
     log_q: ArrayLike | None = None,
 ) -> Array:
     """Logits whose softmax estimates the data distribution.
@@ -33,14 +33,21 @@ def calibrate_logits(
     Args:
         logits: The trained model's scores, `[..., vocabulary]`.
         divergence: The family that it was trained with.
-        power: The power that it was trained with.
-        estimator: The estimator that it was trained with.
-        log_q: The training noise's log-probabilities; broadcasts against `logits`.
+        power: The power that it was trained with, if the family has one.
+        estimator: The estimator that it was trained with. The default is "exact".
+        log_q: The training noise's log-probabilities; broadcasts against `logits`. It needs
+            `estimator`.
 
     Returns:
         Unnormalised logits, `[..., vocabulary]`.
     """
-    family, estimator = as_family(divergence), as_estimator(estimator)
+    if estimator is None and log_q is not None:
+        raise ValueError(
+            'log_q is given without its estimator, and the default, "exact", has no noise: '
+            'add estimator=, such as "sampled_softmax"'
+        )
+    family = as_family(divergence)
+    estimator = as_estimator("exact" if estimator is None else estimator)
     logits = widen(logits)
     t = checked_power(family, power, logits.dtype)
     if family.calibration is None or not estimator.learns_distribution:
@@ -59,7 +66,7 @@ def calibrate_logits(
 
 
 def counterpart_perplexity(
-    mean_loss: ArrayLike, *, divergence: str | Family, power: ArrayLike
+    mean_loss: ArrayLike, *, divergence: str | Family, power: ArrayLike | None = None
 ) -> Array:
     """Returns the size of the uniform distribution whose exact loss is `mean_loss`.
 
@@ -74,7 +81,7 @@ def counterpart_perplexity(
     Args:
         mean_loss: The mean of the family's exact loss, never of a sampled one.
         divergence: A family's name, or a `Family`.
-        power: t > 0.
+        power: The family's power, if it has one.
 
     Returns:
         The counterpart; infinity for a loss that no uniform distribution is bad enough

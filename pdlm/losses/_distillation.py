@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pdlm.losses import _arguments, _measures, _mesh
-from pdlm.losses._family import Family
+from pdlm.losses._family import Family, divergence_or_kl, required_power
 from pdlm.losses._math import RULED_OUT, floored, logsumexp
 from pdlm.losses._soft import of_family, require_soft_loss
 
@@ -17,9 +17,9 @@ def distillation_loss(
     logits: ArrayLike,
     teacher_logits: ArrayLike,
     *,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
-    second_power: ArrayLike = 0.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
+    second_power: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -36,9 +36,10 @@ def distillation_loss(
         logits: The student's scores, `[..., vocabulary]`.
         teacher_logits: The teacher's, in the same shape. In both, -inf rules a word out.
         divergence: "kl", "alpha", "beta", "gamma", "alpha_beta", or a `Family` with a `soft_loss`.
-            "gce" is alpha times its power, which must be above 0.
-        power: The family's power, or α of `alpha_beta_divergence`.
-        second_power: β of `alpha_beta_divergence`. The others ignore it.
+            "gce" is alpha times its power, which must be above 0. The default is kl.
+        power: The family's power, or α of `alpha_beta_divergence`. A family that has a power
+            needs it, and a power needs `divergence`.
+        second_power: β, which "alpha_beta" needs. The others ignore it.
         temperature: T > 0. Like the powers, it is a scalar that may be traced.
         where: Which tokens count, `[...]`. The others have loss 0 and gradient 0, whatever
             their scores hold.
@@ -68,9 +69,9 @@ def top_k_distillation_loss(
     teacher_ids: ArrayLike,
     teacher_log_probs: ArrayLike,
     *,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
-    second_power: ArrayLike = 0.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
+    second_power: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
     """Returns `distillation_loss` from a teacher of which only k words a token are stored.
@@ -135,17 +136,24 @@ def top_k_distillation_loss(
 
 
 def _between(
-    log_a: Array, log_b: Array, divergence: str | Family, power: ArrayLike, second_power: ArrayLike
+    log_a: Array,
+    log_b: Array,
+    divergence: str | Family | None,
+    power: ArrayLike | None,
+    second_power: ArrayLike | None,
 ) -> Array:
     """Returns the divergence between two distributions."""
-    family = require_soft_loss(divergence, power)
+    family = require_soft_loss(divergence_or_kl(divergence, power, second_power), power)
+    power = required_power(family, power)
     if family.has_second_power:
+        if second_power is None:
+            raise ValueError(f"divergence {family.name!r} needs second_power=, a finite number")
         alpha = _arguments.number("power", power, log_a.dtype)
         beta = _arguments.number("second_power", second_power, log_a.dtype)
         return _measures.alpha_beta(log_a, log_b, alpha, beta)
     if family.is_kl:
         return _measures.relative_entropy(log_a, log_b)  # It saves passes over the vocabulary.
-    return of_family(divergence, power, log_a, log_b)
+    return of_family(family, power, log_a, log_b)
 
 
 def _with_rest(logits: Array, ids: Array, is_word: Array) -> Array:

@@ -44,8 +44,8 @@ def sampled_loss(
     samples: int | None = None,
     bias: ArrayLike | None = None,
     estimator: str | Estimator = "sampled_softmax",
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     per_token: bool = False,
     previous: ArrayLike | None = None,
     earlier: ArrayLike | None = None,
@@ -73,8 +73,8 @@ def sampled_loss(
         samples: k, which is static. Distinct noise knows its own.
         bias: Added to the scores, `[vocabulary]`.
         estimator: An estimator's name, or an `Estimator`. "exact" ignores the noise.
-        divergence: A family's name, or a `Family`.
-        power: A scalar in the family's range, which may be traced.
+        divergence: A family's name, or a `Family`. The default is kl.
+        power: As in `exact_loss`.
         per_token: Draws samples for each token, and not one set for all. Bigram and trigram
             noise always do.
         previous: The word before each label, `[...]`, for bigram and trigram noise.
@@ -89,7 +89,8 @@ def sampled_loss(
     tokens, labels = hidden.shape[:-1], _arguments.word_ids("labels", labels)
     _arguments.require_shape("labels", labels, tokens, "one for each vector of hidden")
     counts = _arguments.mask("where", where, tokens)
-    estimator, family = as_estimator(estimator), as_family(divergence)
+    estimator = as_estimator(estimator)
+    family = as_family(divergence, power)
     power = checked_power(family, power, table.dtype)
 
     if not estimator.samples:

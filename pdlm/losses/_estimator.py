@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pdlm import registry
-from pdlm.losses._family import Family, as_family, one_loss_a_token
+from pdlm.losses._family import Family, as_family, one_loss_a_token, required_power
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,21 +79,22 @@ class Estimator(registry.Part):
         *,
         target_log_q: ArrayLike | None,
         noise_log_q: ArrayLike | None,
-        divergence: str | Family = "kl",
-        power: ArrayLike = 1.0,
+        divergence: str | Family | None = None,
+        power: ArrayLike | None = None,
         noise_where: ArrayLike | None = None,
         where: ArrayLike | None = None,
     ) -> Array:
         """Returns `loss` of the arguments that it needs. All estimators can be called alike so."""
         if self.loss is None:
             raise ValueError(f"{self.name} takes no samples: use exact_loss or fused_loss")
+        family = as_family(divergence, power)
         log_q = {"target_log_q": target_log_q, "noise_log_q": noise_log_q}
         loss = self.loss(
             target_logits,
             noise_logits,
             **{name: log_q[name] for name in self._log_q_names},
-            divergence=as_family(divergence),
-            power=power,
+            divergence=family,
+            power=required_power(family, power),
             noise_where=noise_where,
             where=where,
         )

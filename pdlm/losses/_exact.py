@@ -16,8 +16,8 @@ def exact_loss(
     logits: ArrayLike,
     labels: ArrayLike,
     *,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
     """Returns any family's loss over the full vocabulary.
@@ -31,8 +31,9 @@ def exact_loss(
     Args:
         logits: Scores, `[..., vocabulary]`.
         labels: Integer targets, `[...]`.
-        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
-        power: A scalar in the family's range, which may be traced.
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`. The default is kl.
+        power: A scalar in the family's range, which may be traced. A family that has a power
+            needs it, and a power needs `divergence`. kl ignores it.
         where: Which tokens count, as in `kl_loss`.
 
     Returns:

@@ -131,9 +131,30 @@ def one_loss_a_token(part: registry.Part, loss: object, shape: tuple[int, ...]) 
     )
 
 
-def as_family(divergence: str | Family) -> Family:
-    """Returns the family that a `divergence=` argument means, or raises `ValueError`."""
-    family = Family.from_argument("divergence", divergence)
+def divergence_or_kl(divergence: str | Family | None, *powers: ArrayLike | None) -> str | Family:
+    """Returns a `divergence=` argument, which is kl if it and its powers are all left out."""
+    if divergence is not None:
+        return divergence
+    if any(power is not None for power in powers):
+        raise ValueError(
+            "a power is given without its family, and the default, kl, has no power: "
+            'add divergence=, such as "gce" or "beta"'
+        )
+    return "kl"
+
+
+def required_power(family: Family, power: ArrayLike | None) -> ArrayLike:
+    """Returns a `power=` argument, which only a family without a power may leave out."""
+    if power is not None:
+        return power
+    if family.has_power:
+        raise ValueError(f"divergence {family.name!r} needs power=, {power_rule(family)}")
+    return 1.0
+
+
+def as_family(divergence: str | Family | None, power: ArrayLike | None = None) -> Family:
+    """Returns the family that `divergence=` means beside `power=`, or raises `ValueError`."""
+    family = Family.from_argument("divergence", divergence_or_kl(divergence, power))
     if not family.has_hard_loss:
         raise ValueError(f"divergence {family.name!r} needs soft targets: see distillation_loss")
     return family
@@ -153,8 +174,9 @@ def allows_power(family: Family, power: float) -> bool:
     return bool(low < power < high)
 
 
-def checked_power(family: Family, power: ArrayLike, dtype: DTypeLike) -> Array:
+def checked_power(family: Family, power: ArrayLike | None, dtype: DTypeLike) -> Array:
     """Returns the power as a scalar array. One that is on the host must be in range."""
+    power = required_power(family, power)
     t = jnp.asarray(power, dtype)
     require_shape("power", t, (), "as it is one number (use jax.vmap for several)")
     if not isinstance(power, jax.Array) and not allows_power(family, power):  # type: ignore[arg-type]
@@ -163,13 +185,13 @@ def checked_power(family: Family, power: ArrayLike, dtype: DTypeLike) -> Array:
 
 
 def softmax_shaped(
-    divergence: str | Family,
-    power: ArrayLike,
+    divergence: str | Family | None,
+    power: ArrayLike | None,
     target: Array,
     log_sum: Callable[[Array | float], Array],
 ) -> Array:
     """Returns a family's loss from the target's score and `log_sum(u)` = log Σ exp(u · scores)."""
-    family = as_family(divergence)
+    family = as_family(divergence, power)
     t = checked_power(family, power, target.dtype)
     if family.ignores_scale:
         return family(target, log_sum(t), t)

@@ -19,8 +19,8 @@ def fused_loss(
     *,
     bias: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
 ) -> Array:
     """Returns the weighted mean of the exact loss of `hidden @ table.T + bias`.
 
@@ -39,8 +39,8 @@ def fused_loss(
         bias: Added to the scores, `[vocabulary]`.
         weights: Token weights; broadcasts to `[...]`. A weight of 0 masks its token, whatever its
             vector and label hold; if all are 0 the result is 0.
-        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
-        power: A scalar in the family's range, which may be traced. kl ignores it.
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`. The default is kl.
+        power: As in `exact_loss`.
 
     Returns:
         A scalar.

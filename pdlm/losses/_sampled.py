@@ -18,8 +18,8 @@ def sampled_softmax_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -28,6 +28,9 @@ def sampled_softmax_loss(
     The paper's "approximated softmax" (section 4.1), also called ranking NCE. It is
     the estimator to try first. With alpha or gamma, read the trained model through
     `calibrate_logits`, which then needs log q.
+
+    Samples with replacement that equal the target belong in the sum. `importance_loss` is the
+    estimator that leaves them out.
 
     >>> log_q = jnp.log(1 / 4)
     >>> loss = sampled_softmax_loss(0.0, jnp.zeros(2), target_log_q=log_q, noise_log_q=log_q)
@@ -39,8 +42,8 @@ def sampled_softmax_loss(
         noise_logits: The samples' scores, `[..., k]`.
         target_log_q: The targets' log-probabilities under the noise, `[...]`.
         noise_log_q: The samples' log-probabilities; broadcasts against `noise_logits`.
-        divergence: A family's name, such as "kl" or "gamma", or a `Family`.
-        power: t > 0, a scalar that may be traced. kl ignores it.
+        divergence: A family's name, such as "kl" or "gamma", or a `Family`. The default is kl.
+        power: As in `exact_loss`.
         noise_where: Which samples count; broadcasts against `noise_logits`. A token
             with no sample left has loss 0 and gradient 0.
         where: Which tokens count, `[...]`. The others have loss 0 and gradient 0.
@@ -64,8 +67,8 @@ def self_normalized_loss(
     *,
     target_log_q: ArrayLike,
     noise_log_q: ArrayLike,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -94,8 +97,8 @@ def importance_loss(
     noise_logits: ArrayLike,
     *,
     noise_log_q: ArrayLike,
-    divergence: str | Family = "kl",
-    power: ArrayLike = 1.0,
+    divergence: str | Family | None = None,
+    power: ArrayLike | None = None,
     noise_where: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:

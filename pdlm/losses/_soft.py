@@ -9,13 +9,12 @@ from jax.typing import ArrayLike
 
 from pdlm import registry
 from pdlm.losses import _arguments, _measures
-from pdlm.losses._arguments import ArrayError
 from pdlm.losses._families import ALPHA, ALPHA_BETA, BETA, GAMMA, GCE, KL
 from pdlm.losses._family import Family, checked_power, one_loss_a_token
 from pdlm.losses._math import floored
 
 
-def require_soft_loss(divergence: str | Family, power: ArrayLike) -> Family:
+def require_soft_loss(divergence: str | Family, power: ArrayLike | None) -> Family:
     """Returns the family that `divergence` means, or refuses it unless it takes soft targets."""
 
     def is_soft(family: Family) -> bool:
@@ -51,7 +50,7 @@ def _by_rows(
     log_a, log_b = _arguments.scores("log_a", log_a), _arguments.scores("log_b", log_b)
     sizes = zip(log_a.shape[::-1], log_b.shape[::-1], strict=False)
     if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in sizes):
-        raise ArrayError(f"log_a of {log_a.shape} does not broadcast with log_b of {log_b.shape}")
+        raise ValueError(f"log_a of {log_a.shape} does not broadcast with log_b of {log_b.shape}")
     dtype = jnp.result_type(log_a, log_b)
     log_a, log_b = jnp.broadcast_arrays(floored(log_a.astype(dtype)), floored(log_b.astype(dtype)))
     if where is None:

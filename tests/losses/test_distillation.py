@@ -185,7 +185,9 @@ def test_a_family_of_your_own_distils_with_its_soft_loss():
     def total_variation(log_a, log_b, power):
         return jnp.abs(jnp.exp(log_a) - jnp.exp(log_b)).sum(-1) / 2
 
-    family = losses.Family("tv", lambda log_p, *_: -jnp.expm1(log_p), soft_loss=total_variation)
+    family = losses.Family(
+        "tv", lambda log_p, *_: -jnp.expm1(log_p), has_power=False, soft_loss=total_variation
+    )
     got = losses.distillation_loss(np.zeros(2), np.log([0.9, 0.1]), divergence=family)
     assert got == pytest.approx(0.4)
 

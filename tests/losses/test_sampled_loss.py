@@ -67,6 +67,17 @@ def test_all_words_as_distinct_samples_give_the_exact_loss_and_gradients(estimat
         chex.assert_trees_all_close(got, expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.parametrize("estimator", ["sampled_softmax", "importance"])
+def test_many_samples_with_replacement_give_the_exact_gradient_for_a_frequent_target(estimator):
+    def sampled(bias):
+        options = {"samples": 200_000, "bias": bias, "estimator": estimator}
+        return losses.sampled_loss(HIDDEN[0, 0], TABLE, 0, noise.unigram(COUNTS), KEY, **options)
+
+    weights = np.exp(TABLE @ HIDDEN[0, 0] + BIAS)
+    expected = weights / weights.sum() - np.eye(7)[0]
+    np.testing.assert_allclose(jax.jit(jax.grad(sampled))(BIAS), expected, atol=0.01)
+
+
 @pytest.mark.parametrize("estimator", losses.ESTIMATORS)
 def test_a_masked_token_may_hold_anything_and_an_unmasked_bad_label_is_nan(estimator):
     @jax.jit
