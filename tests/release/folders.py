@@ -5,13 +5,15 @@ All of it takes a folder's name, in a working directory that `write_corpora` has
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pdlm
 from tests.encoders.toys import sentences, write_treebank
-from tests.support import metrics, write_corpus
+from tests.support import metrics, toy_text, write_corpus
 
 STORED = Path(__file__).parent / "stored"
+SCRATCH = "/scratch/"  # stands for the working directory in a stored path
 LINES = ["w1 w2 w3", "", "Café never-seen w7"]
 SENTENCES = ["the cafum abéed w1 hokig", "Never-seen the lonum"]
 
@@ -20,6 +22,18 @@ def write_corpora():
     """The toy texts, under the relative names that stored configs give."""
     write_corpus(Path("corpus"))
     write_treebank(Path("treebank"))
+    lines = [line.split(" ", 2) for line in toy_text(80, 3).splitlines()]
+    records = [{"prompt": f"{a} {b}", "text": f" {rest}"} for a, b, rest in lines]
+    Path("records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def unpack(folder):
+    """Copies a stored folder to the working directory. A student brings its teacher."""
+    shutil.copytree(folder, folder.name)
+    if folder.name == "student":
+        shutil.copytree(folder.with_name("llama"), "llama")
+        record = Path("student/config.json")
+        record.write_text(record.read_text().replace(SCRATCH, f"{Path.cwd()}/"))
 
 
 def read_json(path):
@@ -29,8 +43,8 @@ def read_json(path):
 def language_model(name):
     model = pdlm.load(name)
     return {
-        "scores": model.score(LINES, per_token=True),
-        "raw_scores": model.score(LINES, calibrated=False),
+        "scores": model.score(LINES, per_token=True, unknown_penalty=0),
+        "raw_scores": model.score(LINES, calibrated=False, unknown_penalty=0),
         "valid": model.evaluate(),
         "words": model.words,
         "first_embeddings": model.embeddings[:3].tolist(),
@@ -110,6 +124,10 @@ TRAIN = {
     "bert": pdlm.encoders.train,
     "tagger": pdlm.encoders.train_tagger,
     "unfinished": pdlm.train,
+    "llama": pdlm.train,
+    "finetuned": pdlm.train,
+    "student": pdlm.train,
+    "unfinished_subwords": pdlm.train,
 }
 # What each folder gives as it is,
 OPEN = {
@@ -124,6 +142,12 @@ OPEN = {
     "unfinished": language_model,
     "sweep": report,
     "search": report,
+    "llama": language_model,
+    "finetuned": language_model,
+    "student": language_model,
+    "unfinished_subwords": language_model,
+    "population": report,
+    "scaled_search": report,
 }
 # and once it has gone on. Only that reads the optimiser's state, the key and the position.
 GO_ON = {
@@ -136,4 +160,9 @@ GO_ON = {
     "tagger": one_more_epoch,
     "unfinished": to_its_end,
     "sweep": sweep_on,
+    "llama": one_more_epoch,
+    "finetuned": one_more_epoch,
+    "student": one_more_epoch,
+    "unfinished_subwords": to_its_end,
+    "population": sweep_on,
 }

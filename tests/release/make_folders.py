@@ -17,8 +17,19 @@ import time
 from pathlib import Path
 
 import pdlm
+from pdlm.runs.migrations import RUN_FORMAT
 from tests.encoders import toys
-from tests.release.folders import GO_ON, OPEN, STORED, TRAIN, read_json, write_corpora
+from tests.language.tiny_models import save_tiny
+from tests.release.folders import (
+    GO_ON,
+    OPEN,
+    SCRATCH,
+    STORED,
+    TRAIN,
+    read_json,
+    unpack,
+    write_corpora,
+)
 from tests.support import RECIPE, SMALL, start
 
 NARROW = {"data.source": "corpus", "dtype": "float32", "model.features": 4, "model.hidden": 3}
@@ -39,14 +50,26 @@ ON_TREEBANK = ONE_EPOCH | {"data.source": "treebank", "model.layers": 1}
 LBL = ONE_EPOCH | {"batch_size": 100, "optimizer.learning_rate": 0.05}
 FEW_WORDS = {"data.min_count": 1, "data.max_vocabulary": 30}
 LETTERS = {"characters.features": 4, "characters.filters": "2,4", "characters.hidden": 3}
+SUBWORDS = ONE_EPOCH | {"model.layers": 1, "transformer.heads": 2, "data.max_vocabulary": 270}
+SUBWORDS |= {"window": 16, "optimizer.learning_rate": 0.02, "optimizer.warmup_steps": 2}
+LLAMA = {"transformer.rotary": True, "transformer.norm": "rms", "transformer.biases": False}
+LLAMA |= {"transformer.activation": "swiglu", "transformer.key_heads": 1, "model.tied": False}
 
 RUNS = {
     "lstm": ("tiny", FULL_LSTM),
     "lbl": ("lbl", LBL | {"loss.samples": 5, "model.learned_normalizer": True}),
-    "transformer": (
+    "transformer": ("transformer", SUBWORDS),
+    "llama": ("transformer", SUBWORDS | LLAMA),
+    "finetuned": (
+        "finetune",
+        {"init_from": "./published", "data.source": "records.jsonl", "data.prompt_field": "prompt"}
+        | {"dtype": "float32", "window": 32, "batch_size": 4, "optimizer.horizon": 2}
+        | {"optimizer.learning_rate": 0.02, "optimizer.warmup_steps": 2},
+    ),
+    "student": (
         "transformer",
-        (ONE_EPOCH | {"model.layers": 1, "transformer.heads": 2, "data.max_vocabulary": 270})
-        | {"window": 16, "optimizer.learning_rate": 0.02, "optimizer.warmup_steps": 2},
+        (SUBWORDS | {"data.max_vocabulary": None, "data.tokenizer": "./llama"})
+        | {"distill.teacher": "./llama", "loss.divergence": "alpha", "loss.power": 0.5},
     ),
     "skipgram": (
         "skipgram",
@@ -68,6 +91,10 @@ def make_run(name):
     if name == "tagger":  # It takes a copy of an encoder, and of vectors of its own language.
         make_run("bert")
         pdlm.vectors.train(pdlm.load_config("ppmi_svd", ON_TREEBANK | FEW_WORDS), "vectors")
+    if name == "finetuned":
+        save_tiny(Path("published"), "gpt2", tokens=280, n_embd=4, n_layer=1)
+    if name == "student":
+        unpack(STORED / f"version-{RUN_FORMAT.version}" / "llama")
     TRAIN[name](pdlm.load_config(*RUNS[name]), name)
 
 
@@ -78,12 +105,23 @@ def make_unfinished(name):
     fields |= {"model.features": 8, "model.layers": 1, "window": 4, "batch_size": 8}
     fields |= {"model.activation_penalty": 0.01, "model.temporal_penalty": 0.01}
     fields |= {"optimizer.name": "adamw", "optimizer.learning_rate": 0.05}
-    fields |= {"checkpoint_minutes": 1e-9}  # Saving all the time leaves time for the signal.
+    _stop_in_second_epoch(name, "tiny", fields)
+
+
+def make_unfinished_subwords(name):
+    """Records with prompts, in sub-words that were learned from them."""
+    fields = SUBWORDS | {"data.source": "records.jsonl", "data.prompt_field": "prompt"}
+    fields |= {"epochs": 2, "window": 40, "batch_size": 2, "model.input_dropout": 0.1}
+    _stop_in_second_epoch(name, "transformer", fields)
+
+
+def _stop_in_second_epoch(name, preset, fields):
+    fields = fields | {"checkpoint_minutes": 1e-9}  # Saving all the time leaves time to signal.
 
     def is_in_second_epoch():
         return _epoch_ends(name) and _steps(name)[-1] > _epoch_ends(name)[0]
 
-    _stop_when(is_in_second_epoch, "train", f"--workdir={name}", *_flags("tiny", fields))
+    _stop_when(is_in_second_epoch, "train", f"--workdir={name}", *_flags(preset, fields))
     (best,), latest = _epoch_ends(name), _steps(name)[-1]
     _keep_checkpoints(name, [best, latest])
     # Back to the default, so that the tests need not wait for all that saving.
@@ -103,21 +141,44 @@ def make_sweep(name):
     _stop_when(has_followers, "sweep", f"--workdir={name}", *grid, "--rates=0.003,0.05")
 
 
+def make_population(name):
+    """Four runs that were training together, stopped after the first of their two epochs."""
+    flags = _flags("tiny", LSTM | {"epochs": 2, "optimizer.learning_rate": 0.05})
+    grid = ["--grid=loss.divergence=beta", "--grid=loss.power=1,1.2", "--grid=seed=0,1"]
+
+    def all_have_an_epoch():
+        return sum(bool(_epoch_ends(run)) for run in Path(name).glob("runs/*")) == 4
+
+    _stop_when(all_have_an_epoch, "sweep", f"--workdir={name}", *flags, *grid, "--together=4")
+
+
 def make_search(name):
     """A bucket's search, since that one has temperatures and both verdicts."""
     config = pdlm.load_config("tiny", LSTM | {"optimizer.learning_rate": 0.05})
     found = pdlm.search(config, name, budget=4, seeds=2, bucket=-1, cap=0.1)
     assert found.get("confirmation"), "No trial beat kl, so the folder would lack a confirmation."
+    _keep_search(name, found)
+
+
+def make_scaled_search(name):
+    """A search of the overall figure, which tunes the scale of the logits too."""
+    config = pdlm.load_config("tiny", LSTM | {"optimizer.learning_rate": 0.01})
+    _keep_search(name, pdlm.search(config, name, budget=4, seeds=2))
+
+
+def _keep_search(name, found):
     pdlm.report(name)  # It stores kl's temperatures, which takes a checkpoint.
     # A search goes on from its runs' metrics. All their checkpoints would take over 1 MB.
     for run in Path(name, "runs").iterdir():
-        is_winner = run.name == found["winner"]["name"]
+        is_winner = run.name == (found.get("winner") or {}).get("name")
         best = [read_json(run / "results.json")["valid"]["step"]] if is_winner else []
         _keep_checkpoints(run, best)
 
 
 MAKE = dict.fromkeys(RUNS, make_run)
 MAKE |= {"unfinished": make_unfinished, "sweep": make_sweep, "search": make_search}
+MAKE |= {"unfinished_subwords": make_unfinished_subwords, "population": make_population}
+MAKE |= {"scaled_search": make_scaled_search}
 
 
 def _flags(preset, fields):
@@ -161,8 +222,10 @@ def scrub(folder):
         elif path.name == "commit_success.txt":  # Orbax's marker
             path.write_text("")
         elif path.suffix == ".json":
-            # A tagger's sources are gone, as after a move, so it must go on from its copies.
-            content = re.sub(re.escape(scratch) + b"(?=bert|vectors)", b"/gone/", path.read_bytes())
+            # These sources are gone, as after a move, so a run must go on from its own copies.
+            gone = re.escape(scratch) + b"(?=bert|vectors|published)"
+            content = re.sub(gone, b"/gone/", path.read_bytes())
+            content = content.replace(scratch + b"llama", SCRATCH.encode() + b"llama")
             path.write_bytes(content.replace(scratch, b""))
         else:
             assert scratch not in path.read_bytes(), path
@@ -181,7 +244,7 @@ def figures_of(folder):
     for key, readers in {"opened": OPEN, "gone_on": GO_ON}.items():
         if folder.name in readers:
             with in_scratch():
-                shutil.copytree(folder, folder.name)
+                unpack(folder)
                 figures[key] = readers[folder.name](folder.name)
                 text = json.dumps(figures, indent=1).replace(f"{Path.cwd()}{os.sep}", "")
                 figures = json.loads(text)
@@ -189,17 +252,10 @@ def figures_of(folder):
     return re.sub(r"[\[{][^\[\]{}]*[\]}]", lambda x: re.sub(r"\n *", " ", x[0]), text) + "\n"
 
 
-def format_version():
-    with in_scratch():
-        make_run("counts")  # the quickest
-        return read_json("counts/config.json")["format_version"]
-
-
 def main(names):
     if unknown := set(names) - set(MAKE):
         sys.exit(f"There is no folder {unknown.pop()!r}. Use any of {', '.join(MAKE)}.")
-    version = format_version()
-    targets = [STORED / f"version-{version}" / name for name in names]
+    targets = [STORED / f"version-{RUN_FORMAT.version}" / name for name in names]
     for target in targets:
         if target.exists():
             sys.exit(f"{target} exists, and a released format's folders never change.")

@@ -1,19 +1,21 @@
 """The folders that a release wrote open with its figures, and go on to its figures."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 import pdlm
-from tests.release.folders import GO_ON, OPEN, STORED, read_json, write_corpora
+from tests.release.folders import GO_ON, OPEN, STORED, read_json, unpack, write_corpora
 
 VERSIONS = sorted(path.name for path in STORED.glob("version-*"))
 COMMANDS = {
     "lstm": ["train"],
     "lbl": ["train"],
     "transformer": ["train"],
+    "llama": ["train"],
+    "finetuned": ["train"],
+    "student": ["train"],
     "skipgram": ["vectors", "train"],
     "counts": ["vectors", "train"],
     "elmo": ["encoder", "train"],
@@ -29,7 +31,7 @@ def figures(request, name, tmp_path, monkeypatch):
     """The release's figures for the folder `name`, of which the working directory has a copy."""
     monkeypatch.chdir(tmp_path)
     write_corpora()
-    shutil.copytree(STORED / request.param / name, name)
+    unpack(STORED / request.param / name)
     return read_json(STORED / request.param / f"{name}.json")
 
 
@@ -73,14 +75,14 @@ def test_a_finished_run_says_so_and_gives_its_results(name, figures, cli):
     assert steps_taken(name) == before
 
 
-@pytest.mark.parametrize("name", ["search"])
+@pytest.mark.parametrize("name", ["search", "scaled_search"])
 def test_a_search_reaches_its_verdict_again_without_training(name, figures):
-    outcome, before = read_json("search/search.json"), steps_taken(name)
+    outcome, before = read_json(f"{name}/search.json"), steps_taken(name)
     del outcome["summary"]  # Its wording may change.
-    Path("search/search.json").unlink()
+    Path(name, "search.json").unlink()
     assert_holds(pdlm.search(None, name), outcome, OPENED)
     assert steps_taken(name) == before
 
 
 def test_the_stored_folders_are_small():
-    assert 0 < sum(path.stat().st_size for path in STORED.rglob("*") if path.is_file()) < 2e6
+    assert 0 < sum(path.stat().st_size for path in STORED.rglob("*") if path.is_file()) < 4e6
