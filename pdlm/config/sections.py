@@ -61,6 +61,12 @@ class DataConfig(Section):
         is_path=True,
         is_inherited=True,
     )
+    subword_encoding: str = setting(
+        "whole",
+        "whole: each text is encoded at once; parts: as in a run that pdlm 0.2 began",
+        ("whole", "parts"),
+        on_resume="free",
+    )
     lowercase: bool = setting(False, "lower-case the text", is_inherited=True)
     split_punctuation: bool = setting(
         False, "make each punctuation mark a token", is_inherited=True

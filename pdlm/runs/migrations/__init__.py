@@ -4,8 +4,9 @@ A folder is never rewritten just to be read: its record is migrated in memory ea
 is opened. To change a format, append a migration to its `Format`. That raises its version.
 """
 
+from pdlm.runs.migrations import studies as older_studies
 from pdlm.runs.migrations.format import Format
 from pdlm.runs.migrations.runs import RUN_FORMAT
 from pdlm.runs.migrations.studies import STUDY_FORMAT
 
-__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format"]
+__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format", "older_studies"]
