@@ -5,7 +5,7 @@
 #   sbatch --array=1-8 launch/slurm_array.sh --config=ptb --study=table2 --workdir=runs/table2
 #
 # Submit it with pdlm's environment active. All nodes must see the sweep's folder and the
-# cache. If the time limit ends it early, submit it again.
+# cache. A task goes on after each pre-emption and each time limit.
 #SBATCH --job-name=pdlm-sweep
 #SBATCH --gpus=1
 #SBATCH --cpus-per-task=4
@@ -19,4 +19,14 @@
 export JAX_PLATFORMS=${JAX_PLATFORMS:-cuda}
 # So that the first task does not take all runs into its population.
 export PDLM_WORKERS=${SLURM_ARRAY_TASK_COUNT:-1}
-exec srun pdlm sweep "$@"
+srun pdlm sweep "$@"
+status=$?
+
+# 143 is a stop on SIGTERM. The notice goes to the task alone, while scancel ends this script too.
+if [ $status -eq 143 ]; then
+  # One task's SLURM_JOB_ID names the whole array.
+  job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+  echo "The time limit is near, so job $job goes back in the queue." >&2
+  scontrol requeue "$job" || echo "Slurm refused that. Submit the job again." >&2
+fi
+exit $status

@@ -20,6 +20,7 @@ from pdlm.errors import NO_MEMORY
 from pdlm.system import files
 
 _CACHE_BYTES = 2**31
+_CACHE_ENTRIES = 4_000
 _MOST_MAPS = 40_000  # Linux allows a process 65,530, unless it is told otherwise.
 _NO_TRITON = "--xla_gpu_enable_triton_gemm=false"
 _UNREADABLE = "Error reading persistent compilation cache"
@@ -50,17 +51,32 @@ def keep_compiled_programs() -> None:
         return
     if not os.access(folder, os.W_OK):
         return
+    _trim(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
     _drop_damaged_entries(folder)
 
 
+def _trim(folder: Path) -> None:
+    """Deletes the least recently used entries that are beyond the cache's bounds.
+
+    JAX can bound its cache too, but it then reads the whole folder for each entry that it adds.
+    """
+    with contextlib.suppress(OSError):  # Another launch is trimming it.
+        entries = {path: path.stat() for path in folder.iterdir()}
+        last_use = {path: max(stat.st_atime, stat.st_mtime) for path, stat in entries.items()}
+        size = 0
+        for count, path in enumerate(sorted(entries, key=last_use.__getitem__, reverse=True), 1):
+            size += entries[path].st_size
+            if count > _CACHE_ENTRIES or size > _CACHE_BYTES:
+                path.unlink(missing_ok=True)
+
+
 def _drop_damaged_entries(folder: Path) -> None:
     """Deletes the cache's damaged entries as JAX meets them. JAX itself only warns of them.
 
-    An entry that cannot be read for another reason, such as a busy lock, is only skipped.
+    An entry that cannot be read for another reason, such as its permissions, is only skipped.
     """
     show = warnings.showwarning
 

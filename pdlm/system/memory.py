@@ -1,22 +1,44 @@
 """Refusing work that cannot fit in a device's memory, before anything is allocated."""
 
+import contextlib
 import math
+from pathlib import Path
 
 import jax
 import psutil
 
 from pdlm.errors import UserError
 
+_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+
 
 def capacity() -> float:
-    """Returns the bytes that one device can hold. On a CPU, that is memory and swap."""
+    """Returns the bytes that one device can hold. On a CPU, that is the memory and swap allowed."""
     device = jax.local_devices()[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit", math.inf)
-    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    ram = min(psutil.virtual_memory().total, _limit("memory.max"), _limit("memory.limit_in_bytes"))
+    swap = min(psutil.swap_memory().total, _limit("memory.swap.max"))
+    total = min(ram + swap, _limit("memory.memsw.limit_in_bytes"))
     if psutil.LINUX and (allowed := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         return min(total, allowed)  # as `ulimit -v` sets it
     return total
+
+
+def _limit(name: str) -> float:
+    """Returns the lowest limit of that name on this process's control groups and their parents.
+
+    Containers and Slurm set them. Versions 1 and 2 name them differently.
+    """
+    lowest = math.inf
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)  # Version 2 names no controller.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                lowest = min(lowest, int((_GROUPS / controllers / folder / name).read_text()))
+    return lowest
 
 
 def require(needed: int, what: str, fix: str) -> None:

@@ -5,6 +5,7 @@ arrays serve, and the same checkpoint loads, on any number of devices.
 """
 
 import contextlib
+import math
 import os
 import re
 import time
@@ -212,7 +213,9 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     jax.config.update("jax_enable_preemption_service", False)
     try:
         with fatal_signals():
-            jax.distributed.initialize(coordinator, processes, process_id)
+            jax.distributed.initialize(
+                coordinator, processes, process_id, local_device_ids=_gpus_of_slurm_task()
+            )
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"Cannot join the other processes: {str(error).splitlines()[0].rstrip('.')}. Outside "
@@ -224,6 +227,23 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
     # The first exchange has a short deadline, which a host that is reading a corpus could miss.
     with fatal_signals():
         on_any_host([False])
+
+
+def _gpus_of_slurm_task() -> list[int] | None:
+    """Returns this task's share of the GPUs that it sees. JAX by itself would take only one.
+
+    An empty list means all of them, and `None` leaves the choice to JAX.
+    """
+    variables = os.environ
+    if "SLURM_STEP_NUM_NODES" not in variables or "JAX_LOCAL_DEVICE_IDS" in variables:
+        return None
+    gpus = len([name for name in variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    tasks = math.ceil(int(variables["SLURM_NTASKS"]) / int(variables["SLURM_STEP_NUM_NODES"]))
+    if tasks == 1 or "SLURM_GPUS_PER_TASK" in variables:  # It sees only its own.
+        return list(range(gpus))
+    share = max(gpus // tasks, 1)
+    first = share * int(variables["SLURM_LOCALID"])
+    return list(range(first, first + share))
 
 
 @contextlib.contextmanager

@@ -28,7 +28,6 @@ def test_a_second_launch_reads_the_cache_and_replaces_a_damaged_entry(trained, t
 @pytest.mark.parametrize(
     ("error", "is_kept"),
     [
-        ("Timeout: The file lock '.lockfile' could not be acquired.", True),
         ("PermissionError: [Errno 13] Permission denied", True),
         ("JaxRuntimeError: RESOURCE_EXHAUSTED: no room", True),
         ("error: Error -5 while decompressing data", False),
@@ -72,3 +71,25 @@ def test_with_a_gpu_plugin_triton_is_off_unless_asked_for(tmp_path, monkeypatch,
     monkeypatch.setenv("XLA_FLAGS", given)
     compilation.skip_kernel_search()
     assert os.environ["XLA_FLAGS"] == expected
+
+
+@pytest.mark.parametrize(("entries", "size", "kept"), [(10_000, 0, 4_000), (5, 2**29, 4)])
+def test_a_launch_bounds_the_cache_and_no_write_reads_the_whole_folder(
+    tmp_path, monkeypatch, entries, size, kept
+):
+    settings = {}
+    monkeypatch.setenv("PDLM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(type(jax.config), "jax_compilation_cache_dir", None)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    with warnings.catch_warnings():
+        compilation.keep_compiled_programs()
+        [folder] = tmp_path.glob("compiled/*")
+        for number in range(entries):
+            path = folder / f"jit_step-{number}-cache"
+            path.touch()
+            os.truncate(path, size)  # It takes no room on the disk.
+            os.utime(path, (number, 0))
+        compilation.keep_compiled_programs()
+    left = {int(path.name.split("-")[1]) for path in folder.iterdir()}
+    assert left == set(range(entries - kept, entries))
+    assert "jax_compilation_cache_max_size" not in settings
