@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -46,6 +46,10 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     rows: list[MetricsRow] = dataclasses.field(default_factory=list)
+
+    def copy(self) -> Self:
+        """Returns a copy that later steps leave alone. It shares the rows, which never change."""
+        return dataclasses.replace(self, rows=list(self.rows))
 
 
 class Checkpoint(NamedTuple):
@@ -95,6 +99,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._encoded_rows = files.EncodedRows(json.dumps)
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, latest first."""
@@ -117,9 +122,7 @@ class Checkpoints:
         arrays = {
             _names(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state) if x.size
         }
-        arrays["progress",] = np.frombuffer(
-            json.dumps(dataclasses.asdict(progress)).encode(), np.uint8
-        )
+        arrays["progress",] = np.frombuffer(self._to_json(progress).encode(), np.uint8)
         arrays["checksum",] = np.array(_checksum(arrays), np.uint32)
         is_again = previous is not None and previous.step == progress.step
         try:
@@ -185,6 +188,12 @@ class Checkpoints:
             if later > step:
                 path = self.path(later)
                 path.rename(files.unused_path(self.folder / f"damaged-{path.name}"))
+
+    def _to_json(self, progress: Progress) -> str:
+        """Returns the progress as JSON, without encoding the earlier checkpoints' rows again."""
+        rows = ", ".join(self._encoded_rows(progress.rows))
+        others = json.dumps({name: x for name, x in vars(progress).items() if name != "rows"})
+        return f'{{"rows": [{rows}], {others.removeprefix("{")}'
 
     def _make_way(self, step: int) -> None:
         """Frees a checkpoint's name, and keeps anything that a user has put in its folder."""
@@ -256,7 +265,8 @@ def _checksum(arrays: dict[tuple[str, ...], np.ndarray]) -> int:
     checksum = 0
     for path in sorted(arrays):
         checksum = zlib.crc32("/".join(path).encode(), checksum)
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[path]).data, checksum)
+        # As bytes, since Python's buffers do not know bfloat16.
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[path]).view(np.uint8).data, checksum)
     return checksum
 
 

@@ -1,6 +1,8 @@
 """TensorBoard curves of a run's metrics, written without TensorFlow."""
 
+import bisect
 import contextlib
+import operator
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -31,11 +33,11 @@ class Curves:
         """Adds the rows that are new."""
         if self._writer is None:
             self._writer = self._start_file(rows[-1]["step"] + 1 if rows else 0)
-        for row in rows:
-            if row["step"] >= self._next_step:
-                values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row)]
-                _write(self._writer, Event(step=row["step"], summary=Summary(value=values)))
-                self._next_step = row["step"] + 1
+        first_new = bisect.bisect_left(rows, self._next_step, key=operator.itemgetter("step"))
+        for row in rows[first_new:]:
+            values = [Summary.Value(tag=tag, simple_value=x) for tag, x in scalars(row)]
+            _write(self._writer, Event(step=row["step"], summary=Summary(value=values)))
+            self._next_step = row["step"] + 1
         self._writer.flush()
 
     def close(self) -> None:

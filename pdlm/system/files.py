@@ -13,7 +13,7 @@ import stat
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -135,6 +135,23 @@ def strict(x: Json) -> Json:
     if isinstance(x, list | tuple):
         return [strict(item) for item in x]
     return None if isinstance(x, float) and not math.isfinite(x) else x
+
+
+class EncodedRows:
+    """The text of each row of a growing list. A row is encoded once, so it must not change."""
+
+    def __init__(self, encode: Callable[[Json], str]) -> None:
+        self._encode = encode
+        self._rows: list[Json] = []
+        self._texts: list[str] = []
+
+    def __call__(self, rows: Sequence[Json]) -> list[str]:
+        rows = list(rows)
+        if rows[: len(self._rows)] != self._rows:  # as after a fall back to an earlier checkpoint
+            self._texts = []
+        self._texts = [*self._texts, *map(self._encode, rows[len(self._texts) :])]
+        self._rows = rows
+        return self._texts
 
 
 def _is_stream(path: Path) -> bool:

@@ -1,6 +1,5 @@
 """What the host keeps of one run: its progress, its validations and its checkpoints."""
 
-import copy
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -44,15 +43,15 @@ def _is_validated(progress: Progress) -> bool:
 def _has_stalled(config: Config, progress: Progress) -> bool:
     if config.early_stopping is None or progress.best_step is None:
         return False
-    since_best = sum(row["step"] > progress.best_step for row in progress.rows)
-    return since_best >= config.early_stopping
+    recent = progress.rows[-config.early_stopping :]
+    return len(recent) == config.early_stopping and recent[0]["step"] > progress.best_step
 
 
 class Ledger:
     """One run's side of the loop. The loop holds the state, and hands it over when needed.
 
     Attributes:
-        validated: This launch's evaluations, by step.
+        validated: The best and the latest evaluation, by step, if this launch made them.
         error: What ended the run, if it did not finish.
         last_step: The step at which it will end. For very many epochs, it is an estimate.
         label: Starts the lines that it prints, to tell runs apart.
@@ -71,7 +70,7 @@ class Ledger:
         self.config, self.trainer, self.folder = config, trainer, folder
         self._task, self._on_metrics = trainer.task, on_metrics
         self.progress = resumed or Progress()
-        self._saved = copy.deepcopy(resumed)
+        self._saved = resumed.copy() if resumed else None
         self._saved_at = self._reported_at = time.monotonic()
         self._steps_taken, self._seconds_taken = 0, 0.0  # in this launch, validation included
         self.validated: dict[int, Evaluation] = {}
@@ -147,9 +146,10 @@ class Ledger:
         progress.rows.append(row)
         if evaluation:
             row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
-            self.validated[progress.step] = evaluation
             if progress.best_score is None or score < progress.best_score:
                 progress.best_score, progress.best_step = score, progress.step
+            best = {step: x for step, x in self.validated.items() if step == progress.best_step}
+            self.validated = best | {progress.step: evaluation}
         tell(self.label + _describe(row))
         if _has_stalled(config, progress):
             tell(
@@ -200,7 +200,8 @@ class Ledger:
         parallel.on_primary(write)
         time_box.note_progress()
         new_rows = progress.rows[len(self._saved.rows) if self._saved else 0 :]
-        self._saved, self._saved_at = copy.deepcopy(progress), time.monotonic()
+        self._saved = progress.copy()
+        self._saved_at = time.monotonic()
         self._report()
         if self._on_metrics and parallel.is_primary():
             for row in new_rows:

@@ -3,6 +3,7 @@
 import json
 import math
 
+import jax
 import numpy as np
 import pytest
 
@@ -121,3 +122,20 @@ def test_a_model_that_has_changed_since_training_is_refused(
     for arguments in (["generate", f"--workdir={run}"], longer):
         status, _, err = cli(*arguments, deeper)
         assert status == 1 and "model has changed" in err and "Dense_1" in err
+
+
+def test_a_bfloat16_state_is_saved_and_resumed_exactly(corpus, tmp_path, cli, plugin):
+    own = plugin(
+        model_with(
+            initial="jnp.zeros((batch, 16), jnp.bfloat16)",
+            result="hidden + state[:, None], hidden[:, -1].astype(jnp.bfloat16)",
+        )
+    )
+    for name, steps in [("straight", 6), ("staged", 3), ("staged", 6)]:
+        fields = {"model.kind": "mine", "max_steps": steps, "eval.every": 3}
+        status, _, err = cli(*support.train_flags(corpus, tmp_path / name, fields), own)
+        assert status == 0, err
+    assert "Resuming from step 3" in err
+    saved = jax.tree.leaves(support.latest(tmp_path / "staged").arrays)
+    assert any(array.dtype == "bfloat16" and array.any() for array in saved)
+    support.assert_same_run(tmp_path / "staged", tmp_path / "straight")
