@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from pdlm.study.sweep import sweep
     from pdlm.training import Kind
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CausalModel",
