@@ -56,9 +56,11 @@ def train_and_print(
     results: Results = {}
     with contextlib.ExitStack() as stack:
         log = None
+        began = time_box.start(flags.max_minutes)
         if flags.wandb is not None:
             log = stack.enter_context(pdlm.wandb_logger(flags.wandb, flags.workdir))
-        with time_box.limited(flags.max_minutes):
+            began -= time_box.SECONDS_TO_UPLOAD
+        with time_box.limited(flags.max_minutes, began):
             results = train(config, flags.workdir, on_metrics=log)
     if parallel.is_primary() and (results or flags.json):
         print(to_json(results) if flags.json else show(results))

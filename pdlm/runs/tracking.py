@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,12 @@ from pdlm.errors import UserError
 from pdlm.runs.checkpoints import MetricsRow
 from pdlm.runs.curves import scalars
 from pdlm.runs.folder import JsonObject, RunFolder, reading
-from pdlm.system import files, library, parallel, say
+from pdlm.system import files, library, parallel, say, time_box
 
 if TYPE_CHECKING:
     import wandb
+
+_SECONDS_TO_CONNECT = 20
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def wandb_logger(
     """Yields an `on_metrics` callback that sends a run's metrics to Weights & Biases.
 
     All launches of a run continue one W&B run, and each sends the rows that it still lacks.
-    A failure to send is a warning, and training goes on.
+    A failure to send is a warning, and training goes on. Each wait for the server is bounded.
 
     ```python
     with pdlm.wandb_logger("my-project", "runs/quick") as log:
@@ -44,9 +46,9 @@ def wandb_logger(
     parallel.on_primary(sender.prepare)
     has_failed = True
     try:
-        yield lambda row: sender.send()
+        yield sender.send_row
         if parallel.is_primary():
-            sender.send(with_results=True)
+            sender.send_rest()
         has_failed = False
     finally:
         sender.close(has_failed)
@@ -57,7 +59,7 @@ class _Sent:
     """What a folder remembers of its run in one project."""
 
     id: str
-    step: int = 0  # of the last row that was sent
+    step: int = 0  # of the last row that an offline log holds, or that the server is known to have
 
 
 class _Sender:
@@ -67,6 +69,7 @@ class _Sender:
         self._project, self._folder = project, folder
         self._file = folder.path / "wandb" / "pdlm.json"
         self._run: wandb.Run | None = None
+        self._last_step = 0  # of the rows that W&B had, or that this launch has logged
         self._is_off = False
 
     def prepare(self) -> None:
@@ -90,31 +93,44 @@ class _Sender:
                 "or set WANDB_MODE=offline to upload later."
             )
 
-    def send(self, with_results: bool = False) -> None:
-        """Sends the rows of `metrics.jsonl` that are new, and with `with_results` any results."""
-        if self._is_off:
-            return
-        with self._as_warning():
-            known = self._read_sent()
-            sent = known.setdefault(self._project, _Sent(uuid.uuid4().hex))
-            rows = [row for row in self._folder.metrics() if row["step"] > sent.step]
-            results = self._folder.find_results([]) if with_results else None
-            if not rows and not results:
-                return
-            if self._run is None:
-                self._write_sent(known)  # The id is stored before W&B hears of it.
-                self._run = self._open(sent.id)
-            for row in rows:
-                figures = {"epoch": row["epoch"], **dict(scalars(row))}
-                self._run.log(figures, step=row["step"], commit=True)
-                sent.step = row["step"]
-            self._run.summary.update(_summary(results or {}))
-            self._write_sent(known)
+    def send_row(self, row: MetricsRow) -> None:
+        """Sends a new row. A launch's first one brings the earlier rows that W&B lacks."""
+        if not self._is_off:
+            with self._as_warning():
+                self._send([row] if self._run else self._folder.metrics())
+
+    def send_rest(self) -> None:
+        """Sends all rows that W&B lacks, and any results."""
+        if not self._is_off:
+            with self._as_warning():
+                self._send(self._folder.metrics(), self._folder.find_results([]))
 
     def close(self, has_failed: bool) -> None:
         if self._run is not None:
             with self._as_warning():
                 self._run.finish(exit_code=int(has_failed))
+
+    def _send(self, rows: Sequence[MetricsRow], results: JsonObject | None = None) -> None:
+        if not rows and not results:
+            return
+        known = self._read_sent()
+        sent = known.setdefault(self._project, _Sent(uuid.uuid4().hex))
+        if self._run is None:
+            self._write_sent(known)  # The id is stored before W&B hears of it.
+            self._run = self._open(sent.id)
+            if self._run.settings.mode == "online":
+                # `log` only queues a row, so the server alone knows which ones have arrived.
+                sent.step = self._run.step - 1
+            self._last_step = sent.step
+        for row in rows:
+            if row["step"] > self._last_step:
+                figures = {"epoch": row["epoch"], **dict(scalars(row))}
+                self._run.log(figures, step=row["step"], commit=True)
+                self._last_step = row["step"]
+        self._run.summary.update(_summary(results or {}))
+        if self._run.settings.mode != "online":
+            sent.step = self._last_step
+        self._write_sent(known)
 
     def _open(self, run_id: str) -> "wandb.Run":
         client = _client()
@@ -127,7 +143,14 @@ class _Sender:
             dir=self._folder.path,
             config=dataclasses.asdict(self._folder.record().config),
             allow_val_change=True,  # `epochs` may have grown.
-            settings=client.Settings(console="off"),  # It would wrap the standard streams.
+            settings=client.Settings(
+                console="off",  # It would wrap the standard streams.
+                init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _SECONDS_TO_CONNECT)),
+                finish_timeout=float(
+                    os.environ.get("WANDB_FINISH_TIMEOUT", time_box.SECONDS_TO_UPLOAD)
+                ),
+                finish_timeout_raises=True,
+            ),
         )
 
     def _read_sent(self) -> dict[str, _Sent]:

@@ -14,6 +14,7 @@ from pdlm.errors import UserError
 from pdlm.system.console import say
 
 TOO_SHORT = "is too short for one step or one evaluation"
+SECONDS_TO_UPLOAD = 20  # the last metrics, after training has stopped
 _SECONDS_TO_EXIT = 2.0
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import pdlm
 from pdlm.runs import tracking
+from pdlm.system import time_box
 from tests import support
 from tests.encoders import toys
 from tests.support import finish, start, train_flags
@@ -149,3 +150,27 @@ def test_trouble_with_the_service_costs_no_training_and_no_row(corpus, tmp_path,
     assert "is finished" in finish(start(flags))[1]
     [launch] = launches(workdir)
     assert [row["_step"] for row in launch["rows"]] == [r["step"] for r in support.metrics(workdir)]
+
+
+def test_a_time_box_keeps_time_for_the_last_upload(corpus, tmp_path, cli, monkeypatch):
+    left = []
+    monkeypatch.setattr(time_box, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(tracking._Sender, "prepare", lambda self: None)
+    monkeypatch.setattr(pdlm, "train", lambda *_, **__: left.append(time_box.minutes_left()))
+    flags = [*train_flags(corpus, tmp_path / "run"), "--max_minutes=1"]
+    assert cli(*flags)[0] == cli(*flags, "--wandb=toys")[0] == 0
+    assert left == pytest.approx([1, 40 / 60])
+
+
+def test_the_waits_for_the_server_are_bounded_by_default(run_copy, monkeypatch):
+    given = {}
+
+    def unreachable(**options):
+        given.update(options)
+        raise ConnectionError
+
+    monkeypatch.setattr(tracking._Sender, "prepare", lambda self: None)
+    monkeypatch.setattr("wandb.init", unreachable)
+    with pdlm.wandb_logger("toys", run_copy):
+        pass
+    assert (given["settings"].init_timeout, given["settings"].finish_timeout) == (20, 20)
