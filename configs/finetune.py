@@ -21,7 +21,6 @@ def get_config() -> Config:
             warmup_steps=10,
             clip_norm=1.0,
             weight_decay=0.01,
-            moment_floor=0.01,
         ),
         epochs=1,
         batch_size=8,

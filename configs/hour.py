@@ -19,8 +19,8 @@ def get_config() -> Config:
     model.input_dropout = 0.45
     model.output_dropout = 0.33
     model.weight_dropout = 0.125
-    model.activation_penalty = 1.75
-    model.temporal_penalty = 1.5
+    model.activation_penalty = 2.6
+    model.temporal_penalty = 2.25
     loss.samples = 768
     loss.distortion = 0.7
     optimizer.learning_rate = 0.01

@@ -19,7 +19,6 @@ def get_config() -> Config:
             warmup_steps=100,
             clip_norm=1.0,
             weight_decay=0.1,
-            moment_floor=0.01,
         ),
         epochs=3,
         batch_size=8,

@@ -51,6 +51,7 @@ MAX_MINUTES = Flag(
 PLUGIN = Flag(
     "plugin", list, None, "a file or module that calls pdlm.register; may repeat", "FILE.py"
 )
+CHECKPOINT = Flag("checkpoint", str, "best", "the run's checkpoint to read", "best|last")
 ENCODING = Flag("encoding", str, None, "the text's encoding, if not the run's", "NAME")
 
 

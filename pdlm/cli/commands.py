@@ -6,7 +6,7 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import encoders, status, studies, tables, vectors
-from pdlm.cli.command import CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
+from pdlm.cli.command import CHECKPOINT, CONFIG, ENCODING, JSON, WORKDIR, Command, Flag, config_from
 from pdlm.cli.comparison import COMPARE
 from pdlm.cli.inputs import FORMAT, TEXT_FIELD
 from pdlm.cli.training import TRAINING, run_training
@@ -22,11 +22,12 @@ MODEL = [
     Flag("window", int, None, "the tokens that a transformer reads at once", "N"),
     Flag("stride", int, None, "the tokens by which that window slides", "N"),
     Flag("dtype", str, None, "a transformer's precision: float32 or bfloat16", "NAME"),
+    CHECKPOINT,
 ]
 
 
 def _load(flags: FlagValues) -> "pdlm.LanguageModel":
-    return pdlm.load(**{flag.name: flags[flag.name].value for flag in MODEL})
+    return pdlm.load(**{flag.name: getattr(flags, flag.name) for flag in MODEL})
 
 
 def _prepare(flags: FlagValues) -> None:
@@ -43,7 +44,7 @@ def _train(flags: FlagValues) -> None:
 
 
 def _evaluate(flags: FlagValues) -> None:
-    from pdlm.language import require_causal
+    from pdlm.language import default_split, require_causal
     from pdlm.system import parallel
 
     if flags.adapt is not None and flags.workdir is not None:
@@ -61,7 +62,7 @@ def _evaluate(flags: FlagValues) -> None:
         prompt_field=flags.prompt_field,
         adapt=flags.adapt,
     )
-    name = "text" if flags.text is not None else flags.split or "valid"
+    name = "text" if flags.text is not None else flags.split or default_split(flags.adapt)
     if flags.json:
         print(to_json(result))
     else:
@@ -108,8 +109,14 @@ def _generate(flags: FlagValues) -> None:
 
 
 def _export(flags: FlagValues) -> None:
-    options = {"temperature": flags.temperature, "calibrated": not flags.raw}
-    print(pdlm.export(flags.workdir, flags.output, **options))
+    folder = pdlm.export(
+        flags.workdir,
+        flags.output,
+        temperature=flags.temperature,
+        calibrated=not flags.raw,
+        checkpoint=flags.checkpoint,
+    )
+    print(folder)
 
 
 _ALL = [
@@ -131,7 +138,7 @@ _ALL = [
         _evaluate,
         [
             *MODEL,
-            Flag("split", str, None, "valid (the default) or test", "NAME"),
+            Flag("split", str, None, "valid (the default), or test (that of --adapt)", "NAME"),
             Flag("text", str, None, "a file or pattern to read in place of a split", "FILE"),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
             Flag("buckets", str, None, "a number of buckets, or counts at their edges", "N|A,B"),
@@ -153,7 +160,13 @@ _ALL = [
             Flag("per_token", bool, False, "add each token's log-probability"),
             Flag("context", str, "", "words that each line continues; they are not scored", "TEXT"),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
-            Flag("unknown_penalty", float, None, "subtract this for each unknown word", "NATS"),
+            Flag(
+                "unknown_penalty",
+                float,
+                None,
+                "for each unknown word; none: log(vocabulary)",
+                "NATS",
+            ),
             Flag("csv", bool, False, "print CSV, with each line's text"),
             RAW,
             FORMAT,
@@ -187,6 +200,7 @@ _ALL = [
             Flag("output", str, None, "a new or empty folder", "FOLDER", required=True),
             Flag("temperature", float, 1.0, "divides the scores", "T"),
             RAW,
+            CHECKPOINT,
         ],
     ),
 ]

@@ -6,55 +6,87 @@ from typing import Any
 from pdlm.system import number, visible
 
 Result = Mapping[str, Any]  # JSON, as in `results.json`
+Column = Callable[[Result], str | None]  # gives a cell, or `None` if the result has no such figure
 
 
 def results(by_split: Mapping[str, Result]) -> str:
-    """Returns tables of each split's three perplexities, and of its cross-entropy by bucket."""
-    names = ("perplexity", "calibrated_perplexity", "counterpart_perplexity")
+    """Returns tables of each split's figures, with the fair ones first, and of its buckets."""
     overall = [
-        [split, f"{result['tokens']:,}", *(number(result[name], 2) for name in names)]
-        for split, result in by_split.items()
+        _figures("For comparing objectives", by_split, _FAIR),
+        _figures("Untempered perplexity", by_split, _UNTEMPERED),
     ]
-    header = ["split", "tokens", "raw", "calibrated", "counterpart"]
     buckets = [by_frequency(split, result) for split, result in by_split.items()]
-    return "\n\n".join([table("Perplexity", header, overall), *buckets, *_fair(by_split)])
+    return "\n\n".join([*filter(None, overall), *buckets])
+
+
+def _figure(name: str, digits: int) -> Column:
+    return lambda result: number(result[name], digits) if result.get(name) is not None else None
+
+
+def _perplexity(name: str) -> Column:
+    return lambda result: number(result[name], 2) if name in result else None  # `None` is infinity.
+
+
+def _share(name: str) -> Column:
+    return lambda result: f"{result[name]:.2%}" if result.get(name) is not None else None
+
+
+def _unknown_share(result: Result) -> str | None:
+    unknown = result.get("unknown", {}).get("tokens")
+    return f"{unknown / result['tokens']:.2%}" if unknown else None
+
+
+def _if_unknown(column: Column) -> Column:
+    return lambda result: column(result) if _unknown_share(result) else None
+
+
+_FAIR = {
+    "tempered perplexity": _figure("tempered_perplexity", 2),
+    "of known words": _if_unknown(_figure("tempered_known_perplexity", 2)),
+    "unknown words": _unknown_share,
+    "temperature": _figure("temperature", 3),
+    "accuracy": _share("accuracy"),
+    "bits per byte": _figure("bits_per_byte", 3),
+}
+_UNTEMPERED: dict[str, Column] = {
+    "tokens": lambda result: f"{result['tokens']:,}" if "tokens" in result else None,
+    "raw": _perplexity("perplexity"),
+    "calibrated": _perplexity("calibrated_perplexity"),
+    "of known words": _if_unknown(_figure("known_perplexity", 2)),
+    "counterpart": _perplexity("counterpart_perplexity"),
+}
+
+
+def _figures(title: str, by_split: Mapping[str, Result], columns: Mapping[str, Column]) -> str:
+    """Returns a table of those columns that some split has. It is empty if there are none."""
+    named = {}
+    for split, result in by_split.items():
+        named[split] = result
+        if "start" in result:
+            sizes = {"tokens": result["tokens"], "unknown": result["unknown"]}
+            named[f"{split}, before training"] = result["start"] | sizes
+    shown = {name: show for name, show in columns.items() if any(map(show, named.values()))}
+    rows = [
+        [name, *(show(result) or "-" for show in shown.values())] for name, result in named.items()
+    ]
+    return table(title, ["split", *shown], rows) if shown else ""
 
 
 def adapted(split: str, result: Result) -> str:
     """Returns the tables of a model that adapted to the text, with that word in every title."""
-    row = [
-        split,
-        f"{result['tokens']:,}",
-        number(result["perplexity"], 2),
-        _optional(result["bits_per_byte"], 3),
-    ]
-    header = ["split", "tokens", "adapted", "bits per byte"]
-    overall = table(f"Adapted perplexity (--adapt={result['adapted']})", header, [row])
+    figures = {
+        "tokens": _UNTEMPERED["tokens"],
+        "adapted": _UNTEMPERED["raw"],
+        "of known words": _UNTEMPERED["of known words"],
+        "unknown words": _unknown_share,
+        "bits per byte": _FAIR["bits per byte"],
+    }
+    title = f"Adapted perplexity (--adapt={result['adapted']})"
+    overall = _figures(title, {split: result}, figures)
     columns = {"adapted": _entropy("cross_entropy")}
     buckets = by_frequency(split, result, "Adapted cross-entropy in nats", columns)
     caution = "Compare these only with other adapted figures, and not with the paper's."
     return "\n\n".join([overall, buckets, caution])
-
-
-def _fair(by_split: Mapping[str, Result]) -> list[str]:
-    """Returns the table of the fair figures. The results that pdlm 0.1 stored have none."""
-    rows = [
-        [
-            split,
-            _optional(result["tempered_perplexity"], 2),
-            _optional(result["temperature"], 3),
-            f"{result['accuracy']:.2%}",
-            _optional(result["bits_per_byte"], 3),
-        ]
-        for split, result in by_split.items()
-        if "temperature" in result
-    ]
-    header = ["split", "tempered perplexity", "temperature", "accuracy", "bits per byte"]
-    return [table("For comparing objectives", header, rows)] if rows else []
-
-
-def _optional(value: float | None, digits: int) -> str:
-    return "-" if value is None else number(value, digits)
 
 
 def _entropy(name: str) -> Callable[[Result], str]:

@@ -8,6 +8,7 @@ from pdlm.config.checks import checked as checked
 from pdlm.config.fields import NOT_NEGATIVE as NOT_NEGATIVE
 from pdlm.config.fields import POSITIVE as POSITIVE
 from pdlm.config.fields import RATE as RATE
+from pdlm.config.fields import NotGiven as NotGiven
 from pdlm.config.fields import Rule as Rule
 from pdlm.config.fields import Setting as Setting
 from pdlm.config.fields import between as between

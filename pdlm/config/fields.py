@@ -55,6 +55,10 @@ def require(name: str, value: object, rule: Rule) -> None:
         raise UserError(f"{name}={value} is not valid: it must be {rule.wording}.")
 
 
+class NotGiven(float):
+    """A default that works as its number, and can be told from the same number that a user gave."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Facts:
     """All that is known about a field, besides its type and its default."""
@@ -63,14 +67,14 @@ class Facts:
     rule: Rule | Sequence[str] | None = None  # a condition, or the names that it takes
     _: dataclasses.KW_ONLY
     # When a run or a sweep continues: the field is "fixed", may "grow", or is "free" to change.
-    # A free field cannot change the result, or changes it only through the corpus's checksum.
+    # A free field cannot change the result, or changes it only through a stored checksum.
     on_resume: Literal["fixed", "grow", "free"] = "fixed"
     is_path: bool = False  # It may name a file, so that a label shows only its last part.
     is_size: bool = False  # A run's memory grows with it.
     is_inherited: bool = False  # The weights depend on it, so `init_from` decides it.
     can_be_auto: bool = False  # `None` means "decide for me", so "auto" may stand for it.
     is_compiled: bool = True  # False if runs that differ in it can share a compiled step.
-    is_set_at_launch: bool = False  # A run stores another value than `None`.
+    is_set_at_launch: bool = False  # The first launch decides `None`, and stores its choice.
     # Whether it has any effect, given its section. A sweep runs points once that differ in no more.
     has_effect: Callable[[Any], bool] = lambda section: True
 
@@ -91,7 +95,7 @@ class Section:
     __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dataclass_fields__:
+        if name not in self.__dataclass_fields__ and not hasattr(type(self), name):
             hint = did_you_mean(name, self.__dataclass_fields__)
             raise UserError(f"{type(self).__name__} has no field {name!r}. {hint}")
         super().__setattr__(name, value)
@@ -143,7 +147,7 @@ class Setting(NamedTuple):
         elif isinstance(rule, Rule):
             if converted is not None and not rule.holds(converted):
                 raise UserError(f"{self.name}={value} is not valid: it must be {rule.wording}.")
-        elif rule is not None and converted not in rule:
+        elif rule is not None and converted is not None and converted not in rule:
             raise UserError(f"{self.name}={value!r} is not known. {did_you_mean(converted, rule)}")
         if isinstance(converted, int) and converted > limits.WHOLE_NUMBER:
             raise UserError(
@@ -152,6 +156,8 @@ class Setting(NamedTuple):
         setattr(self.section, self.field.name, converted)
 
     def _converted(self, value: object) -> Any:
+        if isinstance(value, NotGiven):
+            return value
         if self.facts.can_be_auto and str(value).strip().lower() == "auto":
             return None
         # Text comes last, so that "none" means no value.

@@ -11,7 +11,7 @@ from typing import Any
 
 from pdlm.config.checks import checked
 from pdlm.config.fields import find
-from pdlm.config.sections import Config
+from pdlm.config.sections import Config, LossConfig, Origin
 from pdlm.config.stored import by_dotted_name, from_dict, require_registered
 from pdlm.errors import UserError, did_you_mean
 
@@ -38,13 +38,19 @@ def load_config(
     name = os.fspath(name)
     if name in PRESETS:
         config = importlib.import_module(f"pdlm._presets.{name}").get_config()
+        config.origin = Origin(name)
     elif name.endswith((".py", ".json")):
         config = _from_file(Path(name).expanduser())
     else:
         hint = did_you_mean(name, PRESETS, f"Use one of {', '.join(PRESETS)}, or a .py file.")
         raise UserError(f"There is no preset {name!r} for --config. {hint}")
-    for field, value in (overrides or {}).items():
+    overrides = overrides or {}
+    family = config.loss.divergence
+    for field, value in overrides.items():
         find(config, field).assign(value)
+    if config.loss.divergence != family and "loss.power" not in overrides:
+        config.loss.power = LossConfig.power  # One family's power says nothing of another's.
+    config.origin = Origin(config.origin.preset, config.origin.given.union(overrides))
     return checked(config)
 
 
@@ -75,7 +81,9 @@ def _from_file(path: Path) -> Config:
             if "format_version" not in stored or "data" not in stored:
                 raise UserError("it is no run folder's config.json. Write a .py config instead.")
             require_registered(by_dotted_name(stored).items(), "it")
-            return from_dict(stored)
+            config = from_dict(stored)
+            config.origin = Origin(given=frozenset(by_dotted_name(stored)))
+            return config
         config = defined().get("get_config", lambda: None)()
     if not isinstance(config, Config):
         raise UserError(

@@ -1,10 +1,10 @@
 """The fields of a run, in their sections.
 
-A stored run that lacks a field gets the default written here, so a default never
-changes. Tuned values belong in the presets.
+A default may change. `runs/migrations/runs.py` then needs its earlier value, for stored runs.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pdlm import limits
 from pdlm.config.fields import (
@@ -12,6 +12,7 @@ from pdlm.config.fields import (
     NOT_NEGATIVE,
     POSITIVE,
     RATE,
+    NotGiven,
     Rule,
     Section,
     between,
@@ -58,6 +59,7 @@ class DataConfig(Section):
     tokenizer: str = setting(
         WORDS,
         "words, bpe, a tokenizer.json, or that of a run, a model folder or a hub name",
+        on_resume="free",
         is_path=True,
         is_inherited=True,
     )
@@ -80,8 +82,12 @@ class DataConfig(Section):
         "keep this many words, <unk> and <eos> included; bpe: learn this many sub-words",
         Rule(lambda x: x > 2, "3 or more"),
     )
-    word_dropout: bool = setting(
-        False, "train on <unk> in a word's place with probability 1/(1 + count)"
+    word_dropout: bool | None = setting(
+        None,
+        "train on <unk> in a word's place with probability 1/(1 + count); none: if held-out text "
+        "needs it",
+        can_be_auto=True,
+        is_set_at_launch=True,
     )
     valid_share: float = setting(0.05, "share of a single file held out for validation", _SHARE)
     test_share: float = setting(0.05, "share of a single file held out for testing", _SHARE)
@@ -122,7 +128,12 @@ class ModelConfig(Section):
         is_path=True,
     )
     learned_normalizer: bool = setting(False, "lbl with nce: learn Z for each context, not Z = 1")
-    unigram_bias: bool = setting(False, "start the output bias at the log unigram, not 0")
+    unigram_bias: bool | None = setting(
+        None,
+        "start the model at the unigram, not with a bias of 0; none: for nce",
+        can_be_auto=True,
+        is_set_at_launch=True,
+    )
     second_bias: bool = setting(
         False, "lstm: train two bias vectors a layer, as PyTorch does", is_inherited=True
     )
@@ -165,7 +176,11 @@ class LossConfig(Section):
 
     divergence: str = setting("kl", "the family")
     power: float = setting(
-        1.0, "the family's power; kl has none", FINITE, is_compiled=False, has_effect=_has_power
+        NotGiven(1),
+        "the family's power, which must be given; kl has none",
+        FINITE,
+        is_compiled=False,
+        has_effect=_has_power,
     )
     second_power: float = setting(
         0.0, "alpha_beta: its β, where power is its α", FINITE, has_effect=_has_second_power
@@ -198,6 +213,13 @@ class LossConfig(Section):
     label_smoothing: float = setting(
         0.0, "exact kl: the share of each target that is spread over all words", RATE
     )
+    calibrated: bool | None = setting(
+        None,
+        "read the model through its family's calibration; none: unless init_from was trained "
+        "otherwise",
+        can_be_auto=True,
+        is_set_at_launch=True,
+    )
 
 
 @dataclass(kw_only=True)
@@ -214,6 +236,11 @@ class OptimizerConfig(Section):
     warmup_steps: int = setting(
         0, "steps over which the rate rises to its peak", between(0, limits.WARMUP_STEPS)
     )
+    warmup_share: float | None = setting(
+        0.5,
+        "a short run warms up for at most this share of its schedule",
+        Rule(lambda x: 0 <= x <= 1, "from 0 to 1"),
+    )
     horizon: int | None = setting(
         None,
         "epochs that the schedule spans; none: `epochs` at first launch",
@@ -224,7 +251,7 @@ class OptimizerConfig(Section):
     clip_norm: float | None = setting(None, "largest global norm of a gradient", POSITIVE)
     weight_decay: float = setting(0.0, "decay, as a multiple of the rate", NOT_NEGATIVE)
     moment_floor: float = setting(
-        0.0,
+        0.01,
         "adamw: add this share of a table's mean second moment to each row's",
         NOT_NEGATIVE,
         has_effect=lambda optimizer: optimizer.name == "adamw",
@@ -371,7 +398,10 @@ class DistillConfig(Section):
     """A teacher, whose distribution over the next token is a language model's target."""
 
     teacher: str | None = setting(
-        None, "a run, a model folder or a hub name, with the same tokenizer", is_path=True
+        None,
+        "a run, a model folder or a hub name, with the same tokenizer",
+        on_resume="free",
+        is_path=True,
     )
     temperature: float = setting(
         1.0, "divides both models' logits", POSITIVE, has_effect=_has_teacher
@@ -440,9 +470,18 @@ class EvalConfig(Section):
     )
 
 
+class Origin(NamedTuple):
+    """What `load_config` made a config from."""
+
+    preset: str | None = None  # `None` for the defaults
+    given: frozenset[str] = frozenset()  # the fields that the user set
+
+
 @dataclass(kw_only=True)
 class Config(Section):
     """Everything that decides a run. `pdlm.load_config` gives a tuned one to start from."""
+
+    origin = Origin()  # It is no field: it decides nothing, and is not stored.
 
     data: DataConfig = section(DataConfig)
     model: ModelConfig = section(ModelConfig)
@@ -459,10 +498,16 @@ class Config(Section):
     init_from: str | None = setting(
         None,
         "a run, a model folder or a hub name: its weights, shape and tokenizer start this run",
+        on_resume="free",
         is_path=True,
     )
-    monitor: str = setting(
-        "calibrated", "the validation perplexity that picks the best epoch", ("raw", "calibrated")
+    monitor: str | None = setting(
+        None,
+        "the validation perplexity that picks the best checkpoint, or the last one; none: what is "
+        "fair to the objective",
+        ("raw", "calibrated", "known", "last"),
+        can_be_auto=True,
+        is_set_at_launch=True,
     )
     epochs: int = setting(
         1, "passes over the training text", POSITIVE, on_resume="grow", is_compiled=False

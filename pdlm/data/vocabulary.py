@@ -120,7 +120,7 @@ class Vocabulary:
         draws = np.random.default_rng([*place, 1]).random(ids.shape)
         ids[draws < self.dropout_rates[ids]] = self.unk
 
-    def expected_counts(self, word_dropout: bool) -> NDArray[np.float64]:
+    def expected_counts(self, word_dropout: bool | None) -> NDArray[np.float64]:
         """Returns the counts that an epoch's targets have on average."""
         dropped = self.counts * (self.dropout_rates if word_dropout else 0.0)
         counts = self.counts - dropped

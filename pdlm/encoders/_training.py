@@ -70,7 +70,8 @@ def _fit(
 ) -> Results:
     check_callback(on_metrics)
     with parallel.together():
-        config, folder = resolved(config), RunFolder(workdir)
+        folder = RunFolder(workdir)
+        config = resolved(config, folder)
         kind = wanted.of(config)
         folder.protect(SPARE_FOLDER, VECTORS_COPY, TOKENIZER_FILE)
         check_devices(config)

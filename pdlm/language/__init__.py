@@ -9,6 +9,7 @@ from pdlm.language.scorer import Scorer
 from pdlm.language.trained import (
     LanguageModel,
     ScoredText,
+    default_split,
     evaluate,
     load,
     require_causal,
@@ -30,6 +31,7 @@ __all__ = [
     "bucket_metrics",
     "buckets_of",
     "causal_kind",
+    "default_split",
     "evaluate",
     "export",
     "fit",

@@ -14,7 +14,7 @@ from pdlm.errors import UserError, os_errors
 from pdlm.language.sources import RunSource
 from pdlm.language.transformer import TRANSFORMER
 from pdlm.models.published import architecture_of, save_model
-from pdlm.objective import Objective, as_read
+from pdlm.objective import Objective, as_read, calibrates
 from pdlm.system import files, say
 from pdlm.training import Kind, Weights
 
@@ -27,8 +27,9 @@ def export(
     *,
     temperature: float = 1.0,
     calibrated: bool = True,
+    checkpoint: str = "best",
 ) -> Path:
-    """Writes a transformer's best checkpoint as a folder that transformers loads.
+    """Writes a transformer's checkpoint as a folder that transformers loads.
 
     The exported model gives the scores that `LanguageModel.score` gives with the same options.
 
@@ -37,12 +38,13 @@ def export(
         output: A new or empty folder.
         temperature: Divides the scores.
         calibrated: False exports the raw distribution.
+        checkpoint: "best", by the run's `monitor`, or "last".
 
     Returns:
         The folder.
     """
     require("temperature", temperature, POSITIVE)
-    folder, source = files.local_path(output, "--output"), RunSource(workdir)
+    folder, source = files.local_path(output, "--output"), RunSource(workdir, checkpoint)
     config = source.config
     if Kind.of(config) is not TRANSFORMER:
         raise UserError(
@@ -57,7 +59,7 @@ def export(
             raise UserError(f"--output={output} is not a new or empty folder. Name one that is.")
         weights, step = source.load()
         factor = config.model.output_scale / temperature
-        if calibrated:
+        if calibrated and calibrates(config):
             factor *= _calibration(config, weights)
         # The logits are linear in the last norm's parameters, and so a tied table stays tied.
         model = weights.params["model"]

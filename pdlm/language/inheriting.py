@@ -19,7 +19,10 @@ from pdlm.errors import UserError
 from pdlm.language.kind import LanguageKind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.sources import Source, is_run, open_source
+from pdlm.losses import Estimator
+from pdlm.models import Params
 from pdlm.models.published import ModelFiles, read_text_tokenizer
+from pdlm.objective import as_read, calibrates, needs_calibration
 from pdlm.system import memory
 from pdlm.training import InitialValues, located_model, rows_for, spelling_of, tell
 from pdlm.training import located as located_path
@@ -37,6 +40,9 @@ def inherited(config: Config, stand_in: Path | None = None) -> Config:
     if config.init_from is not None:
         source = open_source(stand_in or config.init_from, "init_from")
         config = _with_shape_of(source.config, config)
+        _check_estimator(source.config, config)
+        if config.loss.calibrated is None and stand_in is None:
+            config.loss.calibrated = _has_settled(source.config, config)
         needed = source.size() * _COPIES[config.optimizer.name]
     if config.distill.teacher is not None:
         teacher = open_source(config.distill.teacher, "distill.teacher")
@@ -69,6 +75,26 @@ def _with_shape_of(source: Config, config: Config) -> Config:
     if overruled:
         tell(f"Note: init_from decides the model and its tokenizer: {', '.join(overruled)}.")
     return config
+
+
+def _check_estimator(source: Config, config: Config) -> None:
+    """Refuses an estimator that would wreck the source, by forcing its scores to sum to 1."""
+    own = Estimator.named(config.loss.estimator)
+    of_source = Estimator.named(source.loss.estimator)
+    if own.takes_scores_as_normalized and not of_source.takes_scores_as_normalized:
+        raise UserError(
+            f"loss.estimator={own.name} takes the scores to be normalised, and init_from="
+            f"{config.init_from} was not trained so. Use loss.estimator=sampled_softmax."
+        )
+
+
+def _has_settled(source: Config, config: Config) -> bool:
+    """Returns whether the source has settled under this run's objective, and is calibrated so."""
+    before, now = (
+        (loss.divergence, loss.power, Estimator.named(loss.estimator).calibrates_with_log_q)
+        for loss in (as_read(source), as_read(config))
+    )
+    return before == now and calibrates(source) and needs_calibration(as_read(source))
 
 
 def _check_teacher(teacher: Config, student: Config) -> None:
@@ -161,6 +187,11 @@ def _require_same_tokenizer(config: Config, student: Vocabulary, teacher: Vocabu
         f"distill.teacher={name} has another tokenizer than its student: their {len(teacher):,} "
         f"and {len(student):,} tokens differ. {fix}."
     )
+
+
+def source_params(name: str, field: str) -> Params:
+    """Returns the weights of the model that a field names."""
+    return open_source(name, field).load().weights.params
 
 
 def initial_values(config: Config, corpus: Corpus) -> InitialValues | None:

@@ -28,6 +28,7 @@ class LanguageKind(Kind):
         describe_change=_per_cent,
         digits=2,
         can_temper=True,
+        can_skip_unknown=True,
     )
 
     model: Callable[[Config], CausalModel]

@@ -7,9 +7,9 @@ import numpy as np
 
 from pdlm import registry
 from pdlm.config import Config, settings
-from pdlm.data import Corpus, SubwordVocabulary
+from pdlm.data import Corpus
 from pdlm.errors import PluginError, UserError, did_you_mean
-from pdlm.language.inheriting import inherited, initial_values, language_corpus
+from pdlm.language.inheriting import inherited, initial_values, language_corpus, source_params
 from pdlm.language.kind import LanguageKind
 from pdlm.language.log_bilinear import LogBilinearTask
 from pdlm.language.task import LanguageModelTask
@@ -68,6 +68,7 @@ def language_kind(
         fit=fit,
         corpus=language_corpus,
         inherit=inherited,
+        source_params=source_params,
         initial_values=initial_values,
         word_table=input_table,
         sections=(*_SECTIONS, "characters") if reads_spellings else _SECTIONS,
@@ -111,14 +112,6 @@ def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
                 f"Note: {count:,} of {len(lengths):,} training records are longer than window="
                 f"{config.window}. They are read in parts, and a part does not see those before it."
             )
-    if isinstance(vocabulary, SubwordVocabulary):
-        return
-    trains_unk = vocabulary.counts[vocabulary.unk] or config.data.word_dropout
-    if corpus.unknown["valid"] and not trains_unk:
-        yield (
-            "Note: training never sees <unk>, so unknown words will score badly. Try "
-            "data.word_dropout=true."
-        )
 
 
 def _check_log_bilinear(config: Config) -> None:

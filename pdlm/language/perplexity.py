@@ -49,7 +49,8 @@ def measure(
     """Returns a text's figures. Every token counts once."""
     config, vocabulary = readout.config, readout.vocabulary
     scored = token_scores(readout, weights, ids, name, temperature)
-    ids, reading = vocabulary.targets(ids), _reading(scored, temperature)
+    ids = vocabulary.targets(ids)
+    reading = _reading(readout, scored, ids, temperature)
     counterpart = losses.counterpart_perplexity(
         scored.exact_loss.mean(dtype=float),
         divergence=as_read(config).divergence,
@@ -57,10 +58,11 @@ def measure(
     )
     result = {
         "perplexity": _perplexity(-scored.log_prob.mean(dtype=float)),
-        "calibrated_perplexity": _perplexity(reading.cross_entropy),
+        "calibrated_perplexity": _perplexity(reading.of_all),
+        "known_perplexity": _perplexity(reading.of_known),
         "counterpart_perplexity": float(counterpart),
         "accuracy": float(scored.is_top.mean(dtype=float)),
-        "bits_per_byte": _bits_per_byte(reading.cross_entropy, ids, vocabulary),
+        "bits_per_byte": _bits_per_byte(reading.of_all, ids, vocabulary),
         "tokens": len(ids),
         **bucket_metrics(
             scored.log_prob,
@@ -81,8 +83,10 @@ def figures_of(
     log_probs, ids = log_probs[vocabulary.is_target(ids)], vocabulary.targets(ids)
     cross_entropy = -log_probs.mean(dtype=float)
     readings = ("perplexity", "calibrated_perplexity", "tempered_perplexity")
+    of_known = _mean(-log_probs, ~vocabulary.is_unknown(ids))
     return {
         **dict.fromkeys(readings, _perplexity(cross_entropy)),
+        **dict.fromkeys(("known_perplexity", "tempered_known_perplexity"), _perplexity(of_known)),
         "counterpart_perplexity": None,
         "accuracy": None,
         "bits_per_byte": _bits_per_byte(cross_entropy, ids, vocabulary),
@@ -104,20 +108,38 @@ def fit_temperature(
 def read_at(readout: Readout, weights: Weights, ids: Ids, temperature: float) -> tempering.Reading:
     """Returns a text's calibrated loss at a temperature."""
     name = f"at temperature {temperature:.3f}"
-    return _reading(token_scores(readout, weights, ids, name, temperature), temperature)
+    scored = token_scores(readout, weights, ids, name, temperature)
+    return _reading(readout, scored, readout.vocabulary.targets(ids), temperature)
 
 
 def with_tempered(result: Result, reading: tempering.Reading | None) -> Result:
     """Returns a result with the figures of its text at the fitted temperature, if there is one."""
     return result | {
         "temperature": reading.temperature if reading else None,
-        "tempered_perplexity": _perplexity(reading.cross_entropy) if reading else None,
+        "tempered_perplexity": _perplexity(reading.of_all) if reading else None,
+        "tempered_known_perplexity": _perplexity(reading.of_known) if reading else None,
     }
 
 
-def _reading(scored: TokenScores, temperature: float) -> tempering.Reading:
-    columns = (-scored.calibrated_log_prob, scored.slope, scored.curvature)
-    return tempering.Reading(temperature, *(float(x.mean(dtype=float)) for x in columns))
+def _reading(
+    readout: Readout, scored: TokenScores, targets: Ids, temperature: float
+) -> tempering.Reading:
+    is_known = ~readout.vocabulary.is_unknown(targets)
+    # An untrained `<unk>` costs so much that it would decide the temperature.
+    is_fitted = is_known | (readout.config.monitor != "known")
+    loss = -scored.calibrated_log_prob
+    return tempering.Reading(
+        temperature,
+        cross_entropy=_mean(loss, is_fitted),
+        slope=_mean(scored.slope, is_fitted),
+        curvature=_mean(scored.curvature, is_fitted),
+        of_all=float(loss.mean(dtype=float)),
+        of_known=_mean(loss, is_known),
+    )
+
+
+def _mean(values: np.ndarray, where: np.ndarray) -> float:
+    return float(values[where].mean(dtype=float)) if where.any() else math.nan
 
 
 def _perplexity(cross_entropy: float) -> float:

@@ -11,7 +11,7 @@ from jax import Array
 
 from pdlm import losses
 from pdlm.config import Config
-from pdlm.objective import Context, Objective, as_read, scores
+from pdlm.objective import Context, Objective, as_read, calibrates, scores
 from pdlm.training import Weights
 
 _BLOCK_SCORES = 2**23
@@ -38,6 +38,7 @@ class Scorer:
     def __init__(self, config: Config, output: str) -> None:
         self.output, self._dtype, self._scale = output, config.dtype, config.model.output_scale
         self._objective = Objective.from_config(as_read(config), config.dtype)
+        self._calibrates = calibrates(config)
 
     def logits(self, weights: Weights, hidden: Array, context: Context) -> tuple[Array, Array]:
         """Returns the raw and the calibrated scores of every word."""
@@ -46,6 +47,8 @@ class Scorer:
         raw = scores(hidden, tables[self.output])
         if "bias" in tables:
             raw += self._scale * tables["bias"]
+        if not self._calibrates:
+            return raw, raw
         about_training = (weights.noise, context, weights.power)
         calibrated = self._objective.calibrate(raw, *about_training)
         if weights.is_exact is not None:

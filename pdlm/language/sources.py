@@ -41,9 +41,10 @@ class Source(Protocol):
 
 
 class RunSource:
-    """The best checkpoint of a run."""
+    """The best or the last checkpoint of a run."""
 
-    def __init__(self, workdir: str | os.PathLike[str]) -> None:
+    def __init__(self, workdir: str | os.PathLike[str], checkpoint: str = "best") -> None:
+        self._checkpoint = checkpoint
         self.folder = RunFolder(workdir)
         self.config = self.folder.record().config
         LanguageKind.of(self.config, self.folder.path)
@@ -56,10 +57,10 @@ class RunSource:
         """A run is already here."""
 
     def load(self) -> Loaded:
-        best = self.folder.checkpoints.best()
-        weights = Weights.of(best)
+        chosen = self.folder.checkpoints.chosen(self._checkpoint)
+        weights = Weights.of(chosen)
         self.folder.check_vocabulary(self.vocabulary(), len(weights.params["tables"]["words"]))
-        return Loaded(weights, best.progress.step)
+        return Loaded(weights, chosen.progress.step)
 
 
 class PublishedSource:

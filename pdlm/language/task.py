@@ -32,7 +32,13 @@ from pdlm.training import (
     replacements,
 )
 
-_FOLLOWED = ("perplexity", "calibrated_perplexity", "counterpart_perplexity", "buckets")
+_FOLLOWED = (
+    "perplexity",
+    "calibrated_perplexity",
+    "known_perplexity",
+    "counterpart_perplexity",
+    "buckets",
+)
 
 
 def check_long_enough(config: Config, corpus: Corpus) -> None:

@@ -13,9 +13,11 @@ class Reading(NamedTuple):
     """A text's mean loss at a temperature, and its derivatives by a factor on the scores."""
 
     temperature: float
-    cross_entropy: float
+    cross_entropy: float  # over the tokens that the temperature is fitted on, as the next two are
     slope: float  # the mean of the model's expected score, less the target's
     curvature: float  # the mean variance of the scores under the model
+    of_all: float = 0.0  # the cross-entropy of all tokens
+    of_known: float = 0.0  # and of those that the vocabulary has
 
 
 def fit(first: Reading, read: Callable[[float], Reading]) -> Reading | None:

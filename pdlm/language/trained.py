@@ -57,7 +57,7 @@ class ScoredText(NamedTuple):
 
 
 class LanguageModel:
-    """The best checkpoint of a run, or a published model; `pdlm.load` makes one.
+    """A checkpoint of a run, or a published model; `pdlm.load` makes one.
 
     All text is read with the options that the run was trained with. Only `evaluate` of
     a split needs anything but the run folder.
@@ -71,8 +71,9 @@ class LanguageModel:
         window: int | None = None,
         stride: int | None = None,
         dtype: str | None = None,
+        checkpoint: str = "best",
     ) -> None:
-        source = _source(workdir, model)
+        source = _source(workdir, model, checkpoint)
         self._config = config = _reading_with(
             source.config, window=window, stride=stride, dtype=dtype
         )
@@ -138,7 +139,8 @@ class LanguageModel:
         """Returns perplexities, overall and by bucket, as one entry of `results.json`.
 
         Args:
-            split: "valid" (the default) or "test", from the run's corpus.
+            split: "valid" or "test", from the run's corpus. The default is "valid", or with
+                `adapt`, which is tuned on that, "test".
             text: A file or a pattern to read in place of a split; "-" is standard input.
             temperature: Divides the raw and the calibrated scores.
             buckets: In place of the run's `eval.buckets`.
@@ -157,7 +159,7 @@ class LanguageModel:
         if buckets is not None:
             find(config, "eval.buckets").assign(buckets)
         if text is None:
-            name = split or "valid"
+            name = split or default_split(adapt)
             ids = self._text.held_out(name)
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
@@ -213,7 +215,7 @@ class LanguageModel:
                 end, each line follows it as a new one.
             temperature: Divides the scores.
             unknown_penalty: Nats to subtract for each unknown word, which otherwise gets the whole
-                probability of `<unk>`. With `None`, a warning says if such words decide the order.
+                probability of `<unk>`. `None` is the log of the vocabulary's size.
 
         Returns:
             For each line, `log_prob` (natural), `tokens` and `unknown_tokens`.
@@ -339,10 +341,17 @@ def _with_records(document: Document) -> Document:
     return document
 
 
-def _source(workdir: PathLike | None, model: PathLike | None) -> Source:
+def default_split(adapt: str | None) -> str:
+    """Returns the split to evaluate if none is named. Adapting is tuned on validation."""
+    return "valid" if adapt is None else "test"
+
+
+def _source(workdir: PathLike | None, model: PathLike | None, checkpoint: str) -> Source:
     if workdir is not None and model is None:
-        return RunSource(workdir)
+        return RunSource(workdir, checkpoint)
     if model is not None and workdir is None:
+        if checkpoint != "best":
+            raise UserError(f"--checkpoint={checkpoint} is for a run. Give one with --workdir.")
         return open_source(model, "--model")
     raise UserError(
         "Give either --workdir=FOLDER, for a run, or --model=NAME, for a published model."
@@ -402,8 +411,9 @@ def load(
     window: int | None = None,
     stride: int | None = None,
     dtype: str | None = None,
+    checkpoint: str = "best",
 ) -> LanguageModel:
-    """Opens the best checkpoint of a run, finished or not, or else a published model.
+    """Opens a checkpoint of a run, finished or not, or else a published model.
 
     Args:
         workdir: The run folder.
@@ -411,8 +421,11 @@ def load(
         window: The tokens that a transformer reads at once, in place of `transformer.eval_window`.
         stride: By how many that window slides, in place of `transformer.eval_stride`.
         dtype: "float32" or "bfloat16", in place of `transformer.eval_dtype`.
+        checkpoint: "best", by the run's `monitor`, or "last".
     """
-    return LanguageModel(workdir, model=model, window=window, stride=stride, dtype=dtype)
+    return LanguageModel(
+        workdir, model=model, window=window, stride=stride, dtype=dtype, checkpoint=checkpoint
+    )
 
 
 def require_causal(workdir: PathLike) -> None:
@@ -436,11 +449,12 @@ def evaluate(
     format: str | None = None,
     text_field: str | None = None,
     adapt: str | None = None,
+    checkpoint: str = "best",
 ) -> Result:
     """Does what `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
     if adapt is not None:
         require_causal(workdir)
-    return load(workdir).evaluate(
+    return load(workdir, checkpoint=checkpoint).evaluate(
         split=split,
         text=text,
         temperature=temperature,

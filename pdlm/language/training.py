@@ -121,7 +121,8 @@ def _prepared(
 
 def _warn_if_useless(results: Results, corpus: Corpus) -> None:
     words = len(corpus.vocabulary)
-    if results and results["valid"]["calibrated_perplexity"] > words:
+    valid = results.get("valid", {})
+    if (valid.get("tempered_known_perplexity") or valid.get("calibrated_perplexity") or 0) > words:
         tell(
             f"Warning: this model is worse than guessing evenly among its {words:,} words. If the "
             "text is long enough, try a lower optimizer.learning_rate or another objective."

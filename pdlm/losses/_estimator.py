@@ -68,6 +68,11 @@ class Estimator(registry.Part):
         return self.loss is not None
 
     @property
+    def takes_scores_as_normalized(self) -> bool:
+        """Whether it trains the scores to be log-probabilities as they are, as `nce` does."""
+        return self.learns_distribution and not self.normalizes
+
+    @property
     def _log_q_names(self) -> list[str]:
         needs = {"target_log_q": self.needs_target_log_q, "noise_log_q": self.needs_noise_log_q}
         return [name for name, is_needed in needs.items() if is_needed]

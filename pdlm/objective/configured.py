@@ -27,6 +27,30 @@ def as_read(config: Config) -> LossConfig:
     return config.loss if config.distill.teacher is None else LossConfig()
 
 
+def calibrates(config: Config) -> bool:
+    """Returns whether a trained model is read through its family's calibration.
+
+    A calibration is right for a model that has settled under its objective. A short fine-tuning
+    stays near the model that it began from.
+    """
+    if config.loss.calibrated is None:
+        return config.init_from is None
+    return config.loss.calibrated
+
+
+def needs_calibration(loss: LossConfig) -> bool:
+    """Returns whether the objective's calibration changes a model."""
+    calibration = Family.named(loss.divergence).calibration
+    return calibration is not None and bool(calibration(jnp.float32(loss.power)) != 1)
+
+
+def lacks_calibration(config: Config) -> bool:
+    """Returns whether the objective distorts the model, and only a temperature can undo that."""
+    loss = as_read(config)
+    distorts = Family.named(loss.divergence).calibration is not None and not is_kl(loss)
+    return distorts and not (needs_calibration(loss) and calibrates(config))
+
+
 def finishes_exactly(loss: LossConfig) -> bool:
     """Returns whether a sampled objective gives way to the exact one before the run ends."""
     return loss.exact_finish > 0 and Estimator.named(loss.estimator).samples

@@ -269,6 +269,14 @@ class Objective:
         of_noise = self._calibrate(jnp.zeros_like(noise.log_q), noise.log_q, power)
         return of_noise / self.exact().calibration_factor(power)
 
+    def uncalibrate(self, logits: Array, noise: Noise, power: Array) -> Array:
+        """Returns the scores of all words that `calibrate` turns into these logits.
+
+        Of a noise that depends on the words before, it can make up only for the unigram.
+        """
+        of_noise = self._calibrate(jnp.zeros_like(logits), noise.log_q, power)
+        return (logits - of_noise) / self.calibration_factor(power)
+
     def calibration_factor(self, power: Array) -> Array:
         """Returns what `calibrate` multiplies the logits by."""
         return self._calibrate(jnp.ones(1), jnp.zeros(1), power)[0]

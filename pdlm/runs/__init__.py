@@ -2,7 +2,7 @@
 
 from pdlm.runs.checkpoints import Checkpoint, MetricsRow, Progress, require_shapes
 from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Failure, Record, RunFolder, reading
-from pdlm.runs.migrations import STUDY_FORMAT, older_studies
+from pdlm.runs.migrations import STUDY_FORMAT, earlier_values, older_studies
 from pdlm.runs.tracking import wandb_logger
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Progress",
     "Record",
     "RunFolder",
+    "earlier_values",
     "older_studies",
     "reading",
     "require_shapes",

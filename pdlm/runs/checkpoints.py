@@ -46,6 +46,8 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     rows: list[MetricsRow] = dataclasses.field(default_factory=list)
+    exact_from: int | None = None  # the step at which early stopping began `loss.exact_finish`
+    start: dict[str, files.Json] | None = None  # by split, the figures of `init_from`
 
     def copy(self) -> Self:
         """Returns a copy that later steps leave alone. It shares the rows, which never change."""
@@ -180,6 +182,13 @@ class Checkpoints:
             f"{latest.progress.step}."
         )
         return latest
+
+    def chosen(self, checkpoint: str) -> Checkpoint:
+        """Returns the checkpoint that a user has named: "best" or "last"."""
+        if checkpoint not in ("best", "last"):
+            raise UserError(f"checkpoint={checkpoint!r} is not known. Use best or last.")
+        # `best` says what is wrong if there is none.
+        return (self.latest() if checkpoint == "last" else None) or self.best()
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that a run resumed at `step` would write again."""

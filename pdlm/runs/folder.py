@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -52,6 +52,8 @@ class Record:
     config: Config
     corpus_checksum: str
     corpus: JsonObject  # the checksum, the sizes and a tagger's tags
+    begun_with: str  # the release of the first launch
+    sources: dict[str, str]  # the checksums of the weights of `init_from` and of a teacher
 
 
 class Failure(NamedTuple):
@@ -152,11 +154,15 @@ class RunFolder:
             stored = RUN_FORMAT.upgraded(stored, self.path)
             require_registered(by_dotted_name(stored).items(), f"The run in {self.path}")
             try:
-                return Record(from_dict(stored), stored["corpus"]["checksum"], stored["corpus"])
+                config = from_dict(stored)
             except UserError as error:
                 raise UserError(
                     f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade."
                 ) from error
+            corpus = stored["corpus"]
+            return Record(
+                config, corpus["checksum"], corpus, stored["begun_with"], stored["sources"]
+            )
 
     def record(self) -> Record:
         """Returns the stored config of a run that must exist."""
@@ -232,17 +238,26 @@ class RunFolder:
             if self.find_progress() or not path.exists():
                 files.write_json(path, progress)
 
-    def start(self, config: Config, corpus: JsonObject, vocabulary: Vocabulary) -> None:
+    def start(
+        self,
+        config: Config,
+        corpus: JsonObject,
+        vocabulary: Vocabulary,
+        sources: Mapping[str, str] | None = None,
+    ) -> None:
         """Records a new or continued run.
 
         Earlier results stay until new ones replace them, but are marked as outdated.
         """
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        begun_with = self.record().begun_with if self.holds_work() else __version__
         record = {
             "format_version": RUN_FORMAT.version,
             **dataclasses.asdict(config),
             "corpus": corpus,
+            "sources": dict(sources or {}),
+            "begun_with": begun_with,
             "versions": versions,
         }
         with self.writing():

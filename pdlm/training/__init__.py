@@ -25,7 +25,9 @@ from pdlm.training.pretrained import (
     read_vectors,
     rows_for,
 )
+from pdlm.training.refusals import check_new_run, check_within_schedule
 from pdlm.training.run import train_and_evaluate
+from pdlm.training.source_models import check_sources, source_checksums
 from pdlm.training.step import Trainer
 from pdlm.training.tables import initial_bias, initial_tables, noise_for
 from pdlm.training.task import (
@@ -66,6 +68,9 @@ __all__ = [
     "can_join",
     "check_callback",
     "check_devices",
+    "check_new_run",
+    "check_sources",
+    "check_within_schedule",
     "compiled_fields",
     "corpus_for",
     "initial_bias",
@@ -85,6 +90,7 @@ __all__ = [
     "resolved",
     "resuming",
     "rows_for",
+    "source_checksums",
     "spelling_of",
     "task_for",
     "tell",

@@ -15,6 +15,7 @@ from pdlm import registry
 from pdlm.config import WORDS, CharactersConfig, Config, find
 from pdlm.data import Corpus, WordTable, load_corpus
 from pdlm.errors import UserError
+from pdlm.models import Params
 from pdlm.runs import RunFolder
 from pdlm.system import say
 from pdlm.training.task import InitialValues, Result, Results, Task
@@ -47,10 +48,13 @@ class Figure(NamedTuple):
     describe_change: Callable[[float], str]  # gives a difference of two losses in its own unit
     digits: int  # decimals to show
     can_temper: bool = False  # whether final results hold it as `tempered_NAME` too
+    can_skip_unknown: bool = False  # whether results hold it as `known_NAME` too
 
-    def key(self, monitor: str) -> str:
+    def key(self, monitor: str | None) -> str:
         """Returns its key in a result, under the config's `monitor`."""
-        is_calibrated = self.can_calibrate and monitor == "calibrated"
+        if self.can_skip_unknown and monitor == "known":
+            return f"known_{self.name}"
+        is_calibrated = self.can_calibrate and monitor != "raw"
         return f"calibrated_{self.name}" if is_calibrated else self.name
 
 
@@ -89,6 +93,8 @@ class Kind(registry.Part):
     # Whether it can take its weights, tokenizer and targets from other models. If so, this gives a
     # config their shape. A run that is its second argument has that shape already.
     inherit: Callable[[Config, Path | None], Config] | None = None
+    # Reads the weights of such a model, given its name and the field that names it.
+    source_params: Callable[[str, str], Params] | None = None
     check: Callable[[Config], None] = lambda config: None
     check_source: Callable[[str], None] = lambda source: None  # runs only before training
     notes: Callable[[Config, Corpus], Iterable[str]] = lambda config, corpus: ()

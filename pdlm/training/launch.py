@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import jax
 
-from pdlm.config import WORDS, Config, checked, load_config
+from pdlm.config import Config, checked, load_config
 from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
 from pdlm.objective import describe_objective
-from pdlm.runs import Checkpoint, RunFolder
+from pdlm.runs import Record, RunFolder
 from pdlm.system import parallel
-from pdlm.training import hosts, notes, pretrained, resuming
+from pdlm.training import hosts, notes, pretrained, refusals, resuming, source_models
 from pdlm.training.kind import Kind
 from pdlm.training.ledger import Ledger, OnMetrics, is_finished
 from pdlm.training.loop import Alone, Loop
@@ -28,13 +28,16 @@ class Launch:
         self.label = ""  # starts the lines that are about this run alone
         # A run that has left nothing but its config may start again with other settings.
         record = folder.record() if folder.holds_work() else None
-        self.config = resuming.settle(config, record.config if record else None)
+        self.config = resuming.settle(config, record.config if record else None, corpus)
         if record:
             resuming.check_continues(self.config, corpus.checksum, record, folder.path)
         self._resumed = folder.checkpoints.latest()
+        self._sources = self._checked_sources(record)
         # Hosts may have settled `dtype` differently, or have read different checkpoints.
         step = self._resumed.progress.step if self._resumed else 0
         hosts.require_same_run(self.config, corpus.checksum, step)
+        if record and self.config.epochs > record.config.epochs and Kind.of(config).task:
+            refusals.check_within_schedule(self.config)
         if self._resumed:
             # A raised limit is recorded even if another one ends the run: a sweep waits for that.
             is_raised = record and resuming.raises_a_limit(self.config, record.config)
@@ -48,6 +51,17 @@ class Launch:
             rows = self._resumed.progress.rows if self._resumed else []
             folder.restore_missing(corpus.vocabulary, rows)
 
+    def _checked_sources(self, record: Record | None) -> dict[str, str]:
+        """Returns the checksums of the models that the run began with, and refuses others."""
+        if record is None:
+            return source_models.source_checksums(self.config)
+        checksums = dict(record.sources)
+        if self._resumed and "teacher_checksum" in self._resumed.arrays:
+            checksums[source_models.TEACHER] = str(self._resumed.arrays["teacher_checksum"])
+        holder = f"the run in {self.folder.path}"
+        source_models.check_sources(self.config, record.config, checksums, holder)
+        return checksums
+
     def begin(self) -> None:
         """Records the launch in the folder."""
         folder = self.folder
@@ -55,7 +69,7 @@ class Launch:
         starts_over = not progress and Kind.of(self.config).task and folder.holds_work()
 
         def write() -> None:
-            folder.start(self.config, self.corpus.summary(), self.corpus.vocabulary)
+            folder.start(self.config, self.corpus.summary(), self.corpus.vocabulary, self._sources)
             with folder.writing():
                 self.corpus.attach_to(folder.path)
                 folder.checkpoints.set_aside_after(progress.step if progress else 0)
@@ -74,14 +88,18 @@ class Launch:
         progress = self._resumed.progress if self._resumed else None
         return Ledger(self.config, trainer, self.folder, progress, on_metrics, self.label)
 
-    def start(self, trainer: Trainer) -> State:
-        """Records the launch, and returns the state to go on from. Call it once, after `ledger`."""
-        config, resumed = self.config, self._resumed
+    def start(self, ledger: Ledger) -> State:
+        """Records the launch, and returns the state to go on from. Call it once."""
+        config = self.config
+        resumed = self._resumed
         initial = None if resumed else Kind.of(config).initial_values(config, self.corpus)
-        self.begin()
-        self._resumed = None  # It is as large as the model.
-        state = trainer.initial_state(config.seed, config.loss.power, initial)
+        state = ledger.trainer.initial_state(config.seed, config.loss.power, initial)
         del initial
+        if resumed:
+            _require_same_teacher(config, resumed.arrays.get("teacher_checksum"), state)
+            state = resumed.fill(state.as_stored())._replace(teacher=state.teacher)
+        self.begin()  # Only now, so that a refusal leaves the folder as it was.
+        self._resumed = None  # It is as large as the model.
         parameters = sum(x.size for x in jax.tree.leaves(state.params))
         notes.tell(
             f"{parameters:,} parameters; products in {config.dtype}; objective: "
@@ -95,40 +113,33 @@ class Launch:
                 f"Note: loss.samples={config.loss.samples} is more than the {drawn:,} words that "
                 "can be drawn, so each step takes them all."
             )
-        return parallel.replicate(self._restored(resumed, state) if resumed else state)
-
-    def _restored(self, resumed: Checkpoint, fresh: State) -> State:
-        state = resumed.fill(fresh.as_stored())
-        if state.teacher_checksum != fresh.teacher_checksum:
-            raise UserError(
-                f"The weights of distill.teacher={self.config.distill.teacher} have changed since "
-                "this run began. Restore them, or choose a new --workdir."
-            )
-        return state._replace(teacher=fresh.teacher)
+        state = parallel.replicate(state)
+        if config.init_from is not None and not resumed:
+            ledger.measure_start(state)
+        return state
 
     def train(self, on_metrics: OnMetrics | None = None) -> dict[int, Evaluation]:
         """Takes the steps that are left. Returns this launch's validations, by step."""
         trainer = trainer_for(self.config, self.corpus)
         ledger = self.ledger(trainer, on_metrics)
-        states = Alone(trainer, self.start(trainer))
+        states = Alone(trainer, self.start(ledger))
         if ledger.last_step <= (trainer.sampled_steps or 0):
             notes.tell(
                 f"Note: loss.exact_finish begins after step {trainer.sampled_steps:,}, and this "
                 f"run ends at step {ledger.last_step:,}. The share is of the steps of whole "
                 "epochs, whatever max_steps is."
             )
-        if self.config.init_from and ledger.last_step < self.config.optimizer.warmup_steps:
-            notes.tell(
-                f"Note: this run ends at step {ledger.last_step:,}, within optimizer.warmup_steps="
-                f"{self.config.optimizer.warmup_steps}, so it never reaches its learning "
-                "rate. In a new --workdir, raise epochs or lower batch_size."
-            )
-        is_at_start = self.config.init_from is not None and ledger.progress.step == 0
-        start = ledger.starting_figure(states.state) if is_at_start else None
         Loop([ledger], states).run()
-        if start is not None:
-            ledger.warn_if_worse_than(start)
         return ledger.validated
+
+
+def _require_same_teacher(config: Config, stored: object, fresh: State) -> None:
+    """Refuses a teacher that has changed on the hub, where it is not checked before it is read."""
+    if stored != fresh.teacher_checksum:
+        raise UserError(
+            f"The weights of distill.teacher={config.distill.teacher} have changed since this run "
+            "began. Restore them, or choose a new --workdir."
+        )
 
 
 def _refuse_to_extend(config: Config, stored: Config, folder: RunFolder) -> None:
@@ -172,10 +183,15 @@ def resolved(config: Config | str, folder: RunFolder | None = None) -> Config:
     config.data = sources.resolve(config.data)
     config.model.vectors = pretrained.located(config.model.vectors)
     config.tagger.encoder = pretrained.located_model(config.tagger.encoder)
-    names_a_model = config.init_from or config.data.tokenizer != WORDS
-    record = folder.find_record() if folder and names_a_model else None
+    record = folder.find_record() if folder else None
+    has_begun = record is not None and folder is not None and folder.holds_work()
+    if record and has_begun:
+        config = resuming.as_begun(config, record.config, record.begun_with)
     pretrained.locate_sources(config, record.config if record else None)
-    return Kind.of(config).completed(config, folder)
+    config = Kind.of(config).completed(config, folder)
+    if not has_begun:
+        refusals.check_new_run(config)
+    return config
 
 
 def check_devices(config: Config) -> None:

@@ -1,5 +1,6 @@
 """What the host keeps of one run: its progress, its validations and its checkpoints."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,12 @@ from pdlm import registry
 from pdlm.config import Config
 from pdlm.errors import Diverged, UserError
 from pdlm.losses import Family
-from pdlm.runs import MetricsRow, Progress, RunFolder
+from pdlm.runs import HELD_OUT, MetricsRow, Progress, RunFolder
 from pdlm.system import files, number, parallel, time_box
-from pdlm.training.kind import Kind, monitored
+from pdlm.training.kind import Kind, monitored, monitored_key
 from pdlm.training.notes import tell
 from pdlm.training.step import State, Trainer
-from pdlm.training.task import Batch, Evaluation
+from pdlm.training.task import Batch, Evaluation, results_of
 
 OnMetrics = Callable[[MetricsRow], object]
 
@@ -43,8 +44,10 @@ def _is_validated(progress: Progress) -> bool:
 def _has_stalled(config: Config, progress: Progress) -> bool:
     if config.early_stopping is None or progress.best_step is None:
         return False
+    # An exact finish that early stopping has begun gets its own patience.
+    since = max(progress.best_step, progress.exact_from or 0)
     recent = progress.rows[-config.early_stopping :]
-    return len(recent) == config.early_stopping and recent[0]["step"] > progress.best_step
+    return len(recent) == config.early_stopping and recent[0]["step"] > since
 
 
 class Ledger:
@@ -106,7 +109,8 @@ class Ledger:
         """Returns the next `count` batches of this epoch."""
         progress = self.progress
         batches = self._task.batches(self.config.seed, progress.epoch, progress.cursor)
-        return map(self.trainer.for_step, range(progress.step, progress.step + count), batches)
+        for_step = functools.partial(self.trainer.for_step, exact_from=progress.exact_from)
+        return map(for_step, range(progress.step, progress.step + count), batches)
 
     def add_steps(self, losses: list[list[float]], seconds: float) -> None:
         """Records steps that are taken, from each one's loss as a sum and a count."""
@@ -146,16 +150,14 @@ class Ledger:
         progress.rows.append(row)
         if evaluation:
             row |= {f"valid_{name}": value for name, value in evaluation.metrics.items()}
-            if progress.best_score is None or score < progress.best_score:
+            is_better = progress.best_score is None or score < progress.best_score
+            if is_better or config.monitor == "last":
                 progress.best_score, progress.best_step = score, progress.step
             best = {step: x for step, x in self.validated.items() if step == progress.best_step}
             self.validated = best | {progress.step: evaluation}
         tell(self.label + _describe(row))
         if _has_stalled(config, progress):
-            tell(
-                f"{self.label}Stopping early: no new best since step {progress.best_step} "
-                f"(early_stopping={config.early_stopping})."
-            )
+            self._stop_early()
 
         # Within an epoch, leave all as a run that had not validated here would need it.
         if progress.cursor < self._task.steps(config.seed, progress.epoch):
@@ -164,27 +166,31 @@ class Ledger:
         progress.cursor, progress.loss, progress.tokens, progress.seconds = 0, 0.0, 0.0, 0.0
         return trainer.end_epoch(state, progress.epoch, score)
 
-    def starting_figure(self, state: State) -> float:
-        """Prints and returns the raw validation figure of weights that were trained before."""
-        figure = Kind.of(self.config).figure
-        evaluation = self._task.evaluate(self.trainer.weights(state), "valid")
-        assert figure and evaluation
-        value = evaluation.result[figure.name]
-        tell(f"{self.label}Before training: valid {figure.name} {number(value, figure.digits)}")
-        return value
+    def _stop_early(self) -> None:
+        """Says why the run ends, or begins the exact finish if that is still to come."""
+        progress = self.progress
+        cause = (
+            f"no new best since step {progress.best_step} "
+            f"(early_stopping={self.config.early_stopping})"
+        )
+        is_sampling = progress.step <= (self.trainer.sampled_steps or 0)
+        if is_sampling and progress.exact_from is None:
+            progress.exact_from = progress.step
+            tell(f"{self.label}Beginning loss.exact_finish early: {cause}.")
+        else:
+            tell(f"{self.label}Stopping early: {cause}.")
 
-    def warn_if_worse_than(self, start: float) -> None:
-        """Warns if no validation has beaten the `starting_figure`, raw or calibrated."""
+    def measure_start(self, state: State) -> None:
+        """Records the figures of weights that were trained before, to set beside the results."""
         figure = Kind.of(self.config).figure
         assert figure
-        keys = [f"valid_{figure.key(monitor)}" for monitor in ("raw", "calibrated")]
-        best = min((row[key] for row in self.progress.rows for key in keys), key=figure.to_loss)
-        if figure.to_loss(best) > figure.to_loss(start):
-            tell(
-                f"Warning: training made the model worse on validation: its {figure.name} went "
-                f"from {number(start, figure.digits)} to {number(best, figure.digits)}. Try a "
-                "lower optimizer.learning_rate."
-            )
+        results = results_of(self._task, self.trainer.weights(state), HELD_OUT)
+        self.progress.start = {
+            split: {name: value for name, value in result.items() if isinstance(value, float)}
+            for split, result in results.items()
+        }
+        value = number(results["valid"][monitored_key(self.config)], figure.digits)
+        tell(f"{self.label}Before training: valid {figure.name} {value}")
 
     def save(self, state: State) -> None:
         """Writes a checkpoint and the metrics, and then hands any new row to `on_metrics`."""
@@ -266,11 +272,11 @@ def _describe(row: MetricsRow) -> str:
         f"epoch {row['epoch']}, step {row['step']}: train loss {number(row['train_loss'], 3)}, "
         f"{row['tokens_per_second']:,.0f} tokens/s"
     )
-    figures = [
-        f"{name.removeprefix('valid_').replace('_', ' ')} {number(value, 2)}"
-        for name, value in row.items()
-        if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name
-    ]
+    names: dict[str, str] = {}  # by value, so that a figure which repeats another is left out
+    for name, value in row.items():
+        if name.startswith("valid_") and isinstance(value, float) and "counterpart" not in name:
+            names.setdefault(number(value, 2), name.removeprefix("valid_").replace("_", " "))
+    figures = [f"{name} {value}" for value, name in names.items()]
     if not figures:
         return line
     averaged = " (averaged)" if row["averaging"] else ""

@@ -8,7 +8,7 @@ from pdlm import optim
 from pdlm.config import OptimizerConfig
 from pdlm.models import Params
 
-_FINAL_RATE = 0.01  # of the peak; not 0, so that a run can be extended past its horizon
+_FINAL_RATE = 0.01  # of the peak
 
 
 def build_optimizer(
@@ -65,7 +65,10 @@ def _scale_by_rate(factors: dict[str, float]) -> optax.GradientTransformationExt
 
 
 def _schedule(config: OptimizerConfig, horizon_steps: int) -> optax.Schedule:
-    peak, warmup = config.learning_rate, config.warmup_steps
+    peak = config.learning_rate
+    warmup = config.warmup_steps
+    if config.warmup_share is not None:
+        warmup = min(warmup, int(config.warmup_share * horizon_steps))
     falling = min(max(horizon_steps - warmup, 1), 2**31 - 1)
     after_warmup = {
         "constant": optax.constant_schedule(peak),

@@ -4,20 +4,81 @@ import copy
 import math
 from pathlib import Path
 
-from pdlm.config import Config, Setting, find, settings
+from pdlm.config import Config, Setting, find, load_config, settings
+from pdlm.data import Corpus
 from pdlm.errors import UserError
-from pdlm.runs import Record
+from pdlm.losses import Estimator
+from pdlm.objective import calibrates, lacks_calibration
+from pdlm.runs import Record, earlier_values
 from pdlm.system import parallel
 from pdlm.training.kind import Kind
 
+# `<unk>` counts as untrained if held-out text has it this many times as often as training does.
+_TIMES_AS_OFTEN = 10
 
-def settle(config: Config, stored: Config | None) -> Config:
-    """Returns `config` with `dtype` and the horizon decided. The first launch decides them."""
+
+def settle(config: Config, stored: Config | None, corpus: Corpus | None = None) -> Config:
+    """Returns `config` with all that it leaves open decided. The first launch decides it.
+
+    Without the `corpus`, held-out text is taken to have no unknown words.
+    """
     config = copy.deepcopy(config)
     if config.dtype == "auto":
         config.dtype = stored.dtype if stored else parallel.native_dtype()
+    if stored:
+        for one in settings(config):
+            if one.facts.is_set_at_launch and one.value is None:
+                one.assign(find(stored, one.name).value)
+        return config
+
+    kind = Kind.of(config)
+    lacks_unk = corpus is not None and kind.reads("data.word_dropout") and _lacks_unk(corpus)
     if config.optimizer.horizon is None:
-        config.optimizer.horizon = stored.optimizer.horizon if stored else config.epochs
+        config.optimizer.horizon = config.epochs
+    if config.data.word_dropout is None:
+        config.data.word_dropout = lacks_unk
+    if config.model.unigram_bias is None:
+        # From scores that are far from normalised, such an estimator starts slowly.
+        needs_it = Estimator.named(config.loss.estimator).takes_scores_as_normalized
+        config.model.unigram_bias = needs_it and kind.reads("model.unigram_bias")
+    if kind.reads("loss.calibrated"):
+        config.loss.calibrated = calibrates(config)
+    if config.monitor is None and kind.reads("monitor"):
+        config.monitor = _fair_monitor(config, lacks_unk and not config.data.word_dropout)
+    return config
+
+
+def _lacks_unk(corpus: Corpus) -> bool:
+    """Returns whether held-out text has unknown words that the training text cannot teach."""
+    held_out = [split for split in corpus.splits if split != "train"]
+    unknown = sum(corpus.unknown[split] for split in held_out)
+    if not unknown:
+        return False
+    share = unknown / sum(len(corpus.splits[split]) for split in held_out)
+    counts = corpus.vocabulary.counts
+    return bool(share > _TIMES_AS_OFTEN * counts[corpus.vocabulary.unk] / counts.sum())
+
+
+def _fair_monitor(config: Config, is_unk_untrained: bool) -> str:
+    if lacks_calibration(config):
+        return "last"  # Its perplexity rises as it learns, since it grows too sure of itself.
+    return "known" if is_unk_untrained else "calibrated"
+
+
+def as_begun(config: Config, stored: Config, release: str) -> Config:
+    """Returns a command's config as it was in the release that began the `stored` run.
+
+    A field that the user has left to the preset gets the value that the preset had then.
+    """
+    config = copy.deepcopy(config)
+    origin = config.origin
+    earlier = earlier_values(release, origin.preset)
+    preset = load_config(origin.preset) if origin.preset and earlier else Config()
+    for name, value in earlier.items():
+        field = find(config, name)
+        is_left_to_preset = name not in origin.given and field.value == find(preset, name).value
+        if is_left_to_preset and find(stored, name).value == value:
+            field.assign(value)
     return config
 
 

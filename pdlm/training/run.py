@@ -1,7 +1,6 @@
 """From a config, a corpus and a folder to results, for any kind that holds text out."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from pdlm.config import Config
 from pdlm.data import Corpus
@@ -10,7 +9,7 @@ from pdlm.system import parallel, time_box
 from pdlm.training.launch import Launch, launched
 from pdlm.training.ledger import OnMetrics
 from pdlm.training.notes import tell
-from pdlm.training.task import Concludes, Evaluation, Results, Task, Weights
+from pdlm.training.task import Evaluation, Results, Task, Weights, results_of
 from pdlm.training.trainers import trainer_for
 
 
@@ -47,26 +46,17 @@ def evaluate_best(
         return {}
     best = folder.checkpoints.best()
     step, epoch = best.progress.step, best.progress.rows[-1]["epoch"]
+    start = best.progress.start
     weights = parallel.replicate(Weights.of(best))
     del best  # It holds the optimiser's state too.
     tell(f"Evaluating the checkpoint of epoch {epoch}, step {step}.")
     try:
-        results = _evaluate(task, weights, splits, validated.get(step))
+        results = results_of(task, weights, splits, validated.get(step))
     except time_box.OutOfTime:
         raise time_box.OutOfTime("All steps are taken, and the last evaluation is left.") from None
     results = {split: result | {"step": step} for split, result in results.items()}
+    if start:
+        results = {split: result | {"start": start[split]} for split, result in results.items()}
     parallel.on_primary(lambda: folder.write_results(results))
     time_box.note_progress()
     return results
-
-
-def _evaluate(
-    task: Task, weights: Weights, splits: Sequence[str], validation: Evaluation | None
-) -> Results:
-    evaluations = {}
-    for split in splits:
-        known = validation if split == "valid" else None
-        evaluations[split] = known or cast(Evaluation, task.evaluate(weights, split))
-    if isinstance(task, Concludes):
-        return task.conclude(weights, evaluations)
-    return {split: evaluation.result for split, evaluation in evaluations.items()}

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, cast
 
@@ -16,12 +15,13 @@ from pdlm import optim
 from pdlm.config import Config
 from pdlm.models import Keys, ModelState, Params
 from pdlm.noise import Noise
-from pdlm.objective import Objective, as_drawn, finishes_exactly, side_by_side
+from pdlm.objective import Objective, as_drawn, as_read, finishes_exactly, side_by_side
 from pdlm.system import memory, parallel, release_freed_memory
 from pdlm.training import dispatch, sizes
 from pdlm.training.dispatch import Dispatch
 from pdlm.training.optimizer import build_optimizer
 from pdlm.training.padding import Padding, masked
+from pdlm.training.source_models import checksum_of
 from pdlm.training.task import Batch, Examples, InitialValues, Prediction, Task, Teacher, Weights
 from pdlm.training.updates import Gradients, RowGradient, add_rows_in_loops, choose_update
 
@@ -103,9 +103,12 @@ class Trainer:
             room = self.steps_per_dispatch(state.params, is_exact=is_exact)
             yield from dispatch.grouped(map(self.padded, own), room)
 
-    def for_step(self, step: int, batch: Batch) -> Batch:
-        """Returns the batch that follows so many steps, marked if its loss is the exact one."""
-        if self.sampled_steps is None or step < self.sampled_steps:
+    def for_step(self, step: int, batch: Batch, exact_from: int | None = None) -> Batch:
+        """Returns the batch that follows so many steps, marked if its loss is the exact one.
+
+        `exact_from` brings the start of `loss.exact_finish` forward.
+        """
+        if self.sampled_steps is None or step < (exact_from or self.sampled_steps):
             return batch
         return batch._replace(is_exact=np.ones(len(batch.rate), bool))
 
@@ -135,10 +138,9 @@ class Trainer:
         state = self._initial(*arguments)
         if self._teacher is None:
             return state
-        teacher, checksum = self._teacher.weights(), 0
-        for array in jax.tree.leaves(teacher.params):
-            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-        return state._replace(teacher=teacher, teacher_checksum=jnp.uint32(checksum))
+        teacher = self._teacher.weights()
+        checksum = jnp.uint32(checksum_of(teacher.params))
+        return state._replace(teacher=teacher, teacher_checksum=checksum)
 
     def state_shapes(self) -> State:
         """Returns the shape and the type of each array of a state."""
@@ -151,6 +153,9 @@ class Trainer:
     def _initialize(self, seed: Array, power: Array, noise: Noise, initial: InitialValues) -> State:
         init_key, key = jax.random.split(jax.random.key(seed))
         params, raw_key = self.task.init(init_key), jax.random.key_data(key)
+        if self._config.model.unigram_bias and len(self.task.output) == 2:
+            bias = self.task.output[1]
+            params["tables"][bias] = self._first_bias(params["tables"][bias], noise, power)
         for name, (ids, rows) in initial.rows.items():
             params["tables"][name] = params["tables"][name].at[ids].set(rows)
         params["tables"] |= initial.tables or {}
@@ -158,6 +163,12 @@ class Trainer:
         optimizer, carry = self._optimizer.init(params), self._fresh_carry()
         is_exact = None if self.sampled_steps is None else jnp.asarray(False)
         return State(params, optimizer, carry, raw_key, jnp.int32(0), power, noise, is_exact)
+
+    def _first_bias(self, bias: Array, noise: Noise, power: Array) -> Array:
+        """Returns the bias that starts this family's calibrated model where `bias` starts kl's."""
+        objective = Objective.from_config(as_read(self._config), self._config.dtype)
+        scale = self._config.model.output_scale
+        return objective.uncalibrate(scale * bias, noise, power) / scale
 
     def _fresh_carry(self) -> ModelState:
         carry = self.task.fresh_carry()

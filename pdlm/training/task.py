@@ -1,7 +1,7 @@
 """A task: all that the loop knows about a kind of model."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 from jax import Array
@@ -146,3 +146,16 @@ class Task(Protocol):
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation | None:
         """Measures a held-out split. Without one, the latest checkpoint counts as the best."""
+
+
+def results_of(
+    task: Task, weights: Weights, splits: Sequence[str], validation: Evaluation | None = None
+) -> Results:
+    """Returns the final figures of some splits. `validation` spares a pass, if it is known."""
+    evaluations = {}
+    for split in splits:
+        known = validation if split == "valid" else None
+        evaluations[split] = known or cast(Evaluation, task.evaluate(weights, split))
+    if isinstance(task, Concludes):
+        return task.conclude(weights, evaluations)
+    return {split: evaluation.result for split, evaluation in evaluations.items()}

@@ -107,7 +107,7 @@ def _train(group: list[_Held], splits: Sequence[str]) -> None:
                     run = one.launch.ledger(trainer)
                     runs[run] = one
                     try:
-                        population[place] = one.launch.start(trainer)
+                        population[place] = one.launch.start(run)
                     except UserError as error:
                         run.error = error
             Loop(list(runs), population, end).run()

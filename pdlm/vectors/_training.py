@@ -49,7 +49,8 @@ def train(
     """
     check_callback(on_metrics)
     with parallel.together():
-        config, folder = resolved(config), RunFolder(workdir)
+        folder = RunFolder(workdir)
+        config = resolved(config, folder)
         kind, file = VectorKind.of(config), folder.path / VECTORS_FILE
         takes_steps = kind.task is not None
         folder.protect(VECTORS_FILE)

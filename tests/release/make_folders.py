@@ -121,7 +121,7 @@ def _stop_in_second_epoch(name, preset, fields):
     def is_in_second_epoch():
         return _epoch_ends(name) and _steps(name)[-1] > _epoch_ends(name)[0]
 
-    _stop_when(is_in_second_epoch, "train", f"--workdir={name}", *_flags(preset, fields))
+    _stop_when(is_in_second_epoch, "train", f"--workdir={name}", *flags_of(preset, fields))
     (best,), latest = _epoch_ends(name), _steps(name)[-1]
     _keep_checkpoints(name, [best, latest])
     # Back to the default, so that the tests need not wait for all that saving.
@@ -143,7 +143,7 @@ def make_sweep(name):
 
 def make_population(name):
     """Four runs that were training together, stopped after the first of their two epochs."""
-    flags = _flags("tiny", LSTM | {"epochs": 2, "optimizer.learning_rate": 0.05})
+    flags = flags_of("tiny", LSTM | {"epochs": 2, "optimizer.learning_rate": 0.05})
     grid = ["--grid=loss.divergence=beta", "--grid=loss.power=1,1.2", "--grid=seed=0,1"]
 
     def all_have_an_epoch():
@@ -181,7 +181,7 @@ MAKE |= {"unfinished_subwords": make_unfinished_subwords, "population": make_pop
 MAKE |= {"scaled_search": make_scaled_search}
 
 
-def _flags(preset, fields):
+def flags_of(preset, fields):
     return [f"--config={preset}", *(f"--config.{k}={v}" for k, v in fields.items())]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import pdlm
 from tests.release.folders import GO_ON, OPEN, STORED, read_json, unpack, write_corpora
+from tests.release.make_folders import RUNS, flags_of
 
 VERSIONS = sorted(path.name for path in STORED.glob("version-*"))
 COMMANDS = {
@@ -73,6 +74,13 @@ def test_a_finished_run_says_so_and_gives_its_results(name, figures, cli):
     assert status == 0 and "is finished" in err, err
     assert_holds(json.loads(out), results, 0)
     assert steps_taken(name) == before
+
+
+@pytest.mark.parametrize("name", ["lstm", "lbl", "transformer", "skipgram", "elmo", "bert"])
+def test_the_command_that_began_a_run_gives_its_results(name, figures, cli):
+    status, out, err = cli(*COMMANDS[name], f"--workdir={name}", *flags_of(*RUNS[name]), "--json")
+    assert status == 0 and "is finished" in err, err
+    assert_holds(json.loads(out), read_json(f"{name}/results.json"), 0)
 
 
 @pytest.mark.parametrize("name", ["search", "scaled_search"])

@@ -6,7 +6,7 @@ is opened. To change a format, append a migration to its `Format`. That raises i
 
 from pdlm.runs.migrations import studies as older_studies
 from pdlm.runs.migrations.format import Format
-from pdlm.runs.migrations.runs import RUN_FORMAT
+from pdlm.runs.migrations.runs import RUN_FORMAT, earlier_values
 from pdlm.runs.migrations.studies import STUDY_FORMAT
 
-__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format", "older_studies"]
+__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format", "earlier_values", "older_studies"]
