@@ -79,6 +79,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.lock_path = self.path / ".lock"
         self._curves = Curves(self.path / "tensorboard")
+        self._metrics_lines = files.EncodedRows(files.to_json)
         self._lock: Lock | None = None
         self._has_started = False
 
@@ -281,7 +282,7 @@ class RunFolder:
 
     def write_metrics(self, rows: Sequence[MetricsRow]) -> None:
         """Rewrites `metrics.jsonl` from the state's rows, and extends the curves."""
-        lines = "".join(files.to_json(row) + "\n" for row in rows)
+        lines = "\n".join([*self._metrics_lines(rows), ""])
         with self.writing():
             files.write_bytes(self.path / "metrics.jsonl", lines.encode())
             self._curves.update(rows)
