@@ -29,10 +29,10 @@ class Launch:
         # A run that has left nothing but its config may start again with other settings.
         record = folder.record() if folder.holds_work() else None
         self.config = resuming.settle(config, record.config if record else None, corpus)
-        if record:
-            resuming.check_continues(self.config, corpus.checksum, record, folder.path)
         self._resumed = folder.checkpoints.latest()
         self._sources = self._checked_sources(record)
+        if record:
+            resuming.check_continues(self.config, corpus.checksum, record, folder.path)
         # Hosts may have settled `dtype` differently, or have read different checkpoints.
         step = self._resumed.progress.step if self._resumed else 0
         hosts.require_same_run(self.config, corpus.checksum, step)

@@ -99,7 +99,8 @@ def check_continues(config: Config, checksum: str, record: Record, workdir: Path
         )
     if checksum == record.corpus_checksum:
         return
-    pairs = [(find(config, name), find(record.config, name)) for name in kind.inputs]
+    inputs = (*kind.inputs, "data.tokenizer")
+    pairs = [(find(config, name), find(record.config, name)) for name in inputs]
     moved = [
         f"{old.name}={old.value}, not {new.value}" for new, old in pairs if new.value != old.value
     ]
