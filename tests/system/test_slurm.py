@@ -46,7 +46,10 @@ def run_job(folder, script, srun, scontrol=""):
     if "array" in script:
         variables |= {"SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "3"}
     command = ["bash", ROOT / "launch" / script, "--workdir=my run"]
-    job = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+    # In a session of its own, `kill 0` reaches the job's processes and no others, as scancel does.
+    job = subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=60, start_new_session=True
+    )
     return job, asked.read_text()
 
 
@@ -66,7 +69,7 @@ def test_a_job_that_may_not_be_queued_again_says_so(tmp_path, script):
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize(
     ("srun", "status"),
-    [("exit 0", 0), ("exit 1", 1), ("exit 137", 137), ("kill -TERM $PPID; exit 143", -15)],
+    [("exit 0", 0), ("exit 1", 1), ("exit 137", 137), ("kill -TERM 0", -15)],
     ids=["finished", "failed", "out of memory", "cancelled"],
 )
 def test_any_other_end_is_final(tmp_path, script, srun, status):
