@@ -76,12 +76,11 @@ class Row:
     def perplexities(self, steps: int, rate: float, seed: int) -> dict[str, float]:
         """Trains a model, and returns its perplexity on each held-out split."""
         state = self._trained(self._initial_state(seed), seed, _rates(rate, steps))
-        weights, splits = self._trainer.weights(state), self._corpus.splits
+        weights = self._trainer.weights(state)
+        texts = {name: self._corpus.examples(name).head(size) for name, size in _TOKENS.items()}
         return {
-            name: measure_tempered(self._readout, weights, splits[name][:size], [1])[0][
-                "perplexity"
-            ]
-            for name, size in _TOKENS.items()
+            name: measure_tempered(self._readout, weights, text, [1])[0]["perplexity"]
+            for name, text in texts.items()
         }
 
     @functools.cached_property

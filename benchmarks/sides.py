@@ -135,8 +135,8 @@ def evaluation(preset: str, tokens: int | None, fields: Fields | None = None) ->
     config, corpus, task = build(preset, fields or {})
     trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
     weights = parallel.replicate(trainer.weights(trainer.initial_state(0, 1.0)))
-    ids = corpus.splits["valid"][:tokens]
-    return stopwatch(len(ids), lambda: measure(readout, weights, ids, "valid"))
+    text = corpus.examples("valid").head(tokens)
+    return stopwatch(len(text.ids), lambda: measure(readout, weights, text, "valid"))
 
 
 def cached_evaluation(preset: str, tokens: int) -> Turn:
@@ -150,8 +150,9 @@ def cached_evaluation(preset: str, tokens: int) -> Turn:
     config, corpus, task = build(preset, {})
     trainer, readout = Trainer(config, task), Readout(config, corpus.vocabulary)
     reader = Reader(readout, trainer.weights(trainer.initial_state(0, 1.0)), 1.0)
-    ids, cache = corpus.splits["valid"][:tokens], Cache(size=2000, sharpness=0.3, weight=0.1)
-    return stopwatch(len(ids), lambda: list(cache.log_probs(reader.passages(ids))))
+    text = corpus.examples("valid").head(tokens)
+    cache = Cache(size=2000, sharpness=0.3, weight=0.1)
+    return stopwatch(len(text.ids), lambda: list(cache.log_probs(reader.passages(text))))
 
 
 def peer_evaluation(machine: Machine, dtype: str, preset: str, tokens: int | None) -> Turn:

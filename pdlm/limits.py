@@ -12,6 +12,7 @@ LAYERS = 1_000
 WORD_CHARACTERS = 10_000
 AFFIX_CHARACTERS = 100
 SUBWORDS = 10_000_000
+POSITIONS = 2**24  # float32 tells no more of them apart.
 STREAMS = 100_000
 BUCKETS = 1_000
 WARMUP_STEPS = 2**31 - 1  # A schedule counts steps in 32 bits.

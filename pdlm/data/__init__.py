@@ -1,13 +1,14 @@
 """From a source of text to batches of word ids."""
 
-from pdlm.data.batching import SpelledWindow, Stream, Window, cut_window, split_streams, split_texts
+from pdlm.data.batching import SpelledWindow, Stream, Window, cut_window, split_streams
 from pdlm.data.corpus import Corpus, Summary, load_corpus, load_in_words
 from pdlm.data.decoding import numbered_lines
 from pdlm.data.documents import Document, ReadOptions, open_inputs
-from pdlm.data.encoded import EncodedCorpus, read_corpus
+from pdlm.data.examples import Example, Examples, Mask
+from pdlm.data.passages import Passage
 from pdlm.data.sources import SPLITS
 from pdlm.data.spelling import Lexicon, Speller
-from pdlm.data.subword_corpus import load_subwords
+from pdlm.data.subword_corpus import SubwordText, load_subwords
 from pdlm.data.subword_vocabulary import SubwordVocabulary
 from pdlm.data.subwords import TOKENIZER_FILE, SubwordTokenizer
 from pdlm.data.text import EOS, UNK, as_token
@@ -25,16 +26,20 @@ __all__ = [
     "UNK",
     "Corpus",
     "Document",
-    "EncodedCorpus",
     "Encoding",
+    "Example",
+    "Examples",
     "Ids",
     "Lexicon",
     "Line",
+    "Mask",
     "Matrix",
+    "Passage",
     "ReadOptions",
     "SpelledWindow",
     "Speller",
     "Stream",
+    "SubwordText",
     "SubwordTokenizer",
     "SubwordVocabulary",
     "Summary",
@@ -57,11 +62,10 @@ __all__ = [
     "of_words",
     "open_inputs",
     "packing",
-    "read_corpus",
+    "passages",
     "shards",
     "sources",
     "split_streams",
-    "split_texts",
     "text",
     "vector_files",
     "word_lists",

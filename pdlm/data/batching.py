@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pdlm.data.vocabulary import Ids, Vocabulary
+from pdlm.data.vocabulary import Ids
 
 MOST_SHAPES = 8
 
@@ -46,12 +46,6 @@ def split_streams(ids: Ids, count: int, eos: int) -> list[Stream]:
         Stream(int(ids[a - 1]) if a else eos, np.asarray(ids[a:b]))
         for a, b in itertools.pairwise(edges)
     ]
-
-
-def split_texts(ids: Ids, vocabulary: Vocabulary) -> list[Stream]:
-    """Returns each record or plain file of a split as a stream of its own."""
-    texts = np.split(np.asarray(ids), vocabulary.text_starts(ids)[1:])
-    return [Stream(vocabulary.bos, text) for text in texts]
 
 
 def cut_window(streams: Sequence[Stream], start: int, length: int, padded: int) -> Window:

@@ -11,6 +11,7 @@ import numpy as np
 
 from pdlm.config import DataConfig
 from pdlm.data import cache, sources
+from pdlm.data.examples import Examples
 from pdlm.data.numbering import Numbering
 from pdlm.data.sources import SPLITS, Part
 from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
@@ -39,6 +40,10 @@ class Corpus:
     folder: Path
     unknown_words: Sequence[str] = ()  # by id, from the vocabulary's end
     parts: Mapping[str, Part] = dataclasses.field(default_factory=dict)  # what it was read from
+
+    def examples(self, split: str) -> Examples:
+        """Returns a split with its loss mask, and with the offset of each of its texts."""
+        return Examples.of_words(self.splits[split], self.vocabulary.bos)
 
     def attach_to(self, run: Path) -> None:
         """Stores what else a trained model needs of its corpus, beside the vocabulary."""
@@ -116,8 +121,8 @@ def seal(folder: Path, vocabulary: Vocabulary, unknown: dict[str, int]) -> None:
 
 def _checksum(folder: Path, splits: Sequence[str]) -> str:
     names = ["vocabulary.json", *(f"{split}.ids" for split in splits)]
-    if (folder / _UNKNOWN_FILE).exists():
-        names.append(_UNKNOWN_FILE)
+    # Only some corpora have these: the unknown words, or the masks and offsets of sub-words.
+    names += sorted({path.name for path in folder.iterdir()} - {*names, "corpus.json"})
     return hashlib.sha256(
         "".join(files.sha256(folder / name) for name in names).encode()
     ).hexdigest()

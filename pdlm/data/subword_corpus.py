@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from pdlm import limits
 from pdlm.config import BPE, DataConfig
 from pdlm.data import cache, passages, sources
 from pdlm.data.corpus import ID, Corpus, open_encoded, seal
-from pdlm.data.passages import ReadPassages
+from pdlm.data.examples import Example, Examples
+from pdlm.data.passages import Passage, ReadPassages
 from pdlm.data.sources import SPLITS, Part
 from pdlm.data.subword_vocabulary import SubwordVocabulary
 from pdlm.data.subwords import TOKENIZER_FILE
@@ -24,6 +26,10 @@ from pdlm.system import files, progress_bar
 
 _BPE_SIZE, _LEAST_BPE_SIZE = 8000, 257  # The least has every byte, and the end of a text.
 _SHOWN_CHARACTERS = 60
+_WRITTEN_AT_ONCE = 256  # records, or parts of a file
+_OFFSET = np.dtype("<i8")
+
+Encode = Callable[[TextTokenizer, Iterable[Passage]], Iterator[Example]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,10 @@ class SubwordText(Corpus):
     """A corpus whose vocabulary is a tokenizer's. `Corpus` describes the methods."""
 
     vocabulary: SubwordVocabulary
+    texts: Mapping[str, Examples] = dataclasses.field(kw_only=True)  # by split
+
+    def examples(self, split: str) -> Examples:
+        return self.texts[split].head(len(self.splits[split]))  # It may have been shortened.
 
     def attach_to(self, run: Path) -> None:
         files.write_bytes(run / TOKENIZER_FILE, self.vocabulary.tokenizer.content.encode())
@@ -49,13 +59,19 @@ class SubwordText(Corpus):
         return lines, notes
 
 
-def load_subwords(data: DataConfig, tokenizer: TextTokenizer | None, is_new: bool) -> Corpus:
+def load_subwords(
+    data: DataConfig,
+    tokenizer: TextTokenizer | None,
+    is_new: bool,
+    encode: Encode = TextTokenizer.read_passages,
+) -> SubwordText:
     """Returns the corpus that `data` describes, in sub-words.
 
     Args:
         data: The text and its options.
         tokenizer: What cuts it. Without one, a BPE is learned from the training text.
         is_new: Whether the model starts from scratch, and so is not bound to the tokenizer's ways.
+        encode: Turns a split into examples. `data.subword_encoding` names it in the cache.
     """
     data = sources.resolve(dataclasses.replace(data, tokenizer=BPE))  # All sub-words read alike.
     parts = sources.parts(data, SPLITS)
@@ -76,20 +92,35 @@ def load_subwords(data: DataConfig, tokenizer: TextTokenizer | None, is_new: boo
     chosen = tokenizer or cache.cached(f"{key}-bpe", _read_bpe, learn)
     if is_new and data.lowercase:
         chosen = chosen.lower_casing()
-    if is_new and not next(parts["train"].passages()).is_record:
-        chosen = chosen.after_line_end()  # Plain text would hardly teach it the start of a text.
-    described = json.dumps(
-        [key, chosen.content, chosen.bos, chosen.eos, len(chosen.words), chosen.options]
-    )
+    chosen = _with_start_of(next(parts["train"].passages()), chosen, data, is_new)
+    described = json.dumps([key, *dataclasses.astuple(chosen)])
     found = cache.cached(
         hashlib.sha256(described.encode()).hexdigest()[:32],
         lambda folder: open_encoded(folder, SPLITS),
-        lambda folder: _encode(texts(), chosen, folder, parts["train"].name),
+        lambda folder: _write(texts(), chosen, encode, folder, parts["train"].name),
     )
-    vocabulary = SubwordVocabulary(chosen.words, found.vocabulary.counts, chosen)
     return SubwordText(
-        vocabulary, found.splits, found.unknown, found.checksum, found.folder, parts=parts
+        SubwordVocabulary(chosen.words, found.vocabulary.counts, chosen),
+        found.splits,
+        found.unknown,
+        found.checksum,
+        found.folder,
+        parts=parts,
+        texts={split: _read(found, split) for split in SPLITS},
     )
+
+
+def _with_start_of(
+    first: Passage, tokenizer: TextTokenizer, data: DataConfig, is_new: bool
+) -> TextTokenizer:
+    """Returns a tokenizer that starts any later text as training starts those like `first`."""
+    if not first.is_record:
+        # Plain text would hardly teach a new model the start of a text.
+        return tokenizer.after_line_end() if is_new else tokenizer
+    if data.prompt_field is not None or tokenizer.starts_with_bos(tokenizer.encode(first.text).ids):
+        return tokenizer
+    # Each record follows the start token, so a prompt that begins like one must follow it too.
+    return dataclasses.replace(tokenizer, adds_bos=True)
 
 
 def _check_text(part: Part, data: DataConfig) -> None:
@@ -119,19 +150,56 @@ def _read_bpe(folder: Path) -> TextTokenizer | None:
     return None
 
 
-def _encode(
-    texts: Mapping[str, ReadPassages], tokenizer: TextTokenizer, folder: Path, name: str
+def _write(
+    texts: Mapping[str, ReadPassages],
+    tokenizer: TextTokenizer,
+    encode: Encode,
+    folder: Path,
+    name: str,
 ) -> None:
-    vocabulary, unknown = SubwordVocabulary.of(tokenizer), dict.fromkeys(SPLITS, 0)
-    with progress_bar("encoding", None, unit=" tokens", unit_scale=True, delay=1) as bar:
-        for split in SPLITS:
-            with (folder / f"{split}.ids").open("wb") as file:
-                for ids in tokenizer.read_passages(texts[split]()):
-                    file.write(ids.astype(ID).tobytes())
-                    unknown[split] += int(vocabulary.is_unknown(ids).sum())
-                    if split == "train":
-                        np.add.at(vocabulary.counts, vocabulary.targets(ids), 1)
-                    bar.update(len(ids))
-                if not file.tell():
-                    raise UserError(f"The {split} split of {name} has no token. Add text.")
+    vocabulary = SubwordVocabulary.of(tokenizer)
+    unknown = {}
+    for split in SPLITS:
+        counts = _write_split(encode(tokenizer, texts[split]()), len(vocabulary), folder / split)
+        if not counts.any():
+            raise UserError(f"The {split} split of {name} has no token. Add text.")
+        unknown[split] = 0 if tokenizer.unk is None else int(counts[tokenizer.unk])
+        if split == "train":
+            vocabulary.counts[:] = counts
     seal(folder, vocabulary, unknown)
+
+
+def _write_split(examples: Iterator[Example], rows: int, stem: Path) -> np.ndarray:
+    """Writes a file for each field of `Examples`, and returns how often each id is a target."""
+    counts = np.zeros(rows, np.int64)
+    tokens = size = 0
+    with (
+        stem.with_suffix(".ids").open("wb") as ids,
+        stem.with_suffix(".mask").open("wb") as mask,
+        stem.with_suffix(".offsets").open("wb") as offsets,
+        stem.with_suffix(".befores").open("wb") as befores,
+        progress_bar("encoding", None, unit=" tokens", unit_scale=True, delay=1) as bar,
+    ):
+        while batch := list(itertools.islice(examples, _WRITTEN_AT_ONCE)):
+            part = Examples.join(batch)
+            ids.write(part.ids.astype(ID).tobytes())
+            mask.write(part.mask.tobytes())
+            offsets.write((tokens + part.offsets).astype(_OFFSET).tobytes())
+            befores.write(part.befores.astype(ID).tobytes())
+            counts += np.bincount(part.targets, minlength=rows)
+            tokens += len(part.ids)
+            size += part.size
+            bar.update(len(part.ids))
+    stem.with_suffix(".size").write_bytes(b"%d" % size)
+    return counts
+
+
+def _read(corpus: Corpus, split: str) -> Examples:
+    stem = corpus.folder / split
+    return Examples(
+        corpus.splits[split],
+        np.memmap(stem.with_suffix(".mask"), bool, "r"),
+        np.fromfile(stem.with_suffix(".offsets"), _OFFSET),
+        np.fromfile(stem.with_suffix(".befores"), ID),
+        int(stem.with_suffix(".size").read_bytes()),
+    )

@@ -1,76 +1,132 @@
-"""The tokenizer of a language model on sub-words, which reads text with its white space."""
+"""The tokenizer of a language model on sub-words, which turns text into examples."""
 
+import bisect
+import dataclasses
 import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pdlm.data import passages
+from pdlm.data.batching import Stream
 from pdlm.data.documents import Document
+from pdlm.data.examples import Example, Examples
 from pdlm.data.passages import Passage
 from pdlm.data.subwords import parsed
 from pdlm.data.text import checked_texts
 from pdlm.data.tokenizer import Encoding, Line
 from pdlm.data.vocabulary import Ids
-from pdlm.system import library
+from pdlm.system import files, library
+
+if TYPE_CHECKING:
+    import tokenizers
 
 END_OF_TEXT = "<|endoftext|>"
+_BAD_BYTES = "\N{REPLACEMENT CHARACTER}"
 _PASSAGES_AT_ONCE = 64  # The library shares them among the cores.
-_LEAD_CHARACTERS = 64  # of the text before a passage, which can change how its start is cut
+_MARGIN = 256  # characters on each side of a file's part, which can change how its ends are cut
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class TextTokenizer:
     """A tokenizer of the `tokenizers` library. See `TextReader` for the methods.
 
-    No token is added to a line. In a corpus, `eos` follows each record and lies between plain
-    files. A token of a prompt is stored as its id plus `len(words)`.
+    A prompt and its text are encoded as one string, and the targets are the tokens that reach past
+    the prompt. A text with nothing before its first target follows `bos`, which is never doubled.
 
     Attributes:
         content: The text of its `tokenizer.json`.
-        bos: The token that a text is read after.
-        eos: The token that ends a text.
-        unk: The token that stands for what it cannot spell, if there is one.
-        words: Each id's token, as the library spells it.
+        bos: The start token.
+        eos: The token that is put at the end of a record, and between plain files.
+        rows: The size of the model's table, which may have spare rows.
+        adds_bos: Whether a prompt follows `bos` too.
         options: What transformers wants besides, such as a chat template. Only an export reads it.
+        generation: A published model's `generation_config.json`. It may list further end tokens.
+
+    Raises:
+        ValueError: If `content` is damaged.
     """
 
-    def __init__(
-        self,
-        content: str,
-        bos: int,
-        eos: int,
-        rows: int = 0,
-        options: Mapping[str, str] | None = None,
-    ) -> None:
-        """Raises `ValueError` if `content` is damaged. A model's table may have spare `rows`."""
-        self.content, self.bos, self.eos = content, bos, eos
-        self.options = dict(options or {})
-        self._tokenizer = tokenizer = parsed(content)
-        by_id = {id_: token for token, id_ in tokenizer.get_vocab().items()}
-        size = max(rows, max(by_id) + 1)
-        self.words = tuple(by_id.get(id_, f"<unused {id_}>") for id_ in range(size))
-        model = json.loads(content)["model"]
-        unk = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
-        self.unk: int | None = None if unk == eos else unk
+    content: str = dataclasses.field(repr=False)
+    bos: int
+    eos: int
+    rows: int = 0
+    adds_bos: bool = True
+    options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    generation: Mapping[str, files.Json] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if max(self.bos, self.eos) >= len(self.words):
+            raise ValueError("it lacks its start or its end token")
+
+    @functools.cached_property
+    def _tokenizer(self) -> "tokenizers.Tokenizer":
+        tokenizer = parsed(self.content)
+        tokenizer.post_processor = None  # It would add tokens, and trim the spaces off offsets.
+        return tokenizer
+
+    @functools.cached_property
+    def tokens(self) -> tuple[str, ...]:
+        """Each id's token, as the library spells it."""
+        by_id = {id_: token for token, id_ in self._tokenizer.get_vocab().items()}
+        return tuple(by_id.get(id_, f"<unused {id_}>") for id_ in range(max(by_id) + 1))
+
+    @functools.cached_property
+    def words(self) -> tuple[str, ...]:
+        """The `tokens`, and a name for each spare row."""
+        return (*self.tokens, *(f"<unused {id_}>" for id_ in range(len(self.tokens), self.rows)))
+
+    @functools.cached_property
+    def unk(self) -> int | None:
+        """The token that stands for what it cannot spell, if there is one."""
+        model = json.loads(self.content)["model"]
+        unk = model.get("unk_id", self._tokenizer.token_to_id(model.get("unk_token") or ""))
+        return None if unk == self.eos else unk
+
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """The tokens that end a text. Generation stops at each."""
+        stated = self.generation.get("eos_token_id", [])
+        return list(stated) if self.eos in stated else [self.eos, *stated]
+
+    @functools.cached_property
+    def line_ends(self) -> Ids:
+        """The tokens that end a line or a text."""
+        texts = self._tokenizer.decode_batch([[id_] for id_ in range(len(self.words))])
+        return np.array([*self.ends, *(i for i, x in enumerate(texts) if "\n" in x)], np.int32)
+
+    @functools.cached_property
+    def is_bos_special(self) -> bool:
+        """Whether the start token is a mark, and no part of ordinary text as a line end is."""
+        return self.decode([self.bos]) != "\n"
 
     def after_line_end(self) -> "TextTokenizer":
         """Returns a copy that reads a text after a line end, if that is one of its tokens."""
-        ids = self._ids(["a\n"])[0]
-        is_token = bool(ids) and self.decode(ids[-1:]) == "\n"
-        return self._with(self.content, ids[-1]) if is_token else self
+        last = self.encode("a\n").ids[-1:].tolist()
+        if self.decode(last) != "\n":
+            return self
+        return dataclasses.replace(self, bos=last[0], adds_bos=True)
 
     def lower_casing(self) -> "TextTokenizer":
         """Returns a copy that lowers the case of all text."""
         parts = json.loads(self.content)
         steps = [{"type": "Lowercase"}, *filter(None, [parts.get("normalizer")])]
         parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        return self._with(json.dumps(parts, ensure_ascii=False), self.bos)
+        return dataclasses.replace(self, content=json.dumps(parts, ensure_ascii=False))
+
+    def starts_with_bos(self, ids: Sequence[int]) -> bool:
+        """Returns whether a text brings its own start token."""
+        return self.is_bos_special and list(ids[:1]) == [self.bos]
+
+    def count_bytes(self, text: str) -> int:
+        """Returns a text's size. An end token counts as the line end that a file would have."""
+        return len(text.replace(self.words[self.eos], "\n").encode())
 
     def encode(self, text: str) -> Encoding:
-        (_, text), *_ = checked_texts([text], "text")
-        found = self._tokenizer.encode(text, add_special_tokens=False)
+        found = self._tokenizer.encode(_checked(text, "text"))
         ids = np.array(found.ids, np.int32)
         return Encoding(ids, found.offsets, ids == self.unk)
 
@@ -80,85 +136,140 @@ class TextTokenizer:
             raise ValueError(f"ids must be from 0 to {len(self.words) - 1}, not {outside[0]}")
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
-    @functools.cached_property
-    def line_ends(self) -> Ids:
-        """The tokens that end a line or a text."""
-        texts = self._tokenizer.decode_batch([[id_] for id_ in range(len(self.words))])
-        return np.array([self.eos, *(i for i, text in enumerate(texts) if "\n" in text)], np.int32)
-
     def spell(self, before: Ids, ids: Iterable[int]) -> list[str]:
-        """Returns the text that each token adds to those `before` it, up to the first `eos`.
+        """Returns the text that each token adds to those `before` it, up to an end token.
 
-        A character that takes several tokens comes with the last of them.
+        A character that takes several tokens comes with the last of them. Bytes that form no
+        character give U+FFFD.
         """
-        stream = library("tokenizers").decoders.DecodeStream(skip_special_tokens=False)
-        tokens = [*before.tolist(), *itertools.takewhile(lambda id_: id_ != self.eos, ids)]
-        return [stream.step(self._tokenizer, id_) or "" for id_ in tokens][len(before) :]
+        drawn = list(itertools.takewhile(lambda id_: id_ not in self.ends, ids))
+        context = before.tolist()
+        waiting: list[int] = []
+        texts = []
+        for count, id_ in enumerate(drawn, 1):
+            waiting.append(id_)
+            text = self._decode_after(context, waiting)
+            if text.endswith(_BAD_BYTES) and count < len(drawn):
+                texts.append("")
+                continue
+            texts.append(text)
+            # A spare row has no text, so it could not show that a word has gone before.
+            context = waiting if text else context + waiting
+            waiting = []
+        return texts
 
-    def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Line]:
-        return (self._line(Passage(text)) for _, text in checked_texts(lines, name))
+    def _decode_after(self, context: list[int], ids: list[int]) -> str:
+        known = self.decode(context)
+        both = self.decode(context + ids)
+        # Under byte fallback, one bad byte spoils the good ones before it too.
+        return both[len(known) :] if both.startswith(known) else self.decode(ids)
 
-    def read_document_lines(self, documents: Iterable[Document]) -> Iterator[Line]:
-        return (self._line(line) for one in documents for line in passages.lines_of(one))
+    def read_prompt(self, text: str) -> Stream:
+        ids = self._tokenizer.encode(_checked(text, "prompt")).ids
+        before, first = self._start(ids, len(ids))
+        return Stream(before, np.array(ids[first:], np.int32))
 
-    def read_documents(self, documents: Iterable[Document]) -> Ids:
+    def read_lines(self, lines: Iterable[str], name: str, context: str = "") -> Iterator[Line]:
+        context = _checked(context, "context")
+        return (self._line(context, text) for _, text in checked_texts(lines, name))
+
+    def read_document_lines(
+        self, documents: Iterable[Document], context: str = ""
+    ) -> Iterator[Line]:
+        context = _checked(context, "context")
+        lines = itertools.chain.from_iterable(map(passages.lines_of, documents))
+        return (self._line(context + line.prompt, line.text) for line in lines)
+
+    def read_documents(self, documents: Iterable[Document]) -> Examples:
         texts = itertools.chain.from_iterable(map(passages.passages_of, documents))
-        return np.concatenate([np.zeros(0, np.int32), *self.read_passages(texts)])
+        return Examples.join(self.read_passages(texts))
 
-    def read_start(self, text: str, name: str, keep_line_end: bool = False) -> Ids:
-        (line,) = self.read_lines([text], name)
-        return line.ids
+    def read_passages(self, texts: Iterable[Passage]) -> Iterator[Example]:
+        """Yields each record, and each plain file in parts of a bounded size."""
+        spans = _in_context(passages.joined(texts))
+        while batch := list(itertools.islice(spans, _PASSAGES_AT_ONCE)):
+            encodings = self._tokenizer.encode_batch([span.whole for span in batch])
+            for span, encoding in zip(batch, encodings, strict=True):
+                example = self._example(span, encoding)
+                yield self._with_end(example) if span.takes_end else example
 
-    def read_passages(self, texts: Iterable[Passage]) -> Iterator[Ids]:
-        """Yields the ids of a whole text, a bounded number at a time."""
-        joined, last = passages.joined(texts), Passage("")
-        while batch := list(itertools.islice(joined, _PASSAGES_AT_ONCE)):
-            pairs = list(itertools.pairwise([last, *batch]))
-            leads = [
-                before.text[-_LEAD_CHARACTERS:] if one.continues else one.prompt
-                for before, one in pairs
-            ]
-            ids: list[int] = []
-            encoded = self._ids_after(leads, [one.text for one in batch])
-            for (before, one), (of_lead, own) in zip(pairs, encoded, strict=True):
-                if not before.is_record and not one.continues:
-                    ids.append(self.eos)
-                ids += [*self._as_prompt(of_lead), *own, self.eos] if one.is_record else own
-            last = batch[-1]
-            yield np.array(ids, np.int32)
-
-    def _line(self, passage: Passage) -> Line:
-        if passage.prompt:
-            ((prompt, ids),) = self._ids_after([passage.prompt], [passage.text])
-            tokens = self.spell(np.array(prompt), ids)
-            tokens += [self.words[id_] for id_ in ids[len(tokens) :]]
-            return Line(tokens, np.array([*self._as_prompt(prompt), *ids], np.int32))
-        found = self._tokenizer.encode(passage.text, add_special_tokens=False)
+    def _line(self, prompt: str, text: str) -> Line:
+        span = _Span(prompt, text)
+        encoding = self._tokenizer.encode(span.whole)
+        example = self._example(span, encoding)
+        targets = encoding.offsets[len(encoding) - len(example.targets) :]
         # The tokens of one character all start where it does, so the last of them gets it.
-        cuts = [0, *(start for start, _ in found.offsets[1:]), len(passage.text)]
-        tokens = [passage.text[a:b] for a, b in itertools.pairwise(cuts)][: len(found.ids)]
-        return Line(tokens, np.array(found.ids, np.int32))
+        cuts = [max(start - len(prompt), 0) for start, _ in targets]
+        tokens = [text[a:b] for a, b in itertools.pairwise([*cuts, len(text)])]
+        return Line(tokens, example, text)
 
-    def _ids_after(
-        self, leads: Sequence[str], texts: Sequence[str]
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """Yields the ids of each lead, and those of the text that follows it.
+    def _example(self, span: "_Span", encoding: "tokenizers.Encoding") -> Example:
+        stop = len(span.lead) + len(span.text)
+        ids = encoding.ids[: _tokens_up_to(encoding, stop)]
+        leading = _tokens_up_to(encoding, len(span.lead)) if span.lead else 0
+        if span.continues:
+            own = np.array(ids[leading:], np.int32)
+            return Example(None, own, np.ones(len(own), bool), self.count_bytes(span.text))
+        before, first = self._start(ids, leading)
+        first_target = max(leading, first)
+        mask = np.arange(first, len(ids)) >= first_target
+        start = encoding.token_to_chars(first_target)[0] if mask.any() else stop
+        size = self.count_bytes(span.whole[start:stop])
+        return Example(before, np.array(ids[first:], np.int32), mask, size)
 
-        They are those of the two together, unless a token would span the joint.
-        """
-        together = self._ids([lead + text for lead, text in zip(leads, texts, strict=True)])
-        for of_lead, both, text in zip(self._ids(leads), together, texts, strict=True):
-            is_apart = both[: len(of_lead)] == of_lead
-            yield of_lead, both[len(of_lead) :] if is_apart else self._ids([text])[0]
+    def _start(self, ids: list[int], of_prompt: int) -> tuple[int, int]:
+        """Returns the token that is read first, and the index in `ids` of the next one."""
+        if self.starts_with_bos(ids) or (of_prompt and not self.adds_bos):
+            return ids[0], 1
+        return self.bos, 0
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return [x.ids for x in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    def _with_end(self, example: Example) -> Example:
+        """Returns a text with an end token, if it has none. A chat's is followed by a line end."""
+        for id_ in example.targets[::-1]:
+            if id_ in self.ends:
+                return example
+            if self.decode([id_]).strip():
+                break
+        ids = np.append(example.ids, np.int32(self.eos))
+        return Example(example.before, ids, np.append(example.mask, True), example.size + 1)
 
-    def _as_prompt(self, ids: list[int]) -> list[int]:
-        return [id_ + len(self.words) for id_ in ids]
 
-    def _with(self, content: str, bos: int) -> "TextTokenizer":
-        return TextTokenizer(content, bos, self.eos, len(self.words), self.options)
+@dataclasses.dataclass(frozen=True)
+class _Span:
+    """A text, with what is encoded together with it."""
+
+    lead: str  # a prompt, or the end of the file's part before
+    text: str
+    tail: str = ""  # the start of the file's next part
+    continues: bool = False
+    takes_end: bool = False
+
+    @property
+    def whole(self) -> str:
+        return self.lead + self.text + self.tail
+
+
+def _in_context(texts: Iterable[Passage]) -> Iterator[_Span]:
+    earlier = ""
+    for one, following in itertools.pairwise(itertools.chain(texts, [None])):
+        assert one is not None
+        continues = one.continues and bool(earlier)  # A held-out split may begin within a file.
+        lead = earlier if continues else one.prompt
+        tail = following.text[:_MARGIN] if following and following.continues else ""
+        takes_end = one.is_record or (following is not None and not following.continues)
+        yield _Span(lead, one.text, tail, continues, takes_end)
+        earlier = (lead + one.text)[-_MARGIN:]
+
+
+def _tokens_up_to(encoding: "tokenizers.Encoding", characters: int) -> int:
+    """Returns the number of tokens that lie wholly within the first characters of a text."""
+    indices = range(len(encoding))
+    return bisect.bisect_right(indices, characters, key=lambda i: encoding.token_to_chars(i)[1])
+
+
+def _checked(text: str, name: str) -> str:
+    ((_, text),) = checked_texts([text], name)
+    return text
 
 
 def learn_bpe(texts: Iterable[Passage], size: int, min_count: int) -> TextTokenizer:

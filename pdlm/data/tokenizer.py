@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from pdlm.config import DataConfig
 from pdlm.data import description
 from pdlm.data import text as reader
+from pdlm.data.batching import Stream
 from pdlm.data.decoding import without_marks
 from pdlm.data.documents import Document
+from pdlm.data.examples import Example, Examples
 from pdlm.data.spelling import Lexicon
 from pdlm.data.vocabulary import Ids
 from pdlm.system import say
@@ -35,10 +37,11 @@ class Encoding(NamedTuple):
 
 
 class Line(NamedTuple):
-    """One line of a text, with ids as its corpus would have them. `tokens` are the targets."""
+    """One line of a text, after its context and its prompt."""
 
-    tokens: list[str]
-    ids: Ids
+    tokens: list[str]  # the targets, as written
+    example: Example
+    text: str | None = None  # with its white space, if it is in sub-words
 
 
 class Tokenizer(Protocol):
@@ -58,17 +61,19 @@ class Tokenizer(Protocol):
 class TextReader(Tokenizer, Protocol):
     """A tokenizer as evaluation uses it: on input of any size, with unknown words kept apart."""
 
-    def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Line]:
-        """Yields each string as one line. Messages call the strings `name`."""
+    def read_lines(self, lines: Iterable[str], name: str, context: str = "") -> Iterator[Line]:
+        """Yields each string as a line that follows `context`. Messages call the strings `name`."""
 
-    def read_document_lines(self, documents: Iterable[Document]) -> Iterator[Line]:
+    def read_document_lines(
+        self, documents: Iterable[Document], context: str = ""
+    ) -> Iterator[Line]:
         """Yields each line or record of some files, blank ones too."""
 
-    def read_documents(self, documents: Iterable[Document]) -> Ids:
-        """Returns the ids of some whole files, read as the training text was."""
+    def read_documents(self, documents: Iterable[Document]) -> Examples:
+        """Returns some whole files, read as the training text was."""
 
-    def read_start(self, text: str, name: str, keep_line_end: bool = False) -> Ids:
-        """Returns the ids of a text that goes on. Words drop a last line end by default."""
+    def read_prompt(self, text: str) -> Stream:
+        """Returns all that a model reads before it draws. Words drop a last line end."""
 
     def spell(self, before: Ids, ids: Iterable[int]) -> list[str]:
         """Returns the text of each token that a model has drawn after those `before`."""
@@ -83,9 +88,9 @@ class WordTokenizer:
         self._every_line = dataclasses.replace(data, keep_blank_lines=True)
 
     def encode(self, text: str) -> Encoding:
-        (line,) = self.read_lines([text], "text")
-        unknown = line.ids >= len(self._vocabulary)
-        return Encoding(self._vocabulary.known(line.ids), self._offsets(text), unknown)
+        ids = self._ids(text, "text")
+        unknown = ids >= len(self._vocabulary)
+        return Encoding(self._vocabulary.known(ids), self._offsets(text), unknown)
 
     def decode(self, ids: Iterable[int]) -> str:
         words, lines = self._vocabulary.words, [list[str]()]
@@ -98,31 +103,41 @@ class WordTokenizer:
                 lines[-1].append(words[word])
         return "\n".join(" ".join(line) for line in lines)
 
-    def read_lines(self, lines: Iterable[str], name: str) -> Iterator[Line]:
-        return self._lines(reader.read_records(lines, name, self._every_line))
+    def read_lines(self, lines: Iterable[str], name: str, context: str = "") -> Iterator[Line]:
+        return self._lines(reader.read_records(lines, name, self._every_line), context)
 
-    def read_document_lines(self, documents: Iterable[Document]) -> Iterator[Line]:
+    def read_document_lines(
+        self, documents: Iterable[Document], context: str = ""
+    ) -> Iterator[Line]:
         for document in documents:
             lines = reader.lines_of(document, self._every_line)
-            yield from self._lines(_with_notes_said(lines, document.name))
+            yield from self._lines(_with_notes_said(lines, document.name), context)
 
-    def read_documents(self, documents: Iterable[Document]) -> Ids:
+    def read_documents(self, documents: Iterable[Document]) -> Examples:
         found = [np.zeros(0, np.int32)]
         for document in documents:
             chunks = _with_notes_said(reader.tokens_of(document, self._data), document.name)
             found += map(self._word_ids.encode, chunks)
-        return np.concatenate(found)
+        return Examples.of_words(np.concatenate(found), self._vocabulary.bos)
 
-    def read_start(self, text: str, name: str, keep_line_end: bool = False) -> Ids:
-        (line,) = self.read_lines([text], name)
-        return line.ids if keep_line_end and text.endswith(("\n", "\r")) else line.ids[:-1]
+    def read_prompt(self, text: str) -> Stream:
+        return Stream(self._vocabulary.bos, self._ids(text, "prompt")[:-1])
 
     def spell(self, before: Ids, ids: Iterable[int]) -> list[str]:
         return [self._vocabulary.words[word] for word in ids]
 
-    def _lines(self, lines: reader.WordChunks) -> Iterator[Line]:
+    def _ids(self, text: str, name: str) -> Ids:
+        (words,) = reader.read_records([text], name, self._every_line)
+        return self._word_ids.encode(words)
+
+    def _lines(self, lines: reader.WordChunks, context: str) -> Iterator[Line]:
+        lead = self._ids(context, "context")
+        if not context.endswith(("\n", "\r")):
+            lead = lead[:-1]
         for words in lines:
-            yield Line([*words[:-1], reader.EOS], self._word_ids.encode(words))
+            ids = np.concatenate([lead, self._word_ids.encode(words)])
+            example = Example(self._vocabulary.bos, ids, np.arange(len(ids)) >= len(lead))
+            yield Line([*words[:-1], reader.EOS], example)
 
     def _offsets(self, text: str) -> list[tuple[int, int]]:
         # The reader drops byte-order marks, so find the tokens without them and map back.

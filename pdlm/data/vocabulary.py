@@ -5,11 +5,15 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pdlm.data.text import EOS, LINE_END, UNK
+
+if TYPE_CHECKING:
+    from pdlm.data.examples import Examples
 
 Ids = NDArray[np.int32]
 
@@ -79,26 +83,15 @@ class Vocabulary:
         """Returns `ids` as a model reads them: with `<unk>` for each word that it lacks."""
         return np.where(ids < len(self), ids, np.int32(self.unk))
 
-    def is_target(self, ids: Ids) -> NDArray[np.bool_]:
-        """Returns whether each token is predicted. Only a prompt's are not."""
-        return np.ones(ids.shape, bool)
-
-    def targets(self, ids: Ids) -> Ids:
-        """Returns the tokens that are predicted."""
-        return ids[self.is_target(ids)]
-
     def is_unknown(self, ids: Ids) -> NDArray[np.bool_]:
         return ids >= len(self)
 
     def ends_line(self, ids: Ids) -> NDArray[np.bool_]:
         return ids == self.eos
 
-    def text_starts(self, ids: Ids) -> list[int]:
-        """Returns where each of the texts in a split starts. Lines of words are all one text."""
-        return [0]
-
-    def size_in_bytes(self, ids: Ids) -> int | None:
-        """Returns the size of some targets in UTF-8, or `None` if any is an unknown word."""
+    def size_in_bytes(self, text: "Examples") -> int | None:
+        """Returns the size of a text's targets in UTF-8, or `None` if any is an unknown word."""
+        ids = text.ids
         counts = np.bincount(ids, minlength=len(self))
         if len(counts) > len(self):
             return None

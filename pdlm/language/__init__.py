@@ -1,6 +1,7 @@
 """Language models: their task, and perplexity, buckets, scoring and generation."""
 
 from pdlm.language.buckets import between, bucket_metrics, buckets_of
+from pdlm.language.encoded import EncodedCorpus, read_corpus
 from pdlm.language.exporting import export
 from pdlm.language.kind import LanguageKind
 from pdlm.language.kinds import LOG_BILINEAR, LSTM, causal_kind
@@ -23,6 +24,7 @@ __all__ = [
     "LSTM",
     "TRANSFORMER",
     "CausalNetwork",
+    "EncodedCorpus",
     "LanguageKind",
     "LanguageModel",
     "ScoredText",
@@ -37,6 +39,7 @@ __all__ = [
     "fit",
     "fit_together",
     "load",
+    "read_corpus",
     "require_causal",
     "scored_split",
     "train",

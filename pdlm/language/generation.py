@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from pdlm.data import SpelledWindow, Window
+from pdlm.data import SpelledWindow, Stream, Window
 from pdlm.language.readout import Readout, ReadState
 from pdlm.system import parallel
 from pdlm.training import Weights
@@ -41,7 +41,7 @@ class Generator:
     def __call__(
         self,
         weights: Weights,
-        prompt: np.ndarray,
+        prompt: Stream,
         tokens: int,
         *,
         calibrated: bool,
@@ -50,11 +50,12 @@ class Generator:
         top_k: int | None,
         top_p: float,
     ) -> Iterator[int]:
-        """Yields so many ids that follow the start of a text and `prompt`."""
+        """Yields so many ids that follow `prompt`."""
         readout, rng = self._readout, np.random.default_rng(seed)
         # A cache of keys is as short as it can be, but in few sizes, since each is a compilation.
-        state = readout.initial_state(1, max(1 << (len(prompt) + tokens).bit_length(), _LEAST_ROOM))
-        earlier = [readout.vocabulary.bos, *map(int, prompt)]
+        room = max(1 << (len(prompt.ids) + tokens).bit_length(), _LEAST_ROOM)
+        state = readout.initial_state(1, room)
+        earlier = [prompt.before, *map(int, prompt.ids)]
         word = earlier.pop()
         while earlier:
             size = (

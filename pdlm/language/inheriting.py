@@ -1,6 +1,7 @@
 """What a run takes from other models: the shape and weights of `init_from`, and a tokenizer."""
 
 import copy
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from pdlm.data import (
     Corpus,
     Lexicon,
     SubwordVocabulary,
+    TextTokenizer,
     Vocabulary,
     load_corpus,
     load_in_words,
@@ -20,9 +22,10 @@ from pdlm.language.kind import LanguageKind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.sources import Source, is_run, open_source
 from pdlm.losses import Estimator
-from pdlm.models import Params
+from pdlm.models import Params, WindowedModel
 from pdlm.models.published import ModelFiles, read_text_tokenizer
 from pdlm.objective import as_read, calibrates, needs_calibration
+from pdlm.runs import load_in_parts
 from pdlm.system import memory
 from pdlm.training import InitialValues, located_model, rows_for, spelling_of, tell
 from pdlm.training import located as located_path
@@ -119,12 +122,16 @@ def language_corpus(config: Config) -> Corpus:
     if config.init_from is not None:
         sources.append(open_source(config.init_from, "init_from"))
         config = _with_shape_of(sources[0].config, config)
-        corpus = _in_vocabulary(config, sources[0].vocabulary())
+        vocabulary: Vocabulary | None = sources[0].vocabulary()
     else:
-        corpus = _in_vocabulary(config, _named_vocabulary(config.data.tokenizer))
+        vocabulary = _named_vocabulary(config.data.tokenizer)
+    of_teacher = None
     if config.distill.teacher is not None:
         sources.append(open_source(config.distill.teacher, "distill.teacher"))
-        _require_same_tokenizer(config, corpus.vocabulary, sources[-1].vocabulary())
+        of_teacher = sources[-1].vocabulary()
+    corpus = _in_vocabulary(config, vocabulary, of_teacher)
+    if of_teacher is not None:
+        _require_same_tokenizer(config, corpus.vocabulary, of_teacher)
     for source in sources:
         source.fetch()
     return corpus
@@ -148,7 +155,9 @@ def _named_vocabulary(name: str) -> Vocabulary | None:
     return SubwordVocabulary.of(read_text_tokenizer(ModelFiles(located)))
 
 
-def _in_vocabulary(config: Config, vocabulary: Vocabulary | None) -> Corpus:
+def _in_vocabulary(
+    config: Config, vocabulary: Vocabulary | None, of_teacher: Vocabulary | None
+) -> Corpus:
     data, spelled = config.data, spelling_of(config) is not None
     tokenizer = vocabulary.tokenizer if isinstance(vocabulary, SubwordVocabulary) else None
     if tokenizer or (vocabulary is None and data.tokenizer == BPE):
@@ -163,7 +172,9 @@ def _in_vocabulary(config: Config, vocabulary: Vocabulary | None) -> Corpus:
                     f"{name} is for whole words, and data.tokenizer={data.tokenizer} gives "
                     "sub-words. Turn it off."
                 )
-        return load_subwords(data, tokenizer, is_new=config.init_from is None)
+        load = load_in_parts if data.subword_encoding == "parts" else load_subwords
+        tokenizer = tokenizer and _with_start(config, tokenizer, of_teacher)
+        return load(data, tokenizer, is_new=config.init_from is None)
     if data.prompt_field is not None:
         raise UserError(
             f"data.prompt_field={data.prompt_field} needs sub-words, and this model reads whole "
@@ -174,8 +185,28 @@ def _in_vocabulary(config: Config, vocabulary: Vocabulary | None) -> Corpus:
     return load_in_words(data, vocabulary.words, spelled)
 
 
+def _with_start(
+    config: Config, tokenizer: TextTokenizer, of_teacher: Vocabulary | None
+) -> TextTokenizer:
+    """Returns a tokenizer that knows whether this run's prompts follow the start token."""
+    adds_bos = tokenizer.adds_bos
+    if isinstance(of_teacher, SubwordVocabulary):
+        # Both read the same ids, and only the student can get used to another start.
+        adds_bos = of_teacher.tokenizer.adds_bos
+    if not isinstance(LanguageKind.of(config).model(config), WindowedModel):
+        adds_bos = True  # It reads records as one stream, which has no place for a first token.
+    return dataclasses.replace(tokenizer, adds_bos=adds_bos)
+
+
+def _tokens(vocabulary: Vocabulary) -> tuple[str, ...]:
+    """Returns a vocabulary's tokens, without the spare rows of its model's table."""
+    if isinstance(vocabulary, SubwordVocabulary):
+        return vocabulary.tokenizer.tokens
+    return vocabulary.words
+
+
 def _require_same_tokenizer(config: Config, student: Vocabulary, teacher: Vocabulary) -> None:
-    if student.words == teacher.words:
+    if _tokens(student) == _tokens(teacher):
         return
     name = config.distill.teacher
     fix = (

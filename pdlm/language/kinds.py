@@ -91,7 +91,7 @@ def _unread(name: str, reads: list[str]) -> tuple[str, ...]:
 
 
 def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
-    estimator, vocabulary = Estimator.named(config.loss.estimator), corpus.vocabulary
+    estimator = Estimator.named(config.loss.estimator)
     if not estimator.learns_distribution:
         yield (
             f"Warning: {estimator.name} gives no language model, so its perplexities mean "
@@ -103,8 +103,7 @@ def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
             "effect."
         )
     if config.data.prompt_field is not None:
-        train = corpus.splits["train"]
-        lengths = np.diff([*vocabulary.text_starts(train), len(train)])
+        lengths = corpus.examples("train").lengths
         if (count := np.sum(lengths > config.window)) and Kind.of(config).reads(
             "transformer.heads"
         ):

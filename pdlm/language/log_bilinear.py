@@ -51,7 +51,7 @@ class LogBilinearTask(LanguageModelTask):
             targets = (start + turns * stride) % total
             places = targets[:, None] + np.arange(-self._config.window, 1)
             words = np.where(places < 0, self._vocabulary.bos, self._text[np.maximum(places, 0)])
-            counts = (index * size + turns < total) & self._vocabulary.is_target(words[:, -1])
+            counts = (index * size + turns < total) & self._train.mask[targets]
             words = self._vocabulary.known(words)
             self._drop_words(words, seed, epoch, index)
             if wrong is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Ids, Stream, Vocabulary, packing, split_texts
+from pdlm.data import Examples, Ids, Stream, Vocabulary, packing
 from pdlm.language.kind import LanguageKind
 from pdlm.language.readout import Readout
 from pdlm.models import Tokens, WindowedModel
@@ -43,8 +43,9 @@ class PackedReadout(Readout):
         self.window, self.stride = self.network.windowed.window, self.network.windowed.stride
         self._how_to_shrink = f"Lower transformer.eval_window={self.window}, or give --window."
 
-    def streams_of(self, ids: Ids) -> list[Stream]:
-        return split_texts(ids, self.vocabulary)
+    def streams_of(self, text: Examples, count: int | None = None) -> list[Stream]:
+        """Returns a stream for each record or file, whatever `count` is."""
+        return text.streams()
 
     def packed_hidden(
         self, weights: Weights, words: Array, positions: Array, lengths: Array

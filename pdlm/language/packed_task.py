@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Corpus, Ids, packing, split_texts
+from pdlm.data import Corpus, Ids, packing
 from pdlm.language.kind import LanguageKind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.task import LanguageModelTask
 from pdlm.language.teacher import Inputs
 from pdlm.models import INITIAL_STDDEV, Keys, ModelState, Params, Tokens
 from pdlm.objective import Context
+from pdlm.system import memory
 from pdlm.training import CLEAN, Batch, Examples, Prediction
 
 
@@ -28,21 +29,31 @@ class PackedRows(NamedTuple):
     lengths: Ids  # [batch]
 
 
+def _require_room_for_positions(config: Config) -> None:
+    """Refuses a table of positions that cannot fit, with its gradient and Adam's two moments."""
+    positions = config.transformer.positions
+    if positions and not config.transformer.rotary:
+        copies = 4 if config.optimizer.name == "adamw" else 2
+        needed = copies * positions * config.model.features * np.float32().nbytes
+        fix = f"Lower transformer.positions={positions}, or set transformer.rotary=true."
+        memory.require(needed, "The table of positions", fix)
+
+
 class PackedTask(LanguageModelTask):
     """Nothing is carried from step to step. See `Task` for the methods."""
 
     table_bound = 3**0.5 * INITIAL_STDDEV
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
+        _require_room_for_positions(config)
         super().__init__(config, corpus)
         # The readout's network may multiply in another precision.
         self._network = CausalNetwork(LanguageKind.of(config), config, self._network.lexicon)
-        self._text, self.positions = corpus.splits["train"], config.batch_size * config.window
-        texts = split_texts(self._text, self._vocabulary)
+        self.positions = config.batch_size * config.window
         pieces = [
             piece
-            for piece in packing.pieces_of(texts, config.window, config.window)
-            if self._vocabulary.is_target(self._text[piece.start : piece.stop]).any()
+            for piece in packing.pieces_of(self._train.streams(), config.window, config.window)
+            if self._train.mask[piece.start : piece.stop].any()
         ]
         self._rows = packing.packed(pieces, config.window)
 
@@ -58,8 +69,8 @@ class PackedTask(LanguageModelTask):
         wrong = self._replacements(seed)
         for index in range(cursor, self.steps(seed, epoch)):
             rows = [self._rows[row] for row in order[index * size : (index + 1) * size]]
-            layout = packing.laid_out(rows, self._text, (size, self._config.window))
-            counts = (layout.places != packing.NOWHERE) & vocabulary.is_target(layout.targets)
+            layout = packing.laid_out(rows, self._train.ids, (size, self._config.window))
+            counts = (layout.places != packing.NOWHERE) & self._train.mask[layout.places]
             targets = vocabulary.known(layout.targets)
             self._drop_words(targets, seed, epoch, index)
             words = vocabulary.known(layout.inputs(targets))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdlm import losses
-from pdlm.data import Ids, Vocabulary
+from pdlm.data import Examples, Ids, Vocabulary
 from pdlm.language import tempering
 from pdlm.language.buckets import bucket_metrics
 from pdlm.language.readout import Readout
@@ -26,30 +26,29 @@ class Measured(NamedTuple):
 
 
 def token_scores(
-    readout: Readout, weights: Weights, ids: Ids, name: str, temperature: float = 1.0
+    readout: Readout, weights: Weights, text: Examples, name: str, temperature: float = 1.0
 ) -> TokenScores:
     """Returns the scores of a text's targets, in order. `name` labels the progress bar."""
-    streams, counts = readout.streams_of(ids), readout.vocabulary.is_target(ids)
     quiet = not parallel.is_primary()
     with progress_bar(
-        name, len(ids), unit=" tokens", unit_scale=True, delay=1, disable=quiet
+        name, len(text.ids), unit=" tokens", unit_scale=True, delay=1, disable=quiet
     ) as bar:
-        scored = readout(weights, streams, temperature, bar.update)
-    return TokenScores(*(np.concatenate(column)[counts] for column in zip(*scored, strict=True)))
+        scored = readout(weights, readout.streams_of(text), temperature, bar.update)
+    return TokenScores(*(np.concatenate(column)[text.mask] for column in zip(*scored, strict=True)))
 
 
 def measure(
     readout: Readout,
     weights: Weights,
-    ids: Ids,
+    text: Examples,
     name: str,
     temperature: float = 1.0,
     buckets: int | tuple[int, ...] | None = None,
 ) -> Measured:
     """Returns a text's figures. Every token counts once."""
     config, vocabulary = readout.config, readout.vocabulary
-    scored = token_scores(readout, weights, ids, name, temperature)
-    ids = vocabulary.targets(ids)
+    scored = token_scores(readout, weights, text, name, temperature)
+    ids = text.targets
     reading = _reading(readout, scored, ids, temperature)
     counterpart = losses.counterpart_perplexity(
         scored.exact_loss.mean(dtype=float),
@@ -62,7 +61,7 @@ def measure(
         "known_perplexity": _perplexity(reading.of_known),
         "counterpart_perplexity": float(counterpart),
         "accuracy": float(scored.is_top.mean(dtype=float)),
-        "bits_per_byte": _bits_per_byte(reading.of_all, ids, vocabulary),
+        "bits_per_byte": _bits_per_byte(reading.of_all, text, vocabulary),
         "tokens": len(ids),
         **bucket_metrics(
             scored.log_prob,
@@ -77,10 +76,10 @@ def measure(
 
 
 def figures_of(
-    log_probs: np.ndarray, ids: Ids, vocabulary: Vocabulary, buckets: int | tuple[int, ...]
+    log_probs: np.ndarray, text: Examples, vocabulary: Vocabulary, buckets: int | tuple[int, ...]
 ) -> Result:
-    """Returns the figures of a model that has one reading, of which only the targets are known."""
-    log_probs, ids = log_probs[vocabulary.is_target(ids)], vocabulary.targets(ids)
+    """Returns the figures of a model that has one reading, from its targets' scores alone."""
+    ids = text.targets
     cross_entropy = -log_probs.mean(dtype=float)
     readings = ("perplexity", "calibrated_perplexity", "tempered_perplexity")
     of_known = _mean(-log_probs, ~vocabulary.is_unknown(ids))
@@ -89,7 +88,7 @@ def figures_of(
         **dict.fromkeys(("known_perplexity", "tempered_known_perplexity"), _perplexity(of_known)),
         "counterpart_perplexity": None,
         "accuracy": None,
-        "bits_per_byte": _bits_per_byte(cross_entropy, ids, vocabulary),
+        "bits_per_byte": _bits_per_byte(cross_entropy, text, vocabulary),
         "tokens": len(ids),
         **bucket_metrics(
             log_probs, ids, vocabulary.counts, buckets=buckets, calibrated_log_probs=log_probs
@@ -98,18 +97,20 @@ def figures_of(
 
 
 def fit_temperature(
-    readout: Readout, weights: Weights, valid: Ids, first: tempering.Reading | None = None
+    readout: Readout, weights: Weights, valid: Examples, first: tempering.Reading | None = None
 ) -> tempering.Reading | None:
     """Returns the reading of the validation text at its best temperature, from a `first` one."""
     read = functools.partial(read_at, readout, weights, valid)
     return tempering.fit(first or read(1.0), read)
 
 
-def read_at(readout: Readout, weights: Weights, ids: Ids, temperature: float) -> tempering.Reading:
+def read_at(
+    readout: Readout, weights: Weights, text: Examples, temperature: float
+) -> tempering.Reading:
     """Returns a text's calibrated loss at a temperature."""
     name = f"at temperature {temperature:.3f}"
-    scored = token_scores(readout, weights, ids, name, temperature)
-    return _reading(readout, scored, readout.vocabulary.targets(ids), temperature)
+    scored = token_scores(readout, weights, text, name, temperature)
+    return _reading(readout, scored, text.targets, temperature)
 
 
 def with_tempered(result: Result, reading: tempering.Reading | None) -> Result:
@@ -147,23 +148,23 @@ def _perplexity(cross_entropy: float) -> float:
         return float(np.exp(cross_entropy))
 
 
-def _bits_per_byte(cross_entropy: float, ids: Ids, vocabulary: Vocabulary) -> float | None:
-    size = vocabulary.size_in_bytes(ids)
-    return float(cross_entropy * len(ids) / math.log(2) / size) if size else None
+def _bits_per_byte(cross_entropy: float, text: Examples, vocabulary: Vocabulary) -> float | None:
+    size = vocabulary.size_in_bytes(text)
+    return float(cross_entropy * text.mask.sum() / math.log(2) / size) if size else None
 
 
 def measure_tempered(
-    readout: Readout, weights: Weights, ids: Ids, temperatures: Sequence[float]
+    readout: Readout, weights: Weights, text: Examples, temperatures: Sequence[float]
 ) -> list[Result]:
     """Returns the raw perplexity and buckets at each temperature."""
     config, vocabulary = readout.config, readout.vocabulary
-    values = np.concatenate(readout.tempered(weights, readout.streams_of(ids), temperatures))
-    columns, ids = values[vocabulary.is_target(ids)].T, vocabulary.targets(ids)
+    values = np.concatenate(readout.tempered(weights, readout.streams_of(text), temperatures))
+    columns = values[text.mask].T
     return [
         {
             "temperature": temperature,
             "perplexity": _perplexity(-column.mean(dtype=float)),
-            **bucket_metrics(column, ids, vocabulary.counts, buckets=config.eval.buckets),
+            **bucket_metrics(column, text.targets, vocabulary.counts, buckets=config.eval.buckets),
         }
         for temperature, column in zip(temperatures, columns, strict=True)
     ]

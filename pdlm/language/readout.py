@@ -9,7 +9,15 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Ids, Lexicon, SpelledWindow, Stream, Vocabulary, cut_window, split_streams
+from pdlm.data import (
+    Examples,
+    Lexicon,
+    SpelledWindow,
+    Stream,
+    Vocabulary,
+    cut_window,
+    split_streams,
+)
 from pdlm.language.kind import LanguageKind
 from pdlm.language.network import CausalNetwork
 from pdlm.language.scorer import Scorer, TokenScores
@@ -41,9 +49,9 @@ class Readout:
         self._how_to_shrink = f"Lower eval.streams={config.eval.streams} or the model's size."
         self._programs: dict[Callable[..., Array], parallel.Sharded] = {}
 
-    def streams_of(self, ids: Ids) -> list[Stream]:
-        """Returns a text as the streams that it is read in. They hold every token once."""
-        return split_streams(ids, self.config.eval.streams, self.vocabulary.bos)
+    def streams_of(self, text: Examples, count: int | None = None) -> list[Stream]:
+        """Returns a text as `count` streams, or else `eval.streams`. They hold every token once."""
+        return split_streams(text.ids, count or self.config.eval.streams, int(text.befores[0]))
 
     def __call__(
         self,

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 
 from pdlm.config import DistillConfig
-from pdlm.data import Ids
+from pdlm.data import Examples
 from pdlm.errors import UserError, did_you_mean
 from pdlm.language.kind import LanguageKind
 from pdlm.language.perplexity import fit_temperature
@@ -21,14 +21,14 @@ class RunText:
         self.folder, self.readout, self.weights, self.step = folder, readout, weights, step
         self._checksum = folder.record().corpus_checksum
 
-    def held_out(self, split: str) -> Ids:
-        """Returns the ids of a split that a user has named."""
+    def held_out(self, split: str) -> Examples:
+        """Returns a split that a user has named."""
         if split not in HELD_OUT:
             raise UserError(f"split={split!r} is not known. {did_you_mean(split, HELD_OUT)}")
         return self.split(split, "To evaluate without the run's corpus, give a file with --text.")
 
-    def split(self, name: str, fix: str) -> Ids:
-        """Returns a split's ids. If the corpus is gone or changed, the error ends with `fix`."""
+    def split(self, name: str, fix: str) -> Examples:
+        """Returns a split. If the corpus is gone or changed, the error ends with `fix`."""
         config = dataclasses.replace(
             self.readout.config, distill=DistillConfig()
         )  # It needs no teacher.
@@ -41,10 +41,11 @@ class RunText:
                 f"The text of data.source={config.data.source} has changed since training. {fix}"
             )
         if not corpus.unknown_words:
-            return corpus.splits[name]
+            return corpus.examples(name)
         # Text that was read before may have given unknown words other ids.
         words = [*self.readout.vocabulary.words, *corpus.unknown_words]
-        return self.readout.network.lexicon.ids.encode(words)[corpus.splits[name]]
+        ids = self.readout.network.lexicon.ids.encode(words)[corpus.splits[name]]
+        return dataclasses.replace(corpus.examples(name), ids=ids)
 
     @functools.cached_property
     def temperature(self) -> float | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pdlm.config import NOT_NEGATIVE, POSITIVE, require
-from pdlm.data import Ids, Line, Stream, SubwordVocabulary
+from pdlm.data import Example, Examples, Line
 from pdlm.language.readout import Readout
 from pdlm.training import Result, Weights
 
@@ -23,7 +23,6 @@ class LineScorer:
     weights: Weights
     per_token: bool
     calibrated: bool
-    context: Ids
     temperature: float
     unknown_penalty: float | None
 
@@ -34,12 +33,13 @@ class LineScorer:
     def __call__(self, lines: Iterator[Line]) -> Iterator[Result]:
         """Yields each line's result."""
         while group := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            for line, values in zip(group, self._log_probs([x.ids for x in group]), strict=True):
+            scores = self._log_probs([line.example for line in group])
+            for line, values in zip(group, scores, strict=True):
                 yield self._row(line, values)
 
     def _row(self, line: Line, log_probs: np.ndarray) -> Result:
         vocabulary = self.readout.vocabulary
-        is_unknown = vocabulary.is_unknown(vocabulary.targets(line.ids))
+        is_unknown = vocabulary.is_unknown(line.example.targets)
         penalty = self.unknown_penalty
         if penalty is None:
             penalty = math.log(len(vocabulary))  # as if `<unk>` stood for as many words again
@@ -52,15 +52,11 @@ class LineScorer:
         if self.per_token:
             row |= {"words": line.tokens, "log_probs": log_probs.tolist()}
             row["unknown"] = is_unknown.tolist()
-            if isinstance(vocabulary, SubwordVocabulary):
-                row["text"] = "".join(line.tokens)
+            if line.text is not None:
+                row["text"] = line.text
         return row
 
-    def _log_probs(self, lines: Sequence[Ids]) -> list[np.ndarray]:
-        vocabulary = self.readout.vocabulary
-        streams = [Stream(vocabulary.bos, np.concatenate([self.context, ids])) for ids in lines]
+    def _log_probs(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        streams = Examples.join(examples).streams()
         found = self.readout.log_probs(self.weights, streams, self.temperature, self.calibrated)
-        return [
-            values[len(self.context) :][vocabulary.is_target(ids)]
-            for ids, values in zip(lines, found, strict=True)
-        ]
+        return [values[example.mask] for example, values in zip(examples, found, strict=True)]

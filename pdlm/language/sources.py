@@ -79,7 +79,7 @@ class PublishedSource:
         return 4 * tables + memory.of_arrays(SlidingTransformer(self.config).parameter_shapes())
 
     def fetch(self) -> None:
-        self._model.files.weight_files()
+        self._model.fetch()
 
     def load(self) -> Loaded:
         memory.require(self.size(), f"The weights of {self._model.name}", "Give a smaller model.")

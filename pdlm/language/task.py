@@ -70,8 +70,9 @@ class LanguageModelTask:
     def __init__(self, config: Config, corpus: Corpus) -> None:
         check_long_enough(config, corpus)
         self._config, self._corpus, self._vocabulary = config, corpus, corpus.vocabulary
+        self._train = corpus.examples("train")
         self._streams = batching.split_streams(
-            corpus.splits["train"], config.batch_size, self._vocabulary.bos
+            self._train.ids, config.batch_size, self._vocabulary.bos
         )
         self._counts = self._vocabulary.expected_counts(config.data.word_dropout)
         self._readout = readout_for(config, self._vocabulary)
@@ -84,7 +85,7 @@ class LanguageModelTask:
         self.teacher = None
         if config.distill.teacher is not None:
             carries = bool(jax.tree.leaves(self.fresh_carry()))
-            self.teacher = CausalTeacher(config, self.inputs, carries)
+            self.teacher = CausalTeacher(config, self.inputs, carries, len(self._vocabulary))
         self.positions = None if config.random_windows else config.batch_size * config.window
         self.row_rates: dict[str, np.ndarray] = {}
         self.module_rates: dict[str, float] = {}
@@ -118,20 +119,19 @@ class LanguageModelTask:
         start, wrong = sum(lengths[:cursor]), self._replacements(seed)
         for index, length in enumerate(lengths[cursor:], cursor):
             padded = next(n for n in shapes if n >= length)
-            as_stored = batching.cut_window(self._streams, start, length, padded)
-            window = self._network.lexicon.spelled(as_stored)
-            self._drop_words(window.words, seed, epoch, index)
+            window = batching.cut_window(self._streams, start, length, padded)
+            spelled = self._network.lexicon.spelled(window)
+            self._drop_words(spelled.words, seed, epoch, index)
             rate = length / config.window if config.random_windows else 1.0
             rates = np.full(config.batch_size, rate, np.float32)
             if wrong is None and config.data.prompt_field is None:
-                yield Batch(window, rates)
+                yield Batch(spelled, rates)
             else:
-                replaced = np.full_like(window.words[:, 1:], CLEAN)
+                is_target = self._cut(self._train.mask, start, length, padded).astype(bool)
+                replaced = np.full(is_target.shape, CLEAN, np.int32)
                 if wrong is not None:
-                    streams = batching.split_streams(wrong, config.batch_size, CLEAN)
-                    replaced = batching.cut_window(streams, start, length, padded).words[:, 1:]
-                is_target = self._vocabulary.is_target(as_stored.words[:, 1:])
-                yield Batch(MarkedWindow(*window, replaced, is_target), rates)
+                    replaced = self._cut(wrong, start, length, padded)
+                yield Batch(MarkedWindow(*spelled, replaced, is_target), rates)
             start += length
 
     def inputs(self, examples: Examples) -> Inputs:
@@ -163,21 +163,26 @@ class LanguageModelTask:
         return Prediction(hidden, targets, counts.astype(jnp.float32), context, penalty, carry)
 
     def evaluate(self, weights: Weights, split: str) -> Evaluation:
-        result, reading = measure(self._readout, weights, self._corpus.splits[split], split)
+        result, reading = measure(self._readout, weights, self._corpus.examples(split), split)
         return Evaluation(result, {name: result[name] for name in _FOLLOWED}, reading)
 
     def conclude(self, weights: Weights, evaluations: dict[str, Evaluation]) -> Results:
         """Fits the temperature on validation, and reads each split at it."""
-        readout, splits = self._readout, self._corpus.splits
-        fitted = fit_temperature(readout, weights, splits["valid"], evaluations["valid"].reading)
+        readout, examples = self._readout, self._corpus.examples
+        fitted = fit_temperature(readout, weights, examples("valid"), evaluations["valid"].reading)
         results = {}
         for split, (result, _, reading) in evaluations.items():
             if fitted is None or split == "valid":
                 reading = fitted
             elif fitted.temperature != reading.temperature:
-                reading = read_at(readout, weights, splits[split], fitted.temperature)
+                reading = read_at(readout, weights, examples(split), fitted.temperature)
             results[split] = with_tempered(result, reading)
         return results
+
+    def _cut(self, values: np.ndarray, start: int, length: int, padded: int) -> Ids:
+        """Returns a window's part of an array that has a value for each training token."""
+        streams = batching.split_streams(values, self._config.batch_size, 0)
+        return batching.cut_window(streams, start, length, padded).words[:, 1:]
 
     def _replacements(self, seed: int) -> Ids | None:
         """Returns what `replacements` gives for the training text, or `None` if it is clean."""

@@ -16,6 +16,10 @@ from pdlm.models import ModelState
 from pdlm.objective import Context, SoftTargets
 from pdlm.training import Examples, Weights
 
+# A row that only the student has lies so far below the teacher's least likely token. With no
+# probability at all, it would make reverse kl infinite.
+_SPARE_NATS = 30.0
+
 
 class Inputs(NamedTuple):
     """The tokens that a student reads in a step."""
@@ -32,13 +36,17 @@ class CausalTeacher:
     It reads the student's rows. If both can carry a state from step to step, it does so too.
     """
 
-    def __init__(self, config: Config, inputs: Callable[[Examples], Inputs], carries: bool) -> None:
+    def __init__(
+        self, config: Config, inputs: Callable[[Examples], Inputs], carries: bool, rows: int
+    ) -> None:
+        """`rows` is the size of the student's table."""
         assert config.distill.teacher is not None
         self._name, self._inputs, self._batch_size = (
             config.distill.teacher,
             inputs,
             config.batch_size,
         )
+        self._rows = rows
         source = open_source(self._name, "distill.teacher")
         own = copy.deepcopy(source.config)
         self._dtype = own.dtype = own.transformer.eval_dtype = config.dtype
@@ -73,7 +81,17 @@ class CausalTeacher:
         )
 
         def logits(hidden: Array, previous: Array, earlier: Array) -> Array:
-            return readout.scorer.logits(narrow, hidden, Context(previous, earlier))[1]
+            _, calibrated = readout.scorer.logits(narrow, hidden, Context(previous, earlier))
+            return _resized(calibrated, self._rows)
 
         per_token = jax.tree.map(lambda x: x[:, -predicted:], (hidden, *context))
         return SoftTargets(per_token, logits), carry
+
+
+def _resized(logits: Array, rows: int) -> Array:
+    """Returns logits for a table that has the same tokens, and fewer or more spare rows."""
+    missing = rows - logits.shape[-1]
+    if missing <= 0:
+        return logits[..., :rows]
+    unlikely = logits.min(-1, keepdims=True) - _SPARE_NATS
+    return jnp.concatenate([logits, jnp.repeat(unlikely, missing, -1)], -1)

@@ -13,6 +13,7 @@ import numpy as np
 from pdlm.config import NOT_NEGATIVE, POSITIVE, SEED, Config, Rule, checked, find, require
 from pdlm.data import (
     Document,
+    Examples,
     Ids,
     ReadOptions,
     SubwordVocabulary,
@@ -54,6 +55,7 @@ class ScoredText(NamedTuple):
     temperature: float
     untempered: np.ndarray
     tempered: np.ndarray
+    size: int | None  # in bytes, unless a token is unknown
 
 
 class LanguageModel:
@@ -160,22 +162,25 @@ class LanguageModel:
             find(config, "eval.buckets").assign(buckets)
         if text is None:
             name = split or default_split(adapt)
-            ids = self._text.held_out(name)
+            examples = self._text.held_out(name)
         elif split is not None:
             raise UserError(f"Both split={split} and text={text} were given. Choose one.")
         else:
             documents = self._opened(text, encoding, format, text_field, prompt_field)
-            name, ids = "text", self._tokenizer.read_documents(documents)
-            if not len(ids):
+            name = "text"
+            examples = self._tokenizer.read_documents(documents)
+            if not examples.mask.any():
                 raise UserError(f"text={text} is empty. Give a file with some words.")
         if adapt is not None:
-            return self._adapted(adapt, ids, name, config.eval.buckets)
+            return self._adapted(adapt, examples, name, config.eval.buckets)
         readout, weights = self._readout, self._weights
-        result, reading = measure(readout, weights, ids, name, temperature, config.eval.buckets)
+        result, reading = measure(
+            readout, weights, examples, name, temperature, config.eval.buckets
+        )
         if self._run is None or (fitted := self._run.temperature) is None:
             return with_tempered(result, None) | {"step": self._step}
         if fitted != temperature:
-            reading = read_at(readout, weights, ids, fitted)
+            reading = read_at(readout, weights, examples, fitted)
         return with_tempered(result, reading) | {"step": self._step}
 
     def temperature_curve(self, temperatures: Sequence[float]) -> list[Result]:
@@ -203,13 +208,13 @@ class LanguageModel:
     ) -> list[Result]:
         """Returns the log-probability of each line, which is read from a fresh state.
 
-        Words are read after `<eos>`, and a last `<eos>` is scored too. Sub-words are read after
-        the beginning-of-text token, and no end token is added.
+        Words are read after `<eos>`, and a last `<eos>` is scored too. Sub-words get no end token.
+        They follow the start token, or with a `context` are encoded together with it.
 
         Args:
             lines: The lines, or one string that holds them.
             per_token: Adds `words` (as written), `log_probs` and `unknown`, a value a token.
-                Sub-words also get `text`, which is their `words` joined.
+                Sub-words also get `text`, which is the line.
             calibrated: False gives the raw distribution.
             context: Text that each line continues, and that is not scored. If it ends with a line
                 end, each line follows it as a new one.
@@ -222,8 +227,8 @@ class LanguageModel:
         """
         if isinstance(lines, str):
             lines = reader.split_lines(lines)
-        scorer = self._scorer(per_token, calibrated, context, temperature, unknown_penalty)
-        return list(scorer(self._tokenizer.read_lines(lines, "lines")))
+        scorer = self._scorer(per_token, calibrated, temperature, unknown_penalty)
+        return list(scorer(self._tokenizer.read_lines(lines, "lines", context)))
 
     def score_file(
         self,
@@ -245,8 +250,8 @@ class LanguageModel:
         `text_field` and `prompt_field` are as in `evaluate`.
         """
         documents = self._opened(text, encoding, format, text_field, prompt_field)
-        scorer = self._scorer(per_token, calibrated, context, temperature, unknown_penalty)
-        return scorer(self._tokenizer.read_document_lines(documents))
+        scorer = self._scorer(per_token, calibrated, temperature, unknown_penalty)
+        return scorer(self._tokenizer.read_document_lines(documents, context))
 
     def generate(
         self,
@@ -277,10 +282,9 @@ class LanguageModel:
         require("top_k", 1 if top_k is None else top_k, POSITIVE)
         require("top_p", top_p, Rule(lambda p: 0 < p <= 1, "above 0 and at most 1"))
         require("seed", seed, SEED)
-        start = self._tokenizer.read_start(prompt, "prompt")
         drawn = self._generator(
             self._weights,
-            start,
+            self._tokenizer.read_prompt(prompt),
             tokens,
             calibrated=calibrated,
             seed=seed,
@@ -288,12 +292,14 @@ class LanguageModel:
             top_k=top_k,
             top_p=top_p,
         )
-        return self._tokenizer.spell(start, drawn)
+        return self._tokenizer.spell(self._tokenizer.encode(prompt).ids, drawn)
 
-    def _adapted(self, method: str, ids: Ids, name: str, buckets: int | tuple[int, ...]) -> Result:
+    def _adapted(
+        self, method: str, text: Examples, name: str, buckets: int | tuple[int, ...]
+    ) -> Result:
         with jax.enable_x64(False):
-            log_probs, settings = self._adapter.measure(ids, method, name)
-        figures = figures_of(log_probs, ids, self._vocabulary, buckets)
+            log_probs, settings = self._adapter.measure(text, method, name)
+        figures = figures_of(log_probs, text, self._vocabulary, buckets)
         return {"adapted": method} | figures | dataclasses.asdict(settings)
 
     @functools.cached_property
@@ -322,13 +328,11 @@ class LanguageModel:
         self,
         per_token: bool,
         calibrated: bool,
-        context: str,
         temperature: float,
         unknown_penalty: float | None,
     ) -> LineScorer:
-        ids = self._tokenizer.read_start(context, "context", keep_line_end=True)
         return LineScorer(
-            self._readout, self._weights, per_token, calibrated, ids, temperature, unknown_penalty
+            self._readout, self._weights, per_token, calibrated, temperature, unknown_penalty
         )
 
 
@@ -387,21 +391,21 @@ def _check_adapt(adapt: str, temperature: float) -> None:
 
 def scored_split(model: LanguageModel, split: str) -> ScoredText:
     """Returns each token's loss, before and after tempering."""
-    ids, temperature = model._text.held_out(split), model._text.temperature
+    text = model._text.held_out(split)
+    temperature = model._text.temperature
     if temperature is None:
         raise UserError(
             f"The run in {model._text.folder.path} has no finite loss on validation, so there is "
             "nothing to compare. Train it with a lower optimizer.learning_rate."
         )
     untempered, tempered = (
-        -token_scores(model._readout, model._weights, ids, split, one).calibrated_log_prob.astype(
+        -token_scores(model._readout, model._weights, text, split, one).calibrated_log_prob.astype(
             float
         )
         for one in (1.0, temperature)
     )
-    return ScoredText(
-        model._vocabulary.targets(ids), model._vocabulary, temperature, untempered, tempered
-    )
+    size = model._vocabulary.size_in_bytes(text)
+    return ScoredText(text.targets, model._vocabulary, temperature, untempered, tempered, size)
 
 
 def load(
@@ -450,6 +454,7 @@ def evaluate(
     text_field: str | None = None,
     adapt: str | None = None,
     checkpoint: str = "best",
+    prompt_field: str | None = None,
 ) -> Result:
     """Does what `pdlm evaluate` does: `load(workdir).evaluate(...)`."""
     if adapt is not None:
@@ -463,4 +468,5 @@ def evaluate(
         format=format,
         text_field=text_field,
         adapt=adapt,
+        prompt_field=prompt_field,
     )

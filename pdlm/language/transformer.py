@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from pdlm import limits
 from pdlm.config import Config
 from pdlm.errors import UserError
 from pdlm.language.kinds import language_kind
@@ -12,6 +13,11 @@ from pdlm.models import SlidingTransformer
 def _check(config: Config) -> None:
     design, features = config.transformer, config.model.features
     positions = design.positions or config.window
+    if (design.positions or 0) > limits.POSITIONS:
+        raise UserError(
+            f"transformer.positions={positions} is more than the limit of {limits.POSITIONS:,}. "
+            "Lower it to the longest text that the model will read at once."
+        )
     if config.init_from is not None and design.positions is None:
         return  # Its shape is yet to come.
     if features % design.heads or design.heads % (design.key_heads or 1):

@@ -1,5 +1,6 @@
 """A transformer as a `CausalModel`: a key-value cache, and a window that slides when it is full."""
 
+import dataclasses
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -51,7 +52,11 @@ class SlidingTransformer:
         """Returns the shape and the type of each parameter."""
         ids, vectors = jnp.zeros((1, 1), int), jnp.zeros((1, 1, self._config.model.features))
         tokens = Tokens(ids, vectors, ids[0])
-        return jax.eval_shape(self.init, jax.random.key(0), tokens, ())["params"]
+        # The layers are alike, and tracing each would take seconds.
+        one_layer = self._module.clone(config=dataclasses.replace(self._config.model, layers=1))
+        shapes = jax.eval_shape(one_layer.init, jax.random.key(0), tokens, ids)["params"]
+        layers = {f"layer_{i}": shapes["layer_0"] for i in range(self._config.model.layers)}
+        return {**shapes, **layers}
 
     def apply_packed(self, variables: Variables, tokens: Tokens, positions: Array) -> Array:
         hidden, _ = self._module.apply(variables, tokens, positions)

@@ -2,7 +2,7 @@
 
 from pdlm.runs.checkpoints import Checkpoint, MetricsRow, Progress, require_shapes
 from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Failure, Record, RunFolder, reading
-from pdlm.runs.migrations import STUDY_FORMAT, earlier_values, older_studies
+from pdlm.runs.migrations import STUDY_FORMAT, earlier_values, load_in_parts, older_studies
 from pdlm.runs.tracking import wandb_logger
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Record",
     "RunFolder",
     "earlier_values",
+    "load_in_parts",
     "older_studies",
     "reading",
     "require_shapes",

@@ -34,6 +34,6 @@ def initial_tables(
 def noise_for(loss: LossConfig, corpus: Corpus, counts: np.ndarray) -> Noise:
     """Returns the configured noise, over words with these expected counts."""
     text = corpus.splits["train"]
-    # Only spelled words and prompts need the copy that `known` makes.
+    # Only spelled words need the copy that `known` makes.
     tokens = corpus.vocabulary.known(text) if text.max() >= len(corpus.vocabulary) else text
     return build_noise(loss, counts, tokens)

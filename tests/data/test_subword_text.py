@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdlm.config import DataConfig
-from pdlm.data import TextTokenizer, load_subwords, passages
+from pdlm.data import Examples, TextTokenizer, load_subwords, passages
 from pdlm.data.passages import Passage
 from pdlm.data.text_tokenizer import learn_bpe
 from pdlm.errors import UserError
@@ -37,7 +37,7 @@ def corpus_of(source, tokenizer=None, **options):
 def test_any_text_comes_back_as_it_was(bpe, text):
     (line,) = bpe.read_lines([text], "text")
     assert bpe.decode(bpe.encode(text).ids) == "".join(line.tokens) == text
-    assert "".join(bpe.spell(np.zeros(0, int), line.ids.tolist())) == text
+    assert "".join(bpe.spell(np.zeros(0, int), line.example.ids.tolist())) == text
 
 
 @pytest.mark.parametrize("puts_space_first", [False, True])
@@ -50,7 +50,7 @@ def test_a_long_file_gets_the_tokens_of_its_whole_text(bpe, monkeypatch, puts_sp
     monkeypatch.setattr(passages, "_JOINED_CHARACTERS", 200)
     lines = [Passage(x, "", False, i > 0) for i, x in enumerate(text.splitlines(keepends=True))]
     found = TextTokenizer(whole.to_str(), bpe.bos, bpe.eos).read_passages(lines)
-    assert np.concatenate(list(found)).tolist() == whole.encode(text).ids
+    assert Examples.join(found).ids.tolist() == whole.encode(text).ids
 
 
 def test_every_tokenizer_holds_out_the_same_whole_lines(bpe, tmp_path):
@@ -60,7 +60,7 @@ def test_every_tokenizer_holds_out_the_same_whole_lines(bpe, tmp_path):
     for tokenizer in (bpe, None):
         corpus = corpus_of(tmp_path / "a.txt", tokenizer, valid_share=0.1)
         found.append([corpus.vocabulary.tokenizer.decode(x) for x in corpus.splits.values()])
-        sizes = [corpus.vocabulary.size_in_bytes(x) for x in corpus.splits.values()]
+        sizes = [corpus.vocabulary.size_in_bytes(corpus.examples(x)) for x in corpus.splits]
         assert sizes == [len(x.encode()) for x in found[-1]]
         assert corpus.vocabulary.tokenizer.decode([corpus.vocabulary.bos]) == "\n"
     assert found[0] == found[1] and "".join(found[0]) == text
@@ -88,11 +88,13 @@ def test_records_and_their_prompts_read_alike_in_every_format(bpe, tmp_path):
         )
     corpora = [corpus_of(path, bpe, prompt_field="prompt") for path in tmp_path.glob("a.*")]
     assert len({corpus.checksum for corpus in corpora}) == 1
-    ids, vocabulary = np.concatenate(list(corpora[0].splits.values())), corpora[0].vocabulary
+    texts = list(corpora[0].texts.values())
     end = "<|endoftext|>"
-    assert bpe.decode(vocabulary.targets(ids)) == "".join(x["text"] + end for x in RECORDS)
+    assert bpe.decode(np.concatenate([x.targets for x in texts])) == "".join(
+        x["text"] + end for x in RECORDS
+    )
     whole = "".join(x["prompt"] + x["text"] + end for x in RECORDS)
-    assert bpe.decode(vocabulary.known(ids)) == whole
+    assert bpe.decode(np.concatenate([x.ids for x in texts])) == whole
 
 
 @pytest.mark.parametrize("separator, text", [(",", " yes"), (", ", "yes")])
@@ -100,7 +102,7 @@ def test_a_cell_keeps_its_first_space_unless_the_header_has_one_too(bpe, tmp_pat
     rows = f"prompt{separator}text\n" + 'a, yes\n"b, c", yes\n' * 20
     (tmp_path / "a.csv").write_text(rows)
     corpus = corpus_of(tmp_path / "a.csv", bpe, prompt_field="prompt")
-    texts = bpe.decode(corpus.vocabulary.targets(corpus.splits["train"])).split("<|endoftext|>")
+    texts = bpe.decode(corpus.examples("train").targets).split("<|endoftext|>")
     assert set(texts[:-1]) == {text}
 
 

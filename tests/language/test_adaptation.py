@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pdlm
+from pdlm.data import Examples
 from pdlm.language.adaptation import dynamic
 from pdlm.language.adaptation.cache import Cache
 from pdlm.language.adaptation.dynamic import Dynamic, Learner
@@ -35,8 +36,12 @@ def ids(model):
     return np.asarray(model.tokenizer.encode(toy_text(80, 7)).ids)[: PASSAGE + 40]
 
 
+def as_text(model, ids):
+    return Examples.of_words(ids, model.words.index("<eos>"))
+
+
 def log_probs(model, ids, parts):
-    return model._adapter.log_probs(ids, Settings(0, 1.2, *parts), "text")
+    return model._adapter.log_probs(as_text(model, ids), Settings(0, 1.2, *parts), "text")
 
 
 def store(workdir, method, **settings):
@@ -86,7 +91,7 @@ def test_tuning_finds_a_planted_share_of_repeats():
     words = np.where(is_repeat, 0, np.arange(1, tokens + 1))
     of_model = np.where(is_repeat, -20, -1).astype("f4")
     passages = map(Passage, *(np.split(x, 4) for x in (hidden, words, of_model)))
-    cache = Cache.tuned(passages, tokens)
+    cache = Cache.tuned(passages, np.ones(tokens, bool))
     assert cache.weight == pytest.approx(is_repeat.mean(), abs=0.01) and cache.sharpness > 5
 
 
@@ -103,15 +108,17 @@ def test_a_dynamic_step_is_its_definition(model, ids):
         return w - 0.003 * g / (r + 0.25 * mean) + jnp.minimum(0.02 * r / mean, 1) * (first - w)
 
     params, state, expected = trained, model._readout.initial_state(1), []
-    segments, gradient = next(reader.windows(ids, 16)), jax.jit(jax.grad(loss, has_aux=True))
+    text = as_text(model, ids)
+    segments = next(reader.rows(text.streams(), 16)).window
+    gradient = jax.jit(jax.grad(loss, has_aux=True))
     for row in range(4):
         segment = jax.tree.map(lambda x, row=row: x[row : row + 1], segments)
         g, (scores, state) = gradient(params, segment, state)
         params = jax.tree.map(moved, params, g, learner._rms, trained)
         expected += scores.tolist()
-    found = next(learner.passages(ids, DYNAMIC)).log_probs
+    found = next(learner.passages(text, DYNAMIC)).log_probs
     np.testing.assert_allclose(found[:64], expected, atol=1e-4)
-    assert not np.allclose(expected, next(reader.passages(ids)).log_probs[:64], atol=1e-2)
+    assert not np.allclose(expected, next(reader.passages(text)).log_probs[:64], atol=1e-2)
 
 
 def test_tuning_walks_to_the_best_settings_and_away_from_divergence():

@@ -60,6 +60,25 @@ def test_the_loss_is_its_definition(tiny, teacher, tmp_path, family, power, seco
     assert "teacher" not in support.latest(tmp_path / "run").arrays
 
 
+@pytest.mark.parametrize("spare", [(7, 0), pytest.param((0, 7), marks=pytest.mark.slow)], ids=str)
+def test_the_tables_of_one_tokenizer_may_differ_in_their_spare_rows(tiny, teacher, tmp_path, spare):
+    peers = [Peer(teacher), Peer(tiny["gpt2"])]
+    tokens = len(peers[0].tokenizer)
+    for name, peer, rows in zip(["teacher", "student"], peers, spare, strict=True):
+        peer.model.resize_token_embeddings(tokens + rows, mean_resizing=False)
+        peer.model.save_pretrained(tmp_path / name)
+        peer.tokenizer.save_pretrained(tmp_path / name)
+    source = support.write_corpus(tmp_path / "text", train=LINE, valid="w1\n", test="w2\n")
+    fields = {"distill.teacher": tmp_path / "teacher", "window": POSITIONS, "batch_size": 2}
+    pdlm.train(tuning(tmp_path / "student", source, fields), tmp_path / "run")
+
+    inputs = [peers[0].bos, *peers[0].ids(LINE)[:-1]]
+    taught, learned = (np.exp(peer.distributions(inputs))[:, :tokens] for peer in peers)
+    taught /= taught.sum(-1, keepdims=True)
+    wanted = (taught * np.log(taught / learned)).sum(-1).mean()
+    assert support.metrics(tmp_path / "run")[0]["train_loss"] == pytest.approx(wanted, 1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lstm", "lbl", "transformer"])
 def test_any_student_learns_from_a_calibrated_lstm(tmp_path, kind):

@@ -62,9 +62,9 @@ def test_a_step_is_that_of_pytorch_on_each_record_alone(tiny, tmp_path, architec
     peer, losses = Peer(tiny[architecture]), []
     for record in records:
         prompt = peer.ids(record["prompt"])
-        ids = [peer.bos, *prompt, *peer.ids(record["text"]), peer.tokenizer.eos_token_id]
+        ids = [*prompt, *peer.ids(record["text"]), peer.tokenizer.eos_token_id]
         log_probs = peer.model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
-        losses.append(-log_probs[range(len(ids) - 1), ids[1:]][len(prompt) :])
+        losses.append(-log_probs[range(len(ids) - 1), ids[1:]][len(prompt) - 1 :])
     loss = torch.cat(losses).mean()
     loss.backward()
     (row,) = support.metrics(tmp_path / "run")
@@ -248,6 +248,15 @@ def test_mistakes_are_refused_before_a_folder_is_made(tiny, records, tmp_path, f
     with pytest.raises(pdlm.UserError, match=cause):
         pdlm.train(tuning(tiny["gpt2"], records, fields), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("positions, cause", [(10**10, "limit"), (2**24, "table of positions")])
+def test_too_many_positions_are_refused_by_their_name(records, tmp_path, positions, cause):
+    fields = SCRATCH | {"data.source": records, "model.features": 2048}
+    with pytest.raises(pdlm.UserError, match=f"transformer.positions={positions}") as refusal:
+        config = pdlm.load_config("transformer", fields | {"transformer.positions": positions})
+        pdlm.train(config, tmp_path / "run")
+    assert cause in str(refusal.value)
 
 
 def test_a_model_too_large_to_train_is_refused_from_its_config(tiny, records, tmp_path):

@@ -11,6 +11,7 @@ import torch
 
 import pdlm
 from pdlm.cli.main import main
+from pdlm.models import transformer
 from tests.language.tiny_models import AWKWARD, POSITIONS, Peer, save_tiny, write_records
 from tests.support import ROOT, toy_text
 
@@ -48,9 +49,8 @@ def test_other_options_and_bfloat16_weights(tmp_path, architecture, options):
 
 def test_a_context_is_read_and_not_scored(both):
     model, peer = both
-    context, line = peer.ids("w1 w2"), peer.ids(" w3 w4")
     (row,) = model.score([" w3 w4"], context="w1 w2")
-    assert row["log_prob"] == pytest.approx(peer.log_probs(context + line)[len(context) :].sum())
+    assert row["log_prob"] == pytest.approx(peer.after("w1 w2", peer.ids(" w3 w4")).sum())
 
 
 def test_greedy_generation_gives_the_same_tokens(both):
@@ -65,7 +65,7 @@ def test_greedy_generation_gives_the_same_tokens(both):
 def test_generation_slides_past_the_last_position(both):
     model, peer = both
     prompt = toy_text(4, 2)
-    ids, start = [peer.bos, *peer.ids(prompt)], 0
+    ids, start = peer.ids(prompt), 0
     assert len(ids) > POSITIONS
     for _ in range(40):
         while len(ids) - start > POSITIONS:
@@ -95,7 +95,7 @@ def test_each_record_is_read_alone_after_its_prompt(both, tmp_path):
     for record in records:
         prompt = peer.ids(record["prompt"])
         ids = [*prompt, *peer.ids(record["text"]), peer.tokenizer.eos_token_id]
-        wanted.append(peer.log_probs(ids, POSITIONS, POSITIONS // 2)[len(prompt) :])
+        wanted.append(peer.log_probs(ids[1:], POSITIONS, POSITIONS // 2, ids[0])[len(prompt) - 1 :])
     result = model.evaluate(text=path, prompt_field="prompt")
     assert result["tokens"] == sum(map(len, wanted))
     assert math.log(result["perplexity"]) == pytest.approx(-np.concatenate(wanted).mean())
@@ -129,6 +129,27 @@ def test_what_is_not_implemented_is_refused_by_name(tiny, tmp_path, architecture
     folder = shutil.copytree(tiny[architecture], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(pdlm.UserError, match=cause):
+        pdlm.load(model=folder)
+
+
+@pytest.mark.parametrize(
+    "features, cause", [(16, r"no h\.2\..* 1,000 layers"), (2**14, "would need at least")]
+)
+def test_a_config_of_many_layers_is_refused_without_tracing_them(
+    tiny, tmp_path, monkeypatch, features, cause
+):
+    folder = shutil.copytree(tiny["gpt2"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"n_layer": 1000, "n_embd": features}))
+    attend, traced = transformer.attend, []
+
+    def counted(*arguments, **options):
+        traced.append(1)
+        assert len(traced) < 10
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(transformer, "attend", counted)
     with pytest.raises(pdlm.UserError, match=cause):
         pdlm.load(model=folder)
 

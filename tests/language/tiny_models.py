@@ -24,8 +24,43 @@ _LLAMA = {
 }
 
 
+def pieces():
+    """A tokenizer of Llama 2's kind: a space put first, byte fallback, and `<s>` added."""
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=100, show_progress=False)
+    learner.train_from_iterator([*toy_text(20, 0).split(), *["the model models"] * 50], trainer)
+    learned = json.loads(learner.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {token: id_ for id_, token in enumerate([*tokens, *learned["vocab"]])}
+    merges = list(map(tuple, learned["merges"]))
+    model = tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True)
+    found = tokenizers.Tokenizer(model)
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    found.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    found.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    found.add_special_tokens(tokens[:3])
+    found.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=found, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
+def change(path, **values):
+    """Sets some keys of a JSON file."""
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | values))
+
+
 def save_tiny(folder, architecture, seed=0, shard="1GB", tokens=300, **options):
-    """GPT-2 has one token for both ends of a text. Llama has two, and spare rows in its table."""
+    """GPT-2 has one token for both ends of a text. Llama has two, and spare rows in its table.
+
+    "pieces" is a Llama with the tokenizer of `pieces`.
+    """
     ends = ["<|endoftext|>"] if architecture == "gpt2" else ["<s>", "</s>"]
     bpe = tokenizers.ByteLevelBPETokenizer()
     bpe.train_from_iterator([toy_text(50, 0)], tokens, special_tokens=ends, show_progress=False)
@@ -33,7 +68,9 @@ def save_tiny(folder, architecture, seed=0, shard="1GB", tokens=300, **options):
         tokenizer_object=bpe._tokenizer, bos_token=ends[0], eos_token=ends[-1], pad_token=ends[0]
     )
     tokenizer.chat_template = "{{ messages }}"
-    options |= {"bos_token_id": 0, "eos_token_id": len(ends) - 1}
+    if architecture == "pieces":
+        tokenizer = pieces()
+    options |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     if architecture == "gpt2":
         config = transformers.GPT2Config(vocab_size=len(tokenizer), **_GPT2 | options)
     else:
@@ -61,17 +98,23 @@ class Peer:
     def distributions(self, inputs):
         return self.model(torch.tensor([inputs])).logits[0].double().log_softmax(-1).numpy()
 
-    def log_probs(self, ids, window=None, stride=None):
-        """Each token's, after the beginning of a text, from the first window that holds it."""
-        inputs, found, start = [self.bos, *ids[:-1]], [], 0
+    def log_probs(self, ids, window=None, stride=None, first=None):
+        """Each token's, after `first` or the start token, from the first window that holds it."""
+        inputs, found, start = [self.bos if first is None else first, *ids[:-1]], [], 0
         while len(found) < len(ids):
             rows = self.distributions(inputs[start:][:window])
             found += [rows[i - start, ids[i]] for i in range(len(found), start + len(rows))]
             start += stride or 0
         return np.array(found)
 
+    def after(self, prompt, ids):
+        """The log-probability of each of `ids`, after the ids that transformers gives a prompt."""
+        inputs = self.tokenizer(prompt).input_ids
+        rows = self.distributions([*inputs, *ids[:-1]])[len(inputs) - 1 :]
+        return rows[range(len(ids)), ids]
+
     def greedy(self, prompt, tokens):
-        inputs = torch.tensor([[self.bos, *self.ids(prompt)]])
+        inputs = torch.tensor([self.tokenizer(prompt).input_ids])
         options = {"attention_mask": torch.ones_like(inputs), "max_new_tokens": tokens}
         drawn = self.model.generate(inputs, do_sample=False, **options)[0, inputs.shape[1] :]
         return [token for token in drawn.tolist() if token != self.model.config.eos_token_id]

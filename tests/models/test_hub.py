@@ -10,9 +10,11 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
+import pdlm
 from pdlm.encoders._encoder import open_network
 from pdlm.errors import UserError
 from tests.encoders.test_published import SENTENCES, write_model
+from tests.language.tiny_models import save_tiny
 
 COMMIT = "0" * 40
 
@@ -61,10 +63,17 @@ def test_what_the_cache_lacks_is_named_offline(snapshot):
 
 @contextlib.contextmanager
 def mock_hub(monkeypatch, files, status, code):
-    """Serves `files` by name, and answers all else with a status and the hub's error code."""
+    """Serves `files` by name, and answers all else with a status and the hub's error code.
+
+    With no status it hangs up. It yields the paths that it is asked for.
+    """
+    asked = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            asked.append(self.path)
+            if status is None:
+                return
             content = files.get(self.path.rpartition("/")[2], b"")
             self.send_response(200 if content else status)
             if content:
@@ -87,7 +96,7 @@ def mock_hub(monkeypatch, files, status, code):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield
+            yield asked
         finally:
             server.shutdown()
 
@@ -101,6 +110,18 @@ def test_a_fetched_model_opens_offline_afterwards(snapshot, monkeypatch, code):
         assert contents("someone/served") == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert contents("someone/served") == expected
+
+
+@pytest.mark.parametrize("status", [None, 503])
+def test_a_cached_model_loads_when_the_hub_is_out_of_reach(cache, monkeypatch, status):
+    model = cache / "models--someone--causal"
+    folder = save_tiny(model / "snapshots" / COMMIT, "gpt2")
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text(COMMIT)
+    with mock_hub(monkeypatch, {}, status, None) as asked:
+        found = pdlm.load(model="someone/causal")
+    assert len(asked) == 1
+    assert (found.embeddings == pdlm.load(model=folder).embeddings).all()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pdlm.data import Ids
+from pdlm.data import Examples
 from pdlm.errors import UserError
 from pdlm.language.adaptation import dynamic
 from pdlm.language.adaptation.cache import Cache
@@ -34,10 +34,10 @@ class Adapter:
         self._readers: dict[float, Reader] = {}
         self._learners: dict[float, Learner] = {}
 
-    def measure(self, ids: Ids, method: str, name: str) -> tuple[np.ndarray, Settings]:
+    def measure(self, text: Examples, method: str, name: str) -> tuple[np.ndarray, Settings]:
         """Returns `log_probs` under a method's own settings, and those settings."""
         settings = self._settings(method)
-        log_probs = self.log_probs(ids, settings, name)
+        log_probs = self.log_probs(text, settings, name)
         is_sound = log_probs > -_HOPELESS_NATS  # false for NaN too
         if settings.dynamic and not is_sound.all():
             raise UserError(
@@ -47,15 +47,15 @@ class Adapter:
             )
         return log_probs, settings
 
-    def log_probs(self, ids: Ids, settings: Settings, name: str) -> np.ndarray:
-        """Returns each token's log-probability, given those before it. `name` labels the bar."""
-        passages = self._passages(ids, settings, name)
+    def log_probs(self, text: Examples, settings: Settings, name: str) -> np.ndarray:
+        """Returns each target's log-probability, given all before it. `name` labels the bar."""
+        passages = self._passages(text, settings, name)
         parts: Iterable[np.ndarray]
         if settings.cache:
             parts = settings.cache.log_probs(passages)
         else:
             parts = (np.asarray(passage.log_probs) for passage in passages)
-        return np.concatenate(list(parts), dtype=float)[: len(ids)]
+        return np.concatenate(list(parts), dtype=float)[: len(text.ids)][text.mask]
 
     def _settings(self, method: str) -> Settings:
         """Returns the stored settings of a method, or else tunes and stores them."""
@@ -75,15 +75,15 @@ class Adapter:
             )
         settings = Settings(self._step, temperature)
         if Dynamic in METHODS[method]:
-            settings = self._with_dynamic(settings, valid[:_DYNAMIC_TOKENS])
+            settings = self._with_dynamic(settings, valid.head(_DYNAMIC_TOKENS))
         if Cache in METHODS[method]:
-            text = valid[:_CACHE_TOKENS]
-            say(f"Tuning the cache on {len(text):,} tokens of validation.")
-            cache = Cache.tuned(self._passages(text, settings, "tuning"), len(text))
+            text = valid.head(_CACHE_TOKENS)
+            say(f"Tuning the cache on {len(text.ids):,} tokens of validation.")
+            cache = Cache.tuned(self._passages(text, settings, "tuning"), text.mask)
             settings = dataclasses.replace(settings, cache=cache)
         return settings
 
-    def _with_dynamic(self, plain: Settings, text: Ids) -> Settings:
+    def _with_dynamic(self, plain: Settings, text: Examples) -> Settings:
         for other in self._file.read().values():
             if other.step == self._step and other.dynamic:
                 return dataclasses.replace(plain, dynamic=other.dynamic)
@@ -95,23 +95,24 @@ class Adapter:
             say(f"{values}: {loss:.4f} nats" if np.isfinite(loss) else f"{values}: diverged")
             return loss
 
-        say(
-            f"Tuning dynamic evaluation on {len(text):,} tokens of validation, in about ten trials."
-        )
+        tokens = len(text.ids)
+        say(f"Tuning dynamic evaluation on {tokens:,} tokens of validation, in about ten trials.")
         return dataclasses.replace(plain, dynamic=dynamic.tuned(loss_with))
 
-    def _passages(self, ids: Ids, settings: Settings, name: str) -> Iterator[Passage]:
+    def _passages(self, text: Examples, settings: Settings, name: str) -> Iterator[Passage]:
         temperature = settings.temperature
         if temperature not in self._readers:
             self._readers[temperature] = Reader(self._run.readout, self._run.weights, temperature)
         reader = self._readers[temperature]
         if settings.dynamic and settings.dynamic.step_size:
             if temperature not in self._learners:
-                self._learners[temperature] = Learner(reader, self._run.split("train", _NO_CORPUS))
-            passages = self._learners[temperature].passages(ids, settings.dynamic)
+                self._learners[temperature] = Learner(
+                    reader, self._run.split("train", _NO_CORPUS).ids
+                )
+            passages = self._learners[temperature].passages(text, settings.dynamic)
         else:
-            passages = reader.passages(ids)
-        with progress_bar(name, len(ids), unit=" tokens", unit_scale=True, delay=1) as bar:
+            passages = reader.passages(text)
+        with progress_bar(name, len(text.ids), unit=" tokens", unit_scale=True, delay=1) as bar:
             for passage in passages:
                 yield passage
-                bar.update(min(PASSAGE, len(ids) - bar.n))
+                bar.update(min(PASSAGE, len(text.ids) - bar.n))

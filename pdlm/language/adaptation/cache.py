@@ -17,6 +17,7 @@ from scipy.optimize import minimize_scalar
 
 from pdlm import limits
 from pdlm.config import NOT_NEGATIVE, RATE, between, require
+from pdlm.data import Mask
 from pdlm.language.adaptation.stream import PASSAGE, Passage
 from pdlm.objective import NO_WORD
 from pdlm.system import parallel
@@ -51,8 +52,9 @@ class Cache:
             yield _mixed(np.asarray(of_model), np.asarray(of_cache)[0], self.weight)
 
     @classmethod
-    def tuned(cls, passages: Iterator[Passage], tokens: int) -> "Cache":
-        """Returns the settings that are best on a text of so many tokens, from one pass over it."""
+    def tuned(cls, passages: Iterator[Passage], mask: Mask) -> "Cache":
+        """Returns the settings that are best on a text with this loss mask, from one pass."""
+        tokens = len(mask)
         first = next(passages)
         squared_length = float(np.mean(np.sum(np.asarray(first.hidden)[:tokens] ** 2, -1)))
         sharpnesses = _SHARPNESSES / max(squared_length, 1e-12)
@@ -61,8 +63,8 @@ class Cache:
         for passage in itertools.chain([first], passages):
             model_parts.append(np.asarray(passage.log_probs))
             cache_parts.append(np.concatenate([recall(passage) for recall in recalls]))
-        of_model = np.concatenate(model_parts)[:tokens]
-        of_caches = np.concatenate(cache_parts, 1)[:, :tokens]
+        of_model = np.concatenate(model_parts)[:tokens][mask]
+        of_caches = np.concatenate(cache_parts, 1)[:, :tokens][:, mask]
 
         def loss(weight: float, of_cache: np.ndarray) -> float:
             return -_mixed(of_model, of_cache, weight).mean()

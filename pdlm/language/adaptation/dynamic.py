@@ -15,8 +15,8 @@ import optax
 from jax import Array
 
 from pdlm.config import NOT_NEGATIVE, POSITIVE, RATE, require
-from pdlm.data import Ids, SpelledWindow, cut_window, split_streams
-from pdlm.language.adaptation.stream import Passage, Reader
+from pdlm.data import Examples, Ids, SpelledWindow, cut_window, split_streams
+from pdlm.language.adaptation.stream import Passage, Reader, Rows, state_before, without_padding
 from pdlm.language.readout import ReadState
 from pdlm.models import Params
 from pdlm.system import progress_bar
@@ -55,23 +55,32 @@ class Learner:
         self._rms = self._gradient_rms(training_text)
         self._learn = jax.jit(self._learn_from_passage, donate_argnums=0)
 
-    def passages(self, ids: Ids, settings: Dynamic) -> Iterator[Passage]:
+    def passages(self, text: Examples, settings: Dynamic) -> Iterator[Passage]:
         """Yields what the model makes of a text."""
         weights, leaves = self._reader.weights, jax.tree.leaves(self._rms)
         mean = max(sum(float(x.sum()) for x in leaves) / sum(x.size for x in leaves), 1e-30)
         rates = jax.tree.map(lambda r: settings.step_size / (r + settings.floor * mean), self._rms)
         decays = jax.tree.map(lambda r: jnp.minimum(settings.decay * r / mean, 1), self._rms)
-        params = jax.tree.map(jnp.copy, weights.params)
-        state = self._reader.readout.initial_state(1)
-        for segments in self._reader.windows(ids, _SEGMENT):
-            params, state, passage = self._learn(params, state, segments, weights, rates, decays)
-            yield passage
+        streams = self._reader.readout.streams_of(text, 1)
+        fresh = self._reader.fresh
+
+        def learn() -> Iterator[tuple[Rows, Passage]]:
+            params = jax.tree.map(jnp.copy, weights.params)
+            state = fresh
+            for rows in self._reader.rows(streams, _SEGMENT):
+                params, state, passage = self._learn(
+                    params, state, rows, fresh, weights, rates, decays
+                )
+                yield rows, passage
+
+        return without_padding(learn())
 
     def _learn_from_passage(
         self,
         params: Params,
         state: ReadState,
-        segments: SpelledWindow,
+        segments: Rows,
+        fresh: ReadState,
         weights: Weights,
         rates: Params,
         decays: Params,
@@ -80,10 +89,11 @@ class Learner:
             return now - rate * gradient + decay * (trained - now)
 
         def learn(
-            carry: tuple[Params, ReadState], segment: SpelledWindow
+            carry: tuple[Params, ReadState], segment: Rows
         ) -> tuple[tuple[Params, ReadState], Passage]:
             params, state = carry
-            gradient, (scored, state) = self._gradient(weights, params, segment, state)
+            state = state_before(segment, state, fresh)
+            gradient, (scored, state) = self._gradient(weights, params, segment.window, state)
             params = jax.tree.map(moved, params, gradient, weights.params, rates, decays)
             return (params, state), scored
 

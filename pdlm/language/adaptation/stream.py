@@ -1,18 +1,21 @@
-"""Reading a text as one stream, a passage at a time, by the calibrated and tempered model."""
+"""Reading a text in order, a passage at a time, by the calibrated and tempered model."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from pdlm.data import Ids, SpelledWindow, Stream, cut_window
+from pdlm.data import Examples, SpelledWindow, Stream, cut_window
 from pdlm.language.readout import Readout, ReadState
 from pdlm.system import parallel
 from pdlm.training import Weights
 
 PASSAGE = 512  # tokens
+_SHORTEST_ROW = 16
 
 
 class Passage(NamedTuple):
@@ -23,30 +26,66 @@ class Passage(NamedTuple):
     log_probs: Array  # [PASSAGE]
 
 
+class Rows(NamedTuple):
+    """`PASSAGE` places, as rows that follow one another. A text's last row is padded."""
+
+    window: SpelledWindow
+    is_first: np.ndarray  # [rows] whether a record or a file starts with the row
+
+    @property
+    def is_real(self) -> np.ndarray:
+        """Whether each of the places holds a token."""
+        words, lengths, _ = self.window
+        return (np.arange(words.shape[1] - 1) < lengths[:, None]).ravel()
+
+
 class Reader:
     """A trained model, at its fitted temperature, on one device."""
 
     def __init__(self, readout: Readout, weights: Weights, temperature: float) -> None:
         self.readout, self._temperature = readout, temperature
         self.weights: Weights = jax.device_put(weights, jax.local_devices()[0])
-        self._read = jax.jit(self.read)
+        self.fresh = jax.device_put(readout.initial_state(1), jax.local_devices()[0])
+        self._read_rows = jax.jit(self._scan_rows)
 
-    def passages(self, ids: Ids) -> Iterator[Passage]:
+    def passages(self, text: Examples) -> Iterator[Passage]:
         """Yields what the model makes of a text if its weights stay as they are."""
-        state = self.readout.initial_state(1)
-        for window in self.windows(ids, PASSAGE):
-            passage, state = self._read(self.weights, window, state)
-            yield passage
+        streams = self.readout.streams_of(text, 1)
+        # Long rows are faster, but a short record would leave most of one empty.
+        length = 1 << (len(text.ids) // len(streams)).bit_length()
+        length = PASSAGE if len(streams) == 1 else min(max(length // 2, _SHORTEST_ROW), PASSAGE)
 
-    def windows(self, ids: Ids, length: int) -> Iterator[SpelledWindow]:
-        """Yields each passage of a text, as rows of `length` tokens that follow one another."""
-        bos, lexicon = self.readout.vocabulary.bos, self.readout.network.lexicon
-        for first in range(0, len(ids), PASSAGE):
-            rows = [
-                Stream(int(ids[start - 1]) if 0 < start < len(ids) else bos, ids[start:][:length])
-                for start in range(first, first + PASSAGE, length)
-            ]
-            yield lexicon.spelled(cut_window(rows, 0, length, length))
+        def read() -> Iterator[tuple[Rows, Passage]]:
+            state = self.fresh
+            for rows in self.rows(streams, length):
+                state, passage = self._read_rows(self.weights, rows, state, self.fresh)
+                yield rows, passage
+
+        return without_padding(read())
+
+    def rows(self, streams: Sequence[Stream], length: int) -> Iterator[Rows]:
+        """Yields some texts in rows of `length` tokens, which divides a passage."""
+        count = PASSAGE // length
+        parts = (
+            (Stream(int(ids[start - 1]) if start else before, ids[start:][:length]), start == 0)
+            for before, ids in streams
+            for start in range(0, len(ids), length)
+        )
+        while own := list(itertools.islice(parts, count)):
+            own += [(Stream(0, np.zeros(0, np.int32)), False)] * (count - len(own))
+            rows, is_first = zip(*own, strict=True)
+            window = self.readout.network.lexicon.spelled(cut_window(rows, 0, length, length))
+            yield Rows(window, np.array(is_first))
+
+    def _scan_rows(
+        self, weights: Weights, rows: Rows, state: ReadState, fresh: ReadState
+    ) -> tuple[ReadState, Passage]:
+        def read_row(state: ReadState, row: Rows) -> tuple[ReadState, Passage]:
+            passage, state = self.read(weights, row.window, state_before(row, state, fresh))
+            return state, passage
+
+        state, scored = jax.lax.scan(read_row, state, jax.tree.map(lambda x: x[:, None], rows))
+        return state, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), scored)
 
     def read(
         self, weights: Weights, window: SpelledWindow, state: ReadState
@@ -66,3 +105,23 @@ class Reader:
             )
         hidden = hidden.reshape(targets.size, -1).astype(jnp.float32)
         return Passage(hidden, targets.ravel(), log_probs.ravel()), state
+
+
+def state_before(row: Rows, state: ReadState, fresh: ReadState) -> ReadState:
+    """Returns the state that one row is read in: a fresh one, if it starts a text."""
+    return jax.tree.map(lambda new, old: jnp.where(row.is_first[0], new, old), fresh, state)
+
+
+def without_padding(read: Iterable[tuple[Rows, Passage]]) -> Iterator[Passage]:
+    """Yields the same tokens with no gap between two texts, in passages that are full."""
+    parts: list[list[np.ndarray]] = []
+    for rows, passage in parallel.one_ahead(read):
+        parts.append([np.asarray(x)[rows.is_real] for x in passage])
+        if sum(len(part[0]) for part in parts) >= PASSAGE:
+            columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+            yield Passage(*(jnp.asarray(x[:PASSAGE]) for x in columns))
+            parts = [[x[PASSAGE:] for x in columns]]
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    if left := len(columns[0]):
+        padding = [np.zeros((PASSAGE - left, *x.shape[1:]), x.dtype) for x in columns]
+        yield Passage(*map(jnp.concatenate, zip(columns, padding, strict=True)))

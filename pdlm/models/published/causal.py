@@ -42,7 +42,7 @@ class PublishedModel:
             raise UserError(f"Cannot load {name}: {error}") from error
         self.config.data.tokenizer = name
         self.files.require_weights()
-        self.tokenizer: TextTokenizer = read_text_tokenizer(self.files)
+        self.tokenizer: TextTokenizer = read_text_tokenizer(self.files, has_weights=True)
         if (tokens := len(self.tokenizer.words)) > described.get("vocab_size", tokens):
             raise UserError(
                 f"The tokenizer of {name} has {tokens:,} tokens, and its model has only "
@@ -50,8 +50,19 @@ class PublishedModel:
                 "after transformers' resize_token_embeddings."
             )
 
+    def fetch(self) -> None:
+        """Brings the weights to this machine, and refuses them if a tensor is missing."""
+        names = {name.removeprefix(self._architecture.prefix) for name in self.files.tensor_names()}
+        _, *links = self._architecture.links(self.config)  # The first may be stored as its copy.
+        if missing := [link.name for link in links if link.name not in names]:
+            raise UserError(
+                f"The weights of {self.name} have no {missing[0]}, though its {CONFIG_FILE} "
+                f"describes it among {self.config.model.layers:,} layers. Fetch the model again."
+            )
+
     def params(self) -> Params:
         """Returns the weights in float32, in the layout of a pdlm run."""
+        self.fetch()
         config, prefix = self.config, self._architecture.prefix
         tensors = {name.removeprefix(prefix): x for name, x in self.files.tensors().items()}
         links = list(self._architecture.links(config))

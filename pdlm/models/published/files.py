@@ -1,7 +1,9 @@
 """The files of a published model, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
 import re
+import time
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +18,8 @@ JsonObject: TypeAlias = dict[str, Any]
 CONFIG_FILE = "config.json"
 WEIGHTS = "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
+_OUTAGE_SECONDS = 60  # One command opens a model several times, and should wait only once.
+_outages: dict[str, float] = {}  # when each address last gave no answer
 
 
 class ModelFiles:
@@ -36,10 +40,19 @@ class ModelFiles:
         path = Path(self.name, file)
         return path if path.is_file() else None
 
+    @functools.cached_property
+    def _is_offline(self) -> bool:
+        """Whether the cache stands in for the hub: by request, or as the hub is out of reach."""
+        hub = library("huggingface_hub")
+        if hub.constants.HF_HUB_OFFLINE:
+            return True
+        is_cached = isinstance(hub.try_to_load_from_cache(self.name, CONFIG_FILE), str)
+        return is_cached and not _answers(hub.hf_hub_url(self.name, CONFIG_FILE))
+
     def _fetch(self, file: str) -> Path | None:
         hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
         try:
-            return Path(hub.hf_hub_download(self.name, file))
+            return Path(hub.hf_hub_download(self.name, file, local_files_only=self._is_offline))
         except errors.LocalEntryNotFoundError as error:
             if _is_not_found(error):
                 if file == CONFIG_FILE:
@@ -48,7 +61,7 @@ class ModelFiles:
             # The hub was not reached. The cache also records which files a model does not have.
             if hub.try_to_load_from_cache(self.name, file) is not None:
                 return None
-            if hub.constants.HF_HUB_OFFLINE and file != CONFIG_FILE:
+            if self._is_offline and file != CONFIG_FILE:
                 self.uncached.add(file)
                 return None
             raise self._not_fetched(file, error) from error
@@ -100,7 +113,7 @@ class ModelFiles:
     def missing(self, file: str, fix: str) -> UserError:
         """Returns the error for a file that is needed, and that `find` did not find."""
         if file in self.uncached:
-            return self._not_fetched(file, FileNotFoundError())
+            return self._not_fetched(file, ConnectionError())
         return UserError(f"{self.name} has no {file}. {fix}")
 
     def require_weights(self) -> None:
@@ -113,6 +126,8 @@ class ModelFiles:
             return self.find(file) is not None
         hub = library("huggingface_hub")
         if isinstance(hub.try_to_load_from_cache(self.name, file), str):
+            return True
+        if self._is_offline:
             return True
         try:
             return hub.file_exists(self.name, file)
@@ -139,6 +154,17 @@ class ModelFiles:
             paths.append(path)
         return paths
 
+    def tensor_names(self) -> set[str]:
+        """Returns the names of the weights, and reads none of them."""
+        names: set[str] = set()
+        for path in self.weight_files():
+            try:
+                with library("safetensors").safe_open(path, "numpy") as file:
+                    names.update(file.keys())
+            except Exception as error:  # The library has a type of its own.
+                raise self.damaged(path.name) from error
+        return names
+
     def tensors(self) -> dict[str, np.ndarray]:
         """Returns the weights by name."""
         paths = self.weight_files()
@@ -150,6 +176,20 @@ class ModelFiles:
             except Exception as error:  # The library has a type of its own.
                 raise self.damaged(path.name) from error
         return tensors
+
+
+def _answers(url: str) -> bool:
+    """Returns whether the hub answers, if only to refuse. It is asked once, with no retries."""
+    if time.monotonic() < _outages.get(url, -_OUTAGE_SECONDS) + _OUTAGE_SECONDS:
+        return False
+    try:
+        library("huggingface_hub").get_hf_file_metadata(url)
+    except Exception as error:  # The client passes on the errors of several libraries.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status not in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            _outages[url] = time.monotonic()
+            return False
+    return True
 
 
 def _is_not_found(error: Exception) -> bool:

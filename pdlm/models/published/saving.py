@@ -1,6 +1,7 @@
 """Writing a causal transformer as a folder that transformers loads."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from pdlm.errors import UserError
 from pdlm.models.causal import Params
 from pdlm.models.published.architectures import GPT2, LLAMA, OUTPUT_TABLE, Architecture
 from pdlm.models.published.files import CONFIG_FILE, WEIGHTS, JsonObject
-from pdlm.models.published.text_tokenizer import OPTIONS_FILE
+from pdlm.models.published.text_tokenizer import GENERATION_FILE, added_by
+from pdlm.models.published.tokenizer import OPTIONS_FILE
 from pdlm.system import files, library
 
 
@@ -51,7 +53,8 @@ def save_model(folder: Path, config: Config, params: Params, tokenizer: TextToke
         raise OSError(str(error)) from error
     files.write_json(folder / CONFIG_FILE, _described(architecture, config, tokenizer))
     shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS)  # The library lets only its owner read.
-    files.write_bytes(folder / TOKENIZER_FILE, tokenizer.content.encode())
+    files.write_json(folder / GENERATION_FILE, {**tokenizer.generation, **_token_ids(tokenizer)})
+    files.write_bytes(folder / TOKENIZER_FILE, _with_start(tokenizer).encode())
     files.write_json(folder / OPTIONS_FILE, _tokenizer_options(config, tokenizer))
 
 
@@ -61,6 +64,7 @@ def _described(architecture: Architecture, config: Config, tokenizer: TextTokeni
     if architecture is GPT2:
         dropouts = (config.model.input_dropout, config.model.hidden_dropout, 0.0)
         described |= zip(("embd_pdrop", "resid_pdrop", "attn_pdrop"), dropouts, strict=True)
+        described["n_ctx"] = _positions(config)  # llama.cpp's converter reads this older name.
     else:
         described["mlp_bias"] = config.transformer.biases
     return {
@@ -68,22 +72,58 @@ def _described(architecture: Architecture, config: Config, tokenizer: TextTokeni
         "architectures": [architecture.head],
         **{key: value for key, value in described.items() if value is not None},
         "vocab_size": len(tokenizer.words),
-        "bos_token_id": tokenizer.bos,
-        "eos_token_id": tokenizer.eos,
+        **_token_ids(tokenizer),
     }
 
 
+def _token_ids(tokenizer: TextTokenizer) -> JsonObject:
+    ends = tokenizer.ends
+    found = {"bos_token_id": tokenizer.bos, "eos_token_id": ends if len(ends) > 1 else ends[0]}
+    if "pad_token_id" in tokenizer.generation:
+        found["pad_token_id"] = tokenizer.generation["pad_token_id"]
+    elif (pad := tokenizer.options.get("pad_token")) in tokenizer.words:
+        found["pad_token_id"] = tokenizer.words.index(pad)
+    return found
+
+
+def _with_start(tokenizer: TextTokenizer) -> str:
+    """Returns a `tokenizer.json` that adds to a prompt just what training added."""
+    parts = json.loads(tokenizer.content)
+    start = [tokenizer.bos] if tokenizer.adds_bos else []
+    if added_by(parts.get("post_processor")) != (start, []):
+        marks = [{"SpecialToken": {"id": "start", "type_id": 0}}] * len(start)
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        tokens = [tokenizer.words[id_] for id_ in start]
+        parts["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [*marks, first],
+            "pair": [*marks, first, second],
+            "special_tokens": {"start": {"id": "start", "ids": start, "tokens": tokens}},
+        }
+    # pdlm applies neither, and transformers would take them for its defaults.
+    return json.dumps(parts | {"truncation": None, "padding": None}, ensure_ascii=False)
+
+
 def _tokenizer_options(config: Config, tokenizer: TextTokenizer) -> JsonObject:
+    splitter = json.loads(tokenizer.content).get("pre_tokenizer") or {}
     options = {
         **tokenizer.options,
         "tokenizer_class": "PreTrainedTokenizerFast",  # Other classes rebuild the tokenizer.
+        # Without these two, transformers 4 feeds `token_type_ids`, and resets the first space.
+        "model_input_names": ["input_ids", "attention_mask"],
+        "add_prefix_space": splitter.get("add_prefix_space", False),
         "model_max_length": _positions(config),
         "clean_up_tokenization_spaces": False,
         "eos_token": tokenizer.words[tokenizer.eos],
     }
     # A line end must not become a special token, which transformers drops from generated text.
-    if tokenizer.decode([tokenizer.bos]) != "\n":
+    if tokenizer.is_bos_special:
         options["bos_token"] = tokenizer.words[tokenizer.bos]
+    # transformers leaves a chat's start token to its template.
+    template = tokenizer.options.get("chat_template")
+    start = tokenizer.decode([tokenizer.bos])
+    if template and tokenizer.adds_bos and "bos_token" not in template and start not in template:
+        options["chat_template"] = "{{ " + json.dumps(start) + " }}" + template
     return options
 
 

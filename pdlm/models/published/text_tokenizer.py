@@ -1,40 +1,118 @@
-"""The tokenizer of a published causal model, or of a `tokenizer.json` alone."""
+"""The tokenizer of a published causal model, as transformers 5 sets it up, or a file's alone."""
 
+import json
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pdlm import limits
 from pdlm.data import END_OF_TEXT, TOKENIZER_FILE, TextTokenizer
 from pdlm.errors import UserError
 from pdlm.models.published.files import CONFIG_FILE, JsonObject, ModelFiles
+from pdlm.models.published.tokenizer import OPTIONS_FILE, Sources, add_tokens
 from pdlm.system import library
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-OPTIONS_FILE = "tokenizer_config.json"
+GENERATION_FILE = "generation_config.json"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
-def read_text_tokenizer(files: ModelFiles, file: str = TOKENIZER_FILE) -> TextTokenizer:
-    """Returns the tokenizer in `file`. The files beside it name its first and last token."""
+def _as_saved(sources: Sources) -> "Tokenizer":
+    """Returns the tokenizer that `tokenizer.json` describes, or else GPT-2's older files."""
+    if not sources.saved:
+        return _gpt2(sources)
+    return library("tokenizers").Tokenizer.from_str(json.dumps(sources.saved))
+
+
+def _gpt2(sources: Sources) -> "Tokenizer":
+    tokenizers = library("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(*sources.pairs()))
+    adds_space = bool(sources.options.get("add_prefix_space"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
+
+
+def _llama(sources: Sources) -> "Tokenizer":
+    if "ByteLevel" in json.dumps([sources.saved.get(x) for x in ("pre_tokenizer", "decoder")]):
+        return _as_saved(sources)  # Some models name this class for a tokenizer of another kind.
+    tokenizers = library("tokenizers")
+    model = tokenizers.models.BPE(*sources.pairs(), fuse_unk=True, byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    decoders = tokenizers.decoders
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    scheme = "never"
+    if sources.options.get("add_prefix_space") is not False:
+        # With `legacy`, a space is put after each special token too.
+        scheme = "always" if sources.options.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+# How each of transformers' classes builds its tokenizer, and its default special tokens.
+_GENERIC: tuple[Callable[[Sources], "Tokenizer"], JsonObject] = (_as_saved, {})
+_CLASSES = {
+    "GPT2Tokenizer": (_gpt2, dict.fromkeys(["bos_token", "eos_token", "unk_token"], END_OF_TEXT)),
+    "LlamaTokenizer": (_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
+    "PreTrainedTokenizer": _GENERIC,
+    "TokenizersBackend": _GENERIC,
+}
+
+
+def read_text_tokenizer(
+    files: ModelFiles, file: str = TOKENIZER_FILE, has_weights: bool = False
+) -> TextTokenizer:
+    """Returns the tokenizer in `file`, with what the files beside it say of it.
+
+    Args:
+        files: The model.
+        file: Under another name than `tokenizer.json`, it is read alone.
+        has_weights: Whether the model's weights will read its ids. If so, a tokenizer that
+            transformers would set up in a way that pdlm lacks is refused.
+    """
     is_of_model = file == TOKENIZER_FILE
     described = files.json(CONFIG_FILE) if is_of_model else {}
-    options = (
-        files.json("special_tokens_map.json") | files.json(OPTIONS_FILE) if is_of_model else {}
-    )
+    options = files.json(OPTIONS_FILE) if is_of_model else {}
+    generation = files.json(GENERATION_FILE) if is_of_model else {}
+    if is_of_model and "added_tokens_decoder" not in options:
+        options |= files.json("special_tokens_map.json")
     rows = described.get("vocab_size", 0)
     if not isinstance(rows, int) or rows > limits.SUBWORDS:
         raise files.damaged(CONFIG_FILE)
+    class_name = _class_name(options, described)
+    if has_weights:
+        _require_known(files.name, class_name, options)
+    build, defaults = _CLASSES.get(class_name, _GENERIC)
     try:
-        tokenizer = _as_saved(files, file, options)
-        eos = _token_id("eos", tokenizer, options, described)
+        sources = Sources(files, defaults | options, files.json(file))
+        tokenizer = build(sources)
+        if is_of_model:
+            add_tokens(tokenizer, sources, rows or math.inf)
+        eos = _token_id("eos", tokenizer, sources.options, described)
         if eos is None:
             end = next((x for x in _USUAL_ENDS if x in tokenizer.get_vocab()), END_OF_TEXT)
             tokenizer.add_special_tokens([end])
             eos = tokenizer.get_vocab()[end]
-        bos = _token_id("bos", tokenizer, options, described)
-        kept = _for_export(files, options) if is_of_model else {}
-        found = TextTokenizer(tokenizer.to_str(), eos if bos is None else bos, eos, rows, kept)
+        bos = _token_id("bos", tokenizer, sources.options, described)
+        added = _added_at_start(sources, bos)
+        if len(added) > 1 and has_weights:
+            raise UserError(
+                f"The tokenizer of {files.name} puts {len(added)} tokens before each text, and "
+                "pdlm can put one. Give another model."
+            )
+        return TextTokenizer(
+            tokenizer.to_str(),
+            bos=next(id_ for id_ in [*added, bos, eos] if id_ is not None),
+            eos=eos,
+            rows=rows,
+            adds_bos=bool(added),
+            options=_for_export(files, options) if is_of_model else {},
+            generation=_generation(generation, described, tokenizer.get_vocab_size()),
+        )
     except UserError:
         raise
     except Exception as error:  # The library raises no narrower type.
@@ -42,11 +120,65 @@ def read_text_tokenizer(files: ModelFiles, file: str = TOKENIZER_FILE) -> TextTo
             f"The {file} of {files.name} is damaged, or is no tokenizer ({error}). Save it again "
             "with the tokenizers library."
         ) from error
-    return found
+
+
+def _class_name(options: JsonObject, described: JsonObject) -> str:
+    usual = "GPT2Tokenizer" if described.get("model_type") == "gpt2" else "PreTrainedTokenizer"
+    name = options.get("tokenizer_class") or described.get("tokenizer_class") or usual
+    return str(name).removesuffix("Fast")
+
+
+def _require_known(name: str, class_name: str, options: JsonObject) -> None:
+    unknown = [key for key in ("auto_map", "split_special_tokens") if options.get(key)]
+    if class_name not in _CLASSES:
+        unknown.append(f"tokenizer_class={class_name}")
+    if unknown:
+        raise UserError(
+            f"The {OPTIONS_FILE} of {name} has {unknown[0]}, which pdlm does not implement. To use "
+            f"its {TOKENIZER_FILE} as it is, drop that in a copy of the model, and set "
+            "tokenizer_class to PreTrainedTokenizerFast."
+        )
+
+
+def _added_at_start(sources: Sources, bos: int | None) -> list[int]:
+    """Returns the tokens that transformers puts before a text."""
+    if not sources.saved:  # Beside a `tokenizer.json`, transformers 5 ignores this option.
+        return [bos] if bos is not None and sources.options.get("add_bos_token") else []
+    return added_by(sources.saved.get("post_processor"))[0]
+
+
+def added_by(post_processor: JsonObject | None) -> tuple[list[int], list[int]]:
+    """Returns the ids that a `tokenizer.json`'s post-processor puts before a text, and after it."""
+    parts = {
+        "model": {"type": "WordLevel", "vocab": {"text": 0}, "unk_token": "text"},
+        "post_processor": post_processor,
+    }
+    found = library("tokenizers").Tokenizer.from_str(json.dumps(parts)).encode("text")
+    place = found.special_tokens_mask.index(0)
+    return found.ids[:place], found.ids[place + 1 :]
+
+
+def _generation(generation: JsonObject, described: JsonObject, tokens: int) -> JsonObject:
+    """Returns the settings of generation, with a list of the end tokens that either file names."""
+    ends = [*_listed(generation.get("eos_token_id")), *_listed(described.get("eos_token_id"))]
+    found = {key: value for key, value in generation.items() if not key.endswith("_token_id")}
+    found["eos_token_id"] = [id_ for id_ in dict.fromkeys(ends) if 0 <= id_ < tokens]
+    pads = [*_listed(generation.get("pad_token_id")), *_listed(described.get("pad_token_id"))]
+    if pads and 0 <= pads[0] < tokens:
+        found["pad_token_id"] = pads[0]
+    # These two say how the file came about, which is not true of an export's.
+    return {
+        k: x for k, x in found.items() if k not in ("_from_model_config", "transformers_version")
+    }
+
+
+def _listed(ids: list[int] | int | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])
 
 
 def _for_export(files: ModelFiles, options: JsonObject) -> dict[str, str]:
     """Returns the options that pdlm does not read, but that users of an export would miss."""
+    options = files.json("special_tokens_map.json") | options
     found = {key: _text(options.get(key)) for key in ("pad_token", "unk_token", "chat_template")}
     if template := files.find("chat_template.jinja"):
         found["chat_template"] = template.read_text(encoding="utf-8")
@@ -57,22 +189,6 @@ def _text(token: JsonObject | str | None) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _as_saved(files: ModelFiles, file: str, options: JsonObject) -> "Tokenizer":
-    tokenizers = library("tokenizers")
-    if path := files.find(file):
-        return tokenizers.Tokenizer.from_file(str(path))
-    paths = [files.find("vocab.json"), files.find("merges.txt")]  # GPT-2's older form
-    if not all(paths):
-        raise files.missing(file, "Save its tokenizer there with transformers' save_pretrained.")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*map(str, paths)))
-    has_space = options.get("add_prefix_space", False)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=has_space)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    added = files.json("added_tokens.json")
-    tokenizer.add_special_tokens([END_OF_TEXT, *sorted(added, key=added.__getitem__)])
-    return tokenizer
-
-
 def _token_id(
     role: str, tokenizer: "Tokenizer", options: JsonObject, described: JsonObject
 ) -> int | None:
@@ -80,6 +196,5 @@ def _token_id(
     text = _text(options.get(f"{role}_token"))
     if text and (id_ := tokenizer.token_to_id(text)) is not None:
         return id_
-    stated = described.get(f"{role}_token_id")
-    id_ = stated[0] if isinstance(stated, list) else stated
-    return id_ if isinstance(id_, int) and 0 <= id_ < tokenizer.get_vocab_size() else None
+    stated = _listed(described.get(f"{role}_token_id"))
+    return stated[0] if stated and 0 <= stated[0] < tokenizer.get_vocab_size() else None

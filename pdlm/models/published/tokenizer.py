@@ -17,8 +17,8 @@ from pdlm.system import library
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer
 
-_OPTIONS_FILE = "tokenizer_config.json"
-_TOKEN_FLAGS = ("single_word", "normalized", "special", "rstrip")
+OPTIONS_FILE = "tokenizer_config.json"
+_TOKEN_FLAGS = ("single_word", "normalized", "special", "lstrip", "rstrip")
 _BERT_TOKENS = {
     "unk_token": "[UNK]",
     "sep_token": "[SEP]",
@@ -37,7 +37,7 @@ _ROBERTA_TOKENS = {
 }
 
 
-class _Sources(NamedTuple):
+class Sources(NamedTuple):
     """What a model's files say of its tokenizer."""
 
     files: ModelFiles
@@ -54,9 +54,19 @@ class _Sources(NamedTuple):
             raise UserError(
                 f"The tokenizer class of {self.files.name} needs {algorithm}, but its "
                 f"{TOKENIZER_FILE} has {found}. To use that file as it is, set tokenizer_class to "
-                f"PreTrainedTokenizerFast in its {_OPTIONS_FILE}."
+                f"PreTrainedTokenizerFast in its {OPTIONS_FILE}."
             )
         return self.saved["model"]
+
+    def pairs(self) -> tuple[dict[str, int], list[tuple[str, ...]]]:
+        """Returns the vocabulary and the merges of a BPE, which two older files may hold."""
+        find = self.files.find
+        if not self.saved and find("vocab.json") and find("merges.txt"):
+            read_files = library("tokenizers").models.BPE.read_file
+            return read_files(str(find("vocab.json")), str(find("merges.txt")))
+        model = self.saved_model("BPE")
+        merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+        return model["vocab"], merges
 
     def special(self, role: str) -> str:
         """Returns the text of the special token with a role such as "cls_token"."""
@@ -64,7 +74,7 @@ class _Sources(NamedTuple):
         return token["content"] if isinstance(token, dict) else token
 
 
-def _word_piece(sources: _Sources) -> "Tokenizer":
+def _word_piece(sources: Sources) -> "Tokenizer":
     """Returns BERT's tokenizer, without its added tokens."""
     tokenizers, options = library("tokenizers"), sources.options
     if not sources.saved and (path := sources.files.find("vocab.txt")):
@@ -82,22 +92,15 @@ def _word_piece(sources: _Sources) -> "Tokenizer":
     return tokenizer
 
 
-def _byte_level(sources: _Sources) -> "Tokenizer":
+def _byte_level(sources: Sources) -> "Tokenizer":
     """Returns RoBERTa's tokenizer, without its added tokens."""
-    tokenizers, find = library("tokenizers"), sources.files.find
-    if not sources.saved and find("vocab.json") and find("merges.txt"):
-        paths = str(find("vocab.json")), str(find("merges.txt"))
-        vocabulary, merges = tokenizers.models.BPE.read_file(*paths)
-    else:
-        model = sources.saved_model("BPE")
-        vocabulary = model["vocab"]
-        merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizers = library("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(*sources.pairs()))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
     return tokenizer
 
 
-def _sentence_piece(sources: _Sources) -> "Tokenizer":
+def _sentence_piece(sources: Sources) -> "Tokenizer":
     """Returns the tokenizer of CamemBERT and XLM-RoBERTa, without its added tokens."""
     tokenizers, model = library("tokenizers"), sources.saved_model("Unigram")
     normalizer = sources.saved.get("normalizer") or {}
@@ -112,7 +115,7 @@ def _sentence_piece(sources: _Sources) -> "Tokenizer":
     return tokenizer
 
 
-def _as_saved(sources: _Sources) -> "Tokenizer":
+def _as_saved(sources: Sources) -> "Tokenizer":
     """Returns the tokenizer that `tokenizer.json` describes."""
     if not sources.saved:
         raise sources.files.missing(TOKENIZER_FILE, "Fetch the model again.")
@@ -122,7 +125,7 @@ def _as_saved(sources: _Sources) -> "Tokenizer":
 class _TokenizerClass(NamedTuple):
     """What one of transformers' tokenizer classes does."""
 
-    build: Callable[[_Sources], "Tokenizer"]
+    build: Callable[[Sources], "Tokenizer"]
     special_tokens: dict[str, str]  # the defaults, by role
     edges: tuple[str, str] | None  # the roles of a text's first and last token; none: as saved
 
@@ -151,17 +154,17 @@ def read_tokenizer(files: ModelFiles, default_class: str, rows: int) -> SubwordT
         rows: The size of the model's word table.
     """
     tokenizers = library("tokenizers")
-    options, saved = files.json(_OPTIONS_FILE), files.json(TOKENIZER_FILE)
-    if saved and _OPTIONS_FILE in files.uncached:
+    options, saved = files.json(OPTIONS_FILE), files.json(TOKENIZER_FILE)
+    if saved and OPTIONS_FILE in files.uncached:
         tokenizer_class = _GENERIC  # A class's defaults would lower the case of a cased model.
     else:
         tokenizer_class = _class_of(files.name, options, default_class)
     if "added_tokens_decoder" not in options:  # transformers then reads this older file.
         options |= files.json("special_tokens_map.json")
-    sources = _Sources(files, tokenizer_class.special_tokens | options, saved)
+    sources = Sources(files, tokenizer_class.special_tokens | options, saved)
     try:
         tokenizer = tokenizer_class.build(sources)
-        _add_tokens(tokenizer, sources, rows)
+        add_tokens(tokenizer, sources, rows)
         if tokenizer_class.edges:
             texts = map(sources.special, tokenizer_class.edges)
             first, last = ((text, tokenizer.token_to_id(text)) for text in texts)
@@ -200,7 +203,7 @@ def _class_of(name: str, options: JsonObject, default_class: str) -> _TokenizerC
     return found
 
 
-def _add_tokens(tokenizer: "Tokenizer", sources: _Sources, rows: int) -> None:
+def add_tokens(tokenizer: "Tokenizer", sources: Sources, rows: float) -> None:
     """Adds the tokens that are never cut: those that the files number, then the special ones."""
     tokenizer.add_tokens([_added_token(token) for token in _numbered_tokens(sources)])
     for token in _special_tokens(sources.options):
@@ -211,7 +214,7 @@ def _add_tokens(tokenizer: "Tokenizer", sources: _Sources, rows: int) -> None:
             tokenizer.add_tokens([_added_token(token)])
 
 
-def _numbered_tokens(sources: _Sources) -> list[JsonObject]:
+def _numbered_tokens(sources: Sources) -> list[JsonObject]:
     """Returns the added tokens in the order of their ids. Three kinds of file can list them."""
     if "added_tokens_decoder" in sources.options:
         by_id = {int(id_): token for id_, token in sources.options["added_tokens_decoder"].items()}
@@ -241,7 +244,7 @@ def _added_token(token: JsonObject) -> "AddedToken":
     return library("tokenizers").AddedToken(token["content"], **flags)
 
 
-def _serialized(tokenizer: "Tokenizer", sources: _Sources) -> str:
+def _serialized(tokenizer: "Tokenizer", sources: Sources) -> str:
     """Returns the text from which `SubwordTokenizer` finds the added tokens in a word."""
     content = json.loads(tokenizer.to_str())
     for token in content["added_tokens"]:

@@ -8,5 +8,13 @@ from pdlm.runs.migrations import studies as older_studies
 from pdlm.runs.migrations.format import Format
 from pdlm.runs.migrations.runs import RUN_FORMAT, earlier_values
 from pdlm.runs.migrations.studies import STUDY_FORMAT
+from pdlm.runs.migrations.subwords import load_in_parts
 
-__all__ = ["RUN_FORMAT", "STUDY_FORMAT", "Format", "earlier_values", "older_studies"]
+__all__ = [
+    "RUN_FORMAT",
+    "STUDY_FORMAT",
+    "Format",
+    "earlier_values",
+    "load_in_parts",
+    "older_studies",
+]
