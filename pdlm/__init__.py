@@ -19,16 +19,18 @@ from pdlm.errors import naming_missing_packages
 if TYPE_CHECKING:
     from pdlm import encoders, losses, noise, optim, testing, vectors
     from pdlm.config import Config, load_config
-    from pdlm.data import EncodedCorpus, Encoding, Tokenizer, read_corpus
+    from pdlm.data import Encoding, Tokenizer
     from pdlm.errors import UserError
     from pdlm.kinds import prepare
     from pdlm.language import (
+        EncodedCorpus,
         LanguageModel,
         bucket_metrics,
         causal_kind,
         evaluate,
         export,
         load,
+        read_corpus,
         train,
     )
     from pdlm.models import CausalModel, Tokens
@@ -81,7 +83,7 @@ __all__ = [
 _HOMES = {
     "CausalModel": "models",
     "Config": "config",
-    "EncodedCorpus": "data",
+    "EncodedCorpus": "language",
     "Encoding": "data",
     "Kind": "training",
     "LanguageModel": "language",
@@ -96,7 +98,7 @@ _HOMES = {
     "load": "language",
     "load_config": "config",
     "prepare": "kinds",
-    "read_corpus": "data",
+    "read_corpus": "language",
     "register": "registry",
     "report": "study.report",
     "search": "study.search",

@@ -102,7 +102,7 @@ def _describe(side: Side) -> JsonObject:
 
 
 def _in_bits_per_byte(overall: Difference, side: Side) -> JsonObject | None:
-    size = side.text.vocabulary.size_in_bytes(side.text.ids)
+    size = side.text.size
     if size is None or overall.difference is None:
         return None
     factor = len(side.text.ids) / size / math.log(2)

@@ -167,7 +167,7 @@ def _pauses(steps: int, epoch_ends: list[int]) -> list[int]:
 
 
 def _bucket_tokens(corpus: Corpus, evaluation: EvalConfig) -> list[int]:
-    valid = corpus.splits["valid"]
+    valid = corpus.examples("valid").targets
     any_losses = np.zeros(len(valid))  # Only the buckets' sizes are used.
     counts = corpus.vocabulary.counts
     metrics = bucket_metrics(any_losses, valid, counts, buckets=evaluation.buckets)
