@@ -61,10 +61,14 @@ def alignment(result: Result) -> str:
     text = "Dictionary: {covered:,} of {pairs:,} pairs have vectors.".format(**result["dictionary"])
     if "test" not in result:
         return f"{text}\nFor precision, give --test=FILE."
-    return text + (
+    test = result["test"]
+    text += (
         "\nTest: {covered:,} of {words:,} words have vectors. Precision at 1 is "
         "{precision_at_1:.3f}, and at 5 {precision_at_5:.3f}."
-    ).format(**result["test"])
+    ).format(**test)
+    if "left_out" in test:
+        text += f"\nLeft out, since the dictionary has them too: {test['left_out']:,} more."
+    return text
 
 
 def _measure(result: Result) -> str:

@@ -28,9 +28,13 @@ if TYPE_CHECKING:
     from pdlm.vectors import Vectors
 
 _RUN_FILES = re.compile(r"vectors\.txt|pretrained\.bin|checkpoints|encoder|.*\.jsonl?")
-_READING = [
-    Flag("limit", int, None, "read only this many of the most frequent words", "N"),
-    Flag("encoding", str, "utf-8", "the encoding of files that are not Unicode", "NAME"),
+_LIMIT = Flag("limit", int, None, "read only this many of the most frequent words", "N")
+_READING = [_LIMIT, Flag("encoding", str, "utf-8", "the encoding of a vector file", "NAME")]
+# Published vectors are in UTF-8 even where a spreadsheet has saved the word list otherwise.
+_READING_WITH_LISTS = [
+    _LIMIT,
+    Flag("encoding", str, "utf-8", "the encoding of the word lists", "NAME"),
+    Flag("vectors_encoding", str, "utf-8", "that of a vector file", "NAME"),
 ]
 _VECTORS = [
     Flag("workdir", str, None, "a run folder, a language model's too", "FOLDER"),
@@ -63,7 +67,7 @@ def _evaluate(flags: FlagValues) -> None:
         groups = score_sweep(path, benchmarks, flags.limit)
         print(to_json(groups) if flags.json else vector_tables.sweep(groups))
     else:
-        results = benchmarks.score(_load(flags, path))
+        results = benchmarks.score(_load(flags, path, "vectors_encoding"))
         print(to_json(results) if flags.json else vector_tables.evaluation(results))
 
 
@@ -94,8 +98,8 @@ def _export(flags: FlagValues) -> None:
 def _align(flags: FlagValues) -> None:
     outputs = _alignment_files(flags) if flags.output else None
     alignment = pdlm.vectors.align(
-        _load(flags, flags.source),
-        _load(flags, flags.target),
+        _load(flags, flags.source, "vectors_encoding"),
+        _load(flags, flags.target, "vectors_encoding"),
         flags.dictionary,
         test=flags.test,
         refine=flags.refine,
@@ -129,8 +133,10 @@ def _path(flags: FlagValues) -> str:
     return flags.workdir or flags.vectors
 
 
-def _load(flags: FlagValues, path: str) -> "Vectors":
-    return pdlm.vectors.load(path, limit=flags.limit, encoding=flags.encoding)
+def _load(flags: FlagValues, path: str, encoding_flag: str = "encoding") -> "Vectors":
+    from pdlm.vectors import read_vectors
+
+    return read_vectors(path, flags.limit, flags[encoding_flag].value, f"--{encoding_flag}")
 
 
 def _refuse_to_replace(output: Path, inputs: list[str]) -> None:
@@ -199,7 +205,7 @@ ALL = [
             Flag(
                 "decimal_mark", str, None, "whether tiger,cat,7,35 scores 7 or 7.35", "point|comma"
             ),
-            *_READING,
+            *_READING_WITH_LISTS,
             JSON,
         ],
     ),
@@ -250,7 +256,7 @@ ALL = [
             Flag("test", str, None, "a dictionary of other words, to measure precision", "FILE"),
             Flag("refine", int, 5, "rounds that add mutual neighbours to the dictionary", "N"),
             Flag("output", str, None, "for the aligned vectors and a plot", "FOLDER"),
-            *_READING,
+            *_READING_WITH_LISTS,
             JSON,
         ],
     ),

@@ -45,12 +45,17 @@ class DataConfig(Section):
     )
     format: str = setting(
         "auto",
-        "the files' format; auto: by name; legacy: as pdlm 0.1 read them",
-        ("auto", "text", "jsonl", "csv", "tsv", "parquet", "conllu", "legacy"),
+        "the files' format; auto: by name, and text that looks misread is refused",
+        ("auto", "text", "jsonl", "csv", "tsv", "parquet", "conllu"),
         on_resume="free",
     )
     encoding: str = setting(
-        "utf-8", "the encoding of files that are not plainly Unicode", on_resume="free"
+        "utf-8", "the encoding of files without a byte-order mark", on_resume="free"
+    )
+    read_as: str | None = setting(
+        None,
+        "set by pdlm: the earlier release whose reading of the files a stored run keeps",
+        on_resume="free",
     )
     text_field: str = setting("text", "the column or field that holds the text", on_resume="free")
     prompt_field: str | None = setting(

@@ -3,10 +3,9 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from pdlm.data.decoding import decode_file, numbered_lines
+from pdlm.data.decoding import numbered_lines
 from pdlm.errors import UserError
 
 _STANDARD = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
@@ -73,11 +72,6 @@ def _fields(line: str, columns: tuple[str, ...], place: str) -> dict[str, str]:
         f"{len(cells)}. Mend it, with _ in each empty column. A file with other columns names "
         "them in its first line, as in `# global.columns = FORM UPOS`."
     )
-
-
-def read(path: Path, encoding: str) -> Iterator[list[Word]]:
-    """Yields the sentences of a file of `data.source`."""
-    return sentences(decode_file(path, encoding, "data.encoding"), str(path))
 
 
 def opens(start: str) -> bool:

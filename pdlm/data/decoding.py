@@ -1,35 +1,28 @@
 """Turns the bytes of a file, compressed or not, into blocks and lines of text."""
 
+import bz2
 import codecs
 import contextlib
 import io
+import itertools
+import lzma
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING
 
-import chardet
-import chardet.registry
 from xopen import xopen
 
 from pdlm import limits
 from pdlm.errors import UserError, os_errors
-from pdlm.system import say
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 BLOCK_BYTES = 2**20
 
-_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
-_UNICODE += ["utf-32", "utf-32-le", "utf-32-be"]
-
-
-class Detected(NamedTuple):
-    """What the first bytes of a file say about it."""
-
-    encoding: str  # the one to read it in
-    media_type: str | None  # such as application/pdf, if the bytes start as a binary format does
+# UTF-32's come first, because one of them starts with one of UTF-16's.
+_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 def opened(path: Path) -> IO[bytes]:
@@ -50,7 +43,7 @@ def decode(stream: IO[bytes], name: str, encoding: str, encoding_option: str) ->
     Args:
         stream: Plain or compressed bytes. It is read once, and need not be seekable.
         name: What messages call the stream.
-        encoding: The stated encoding. If the bytes are plainly in another, a note says so.
+        encoding: That of the bytes, unless they start with a byte-order mark.
         encoding_option: The field or flag that sets `encoding`, for messages.
     """
     return drop_marks(decode_blocks(unpacked(stream, name), name, encoding, encoding_option))
@@ -61,97 +54,38 @@ def decode_blocks(
 ) -> Iterator[str]:
     """Yields the text of bytes that are already unpacked. It leaves byte-order marks in."""
     head = next(blocks, b"")
-    detected = detect(head, encoding)
-    if detected.encoding != encoding:
-        say(encoding_note(name, detected.encoding, encoding, encoding_option))
-    yield from decode_as(detected, head, blocks, name, encoding_option)
-
-
-def encoding_note(name: str, used: str, stated: str, encoding_option: str) -> str:
-    """Returns the note for a file that is read in another encoding than the stated one."""
-    return (
-        f"Note: {name} is read as {used}, not as {stated} (the value of {encoding_option}). If its "
-        "words then look wrong, save it as UTF-8."
-    )
-
-
-def detect(head: bytes, stated: str) -> Detected:
-    """Returns the encoding of a text that starts with `head`: `stated`, or one of Unicode's."""
-    # Other encodings extend ASCII, so a start in ASCII is no evidence against them.
-    own = [stated] if is_wide(stated) else [stated, "ascii"]
-    guess = chardet.detect(
-        head,
-        include_encodings=[*_UNICODE, *filter(chardet.registry.lookup_encoding, own)],
-        max_bytes=BLOCK_BYTES,
-        compat_names=False,
-        no_match_encoding=None,
-        empty_input_encoding=None,
-    )
-    found, media_type = guess["encoding"], guess["mime_type"]
-    # chardet names a legacy encoding by its superset, which may read some bytes differently.
-    if found in _UNICODE and not _same(found, stated):
-        return Detected(found.removesuffix("-sig"), None)
-    is_known_binary = media_type not in (None, "text/plain", "application/octet-stream")
-    return Detected(stated, media_type if found is None and is_known_binary else None)
-
-
-def _same(first: str, second: str) -> bool:
-    return len({codecs.lookup(name).name.removesuffix("-sig") for name in (first, second)}) == 1
-
-
-def is_wide(encoding: str) -> bool:
-    """Returns whether an encoding is a form of UTF-16 or UTF-32."""
-    return codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
-
-
-def decode_as(
-    detected: Detected, head: bytes, rest: Iterator[bytes], name: str, encoding_option: str
-) -> Iterator[str]:
-    """Yields the text of `head` and the blocks after it, with `\\n` line ends."""
-    encoding, media_type = detected
-    if media_type == "application/pdf" or (b"\0" in head and not is_wide(encoding)):
-        raise _binary(name, media_type, encoding_option)
-
+    encoding = encoding_of(head, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, block = 1, head
-    while True:
-        final = not block
+    line = 1
+
+    def refusal(before: str, culprit: str) -> UserError:
+        number = line + before.count("\n")
+        return UserError(
+            f"{name}, line {number}: {culprit} is not {encoding} text. Set {encoding_option} to "
+            "the file's encoding, such as cp1252 or utf-16-le, or save it as UTF-8. If it is a "
+            "binary file, such as a PDF, a workbook or a zip archive, extract its text."
+        )
+
+    for block in itertools.chain([head], blocks, [b""]):
+        is_last = not block
         try:
-            text = newlines.decode(decoder.decode(block, final), final)
+            text = newlines.decode(decoder.decode(block, is_last), is_last)
         except UnicodeDecodeError as error:
-            if media_type:
-                raise _binary(name, media_type, encoding_option) from None
-            before = error.object[: error.start].decode(encoding, "replace")
-            line += newlines.decode(before, True).count("\n")
-            raise UserError(
-                f"{name}, line {line}: byte {error.object[error.start]:#04x} is not valid "
-                f"{encoding}. Set {encoding_option} to the file's encoding (cp1252 and latin-1 "
-                "are common), or save it as UTF-8."
-            ) from None
-        except UnicodeError as error:
-            raise UserError(
-                f"{name} is not {encoding} ({error}). Set {encoding_option} to its encoding."
-            ) from None
+            before = newlines.decode(error.object[: error.start].decode(encoding, "replace"), True)
+            raise refusal(before, f"byte {error.object[error.start]:#04x}") from None
+        except UnicodeError:  # Some decoders name no byte.
+            raise refusal("", "what follows") from None
         if "\0" in text:
-            raise _binary(name, media_type, encoding_option)
+            raise refusal(text.partition("\0")[0], "byte 0x00")
         line += text.count("\n")
         yield text.replace("\x1a", "")  # DOS ends a file with Ctrl-Z.
-        if final:
-            return
-        block = next(rest, b"")
 
 
-def _binary(name: str, media_type: str | None, encoding_option: str) -> UserError:
-    if media_type:
-        return UserError(
-            f"{name} is a binary file ({media_type}). Unpack it, or save it as text or CSV. "
-            "Text may be compressed with gzip, bzip2, xz or zstd."
-        )
-    return UserError(
-        f"{name} is a binary file, or holds NUL characters. Give text, which may be compressed "
-        f"with gzip, bzip2, xz or zstd. If it is UTF-16, set {encoding_option} to utf-16-le."
-    )
+def encoding_of(head: bytes, stated: str) -> str:
+    """Returns the encoding whose byte-order mark `head` starts with, or else the stated one."""
+    marked = (name for name in _MARKED_ENCODINGS if head.startswith("\ufeff".encode(name)))
+    return next(marked, stated)
 
 
 def drop_marks(blocks: Iterable[str]) -> Iterator[str]:
@@ -226,10 +160,65 @@ class _Nameless(io.RawIOBase):
         return len(data)
 
 
+class _JoinedStreams(io.RawIOBase):
+    """Unpacks one compressed stream after another, as pbzip2 and `cat` join them.
+
+    `bz2.open` and `lzma.open` take a damaged later stream for the end of the file.
+    """
+
+    def __init__(
+        self,
+        packed: IO[bytes],
+        start_stream: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor],
+        padding: bytes = b"",
+    ) -> None:
+        self._packed = packed
+        self._start_stream = start_stream
+        self._padding = padding  # the byte that may fill the gaps between streams
+        self._stream = start_stream()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        data = b""
+        while not data:
+            if self._stream.eof:
+                packed = self._after_padding(self._stream.unused_data)
+                if not packed:
+                    return 0
+                self._stream = self._start_stream()
+            elif self._stream.needs_input:
+                packed = self._packed.read(io.DEFAULT_BUFFER_SIZE)
+                if not packed:
+                    raise EOFError("it ends within a compressed stream")
+            else:
+                packed = b""
+            data = self._stream.decompress(packed, len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def _after_padding(self, unused: bytes) -> bytes:
+        further = iter(lambda: self._packed.read(io.DEFAULT_BUFFER_SIZE), b"")
+        chunks = (chunk.lstrip(self._padding) for chunk in itertools.chain([unused], further))
+        return next(filter(None, chunks), b"")
+
+
+def _unpacking(stream: IO[bytes]) -> IO[bytes]:
+    packed = io.BufferedReader(_Nameless(stream))
+    start = packed.peek()
+    if start.startswith(b"BZh"):
+        return io.BufferedReader(_JoinedStreams(packed, bz2.BZ2Decompressor))
+    if start.startswith(b"\xfd7zXZ\0"):
+        return io.BufferedReader(_JoinedStreams(packed, lzma.LZMADecompressor, padding=b"\0"))
+    return xopen(packed, "rb", threads=0)
+
+
 def unpacked(stream: IO[bytes], name: str) -> Iterator[bytes]:
     """Yields the bytes of a plain, gzip, bzip2, xz or zstd stream in blocks."""
     with _damage_reported(name):
-        plain = xopen(io.BufferedReader(_Nameless(stream)), "rb", threads=0)
+        plain = _unpacking(stream)
     with plain:
         while True:
             with _damage_reported(name):

@@ -6,13 +6,14 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from pdlm.config import WORDS, DataConfig, check_encoding
-from pdlm.data import csv_records, decoding, formats, legacy, parquet_records, records, shards
+from pdlm.data import csv_records, decoding, formats, parquet_records, records, shards
 from pdlm.data.formats import FORMATS
+from pdlm.data.record_counts import prompt_column
 from pdlm.data.records import Column, Record
 from pdlm.errors import UserError, did_you_mean, os_errors
 from pdlm.system import say
@@ -24,13 +25,16 @@ class ReadOptions(NamedTuple):
     """How to read a file, as the user stated it."""
 
     encoding: str
-    format: str  # one of `FORMATS`, "auto" or "legacy"
+    format: str  # one of `FORMATS`, or "auto"
     text_field: str
     prefix: str  # "data." for fields and "--" for flags, so that messages name the right one
     # Whether text that only resembles another format is read as that, whatever the file's name.
     follows_resemblance: bool = False
     prompt_field: str | None = None
     keeps_spaces: bool = False  # whether white space matters, as it does to sub-words
+    # Whether text that looks like another format, or not like words, is refused under "auto".
+    checks_text: bool = True
+    split_rows: csv_records.SplitRows = csv_records.split_rows
 
     @classmethod
     def of_corpus(cls, data: DataConfig) -> "ReadOptions":
@@ -53,8 +57,9 @@ class ReadOptions(NamedTuple):
         text_field: str | None,
         prompt_field: str | None = None,
     ) -> "ReadOptions":
-        """Returns the options for a trained model's input. The run's `data` gives the defaults."""
-        encoding = data.encoding if encoding is None else encoding
+        """Returns the options for a trained model's input. The run's `data` names the columns."""
+        # Not the run's: in cp1252, say, a file or a terminal in UTF-8 would be misread unnoticed.
+        encoding = "utf-8" if encoding is None else encoding
         check_encoding(encoding, "--encoding")
         format = "jsonl" if format == "json" else format
         if format not in (None, "auto", *FORMATS):
@@ -96,6 +101,9 @@ class Document:
     format: str
     encoding: str | None = None  # Parquet has none to choose.
     heading: str | None = None  # of the column that holds the text
+    headings: Collection[str] = ()  # of all columns; JSON Lines adds to them as it is read
+    # If it is refused unless it looks like words: the field or flag that overrules that.
+    overruled_by: str | None = None
     notes: tuple[str, ...] = ()  # what the user should know of how it is read
     blocks: Iterator[str] = dataclasses.field(default_factory=lambda: iter(()))
     rows: Iterator[Record] | None = None
@@ -116,9 +124,7 @@ def stated_format(path: Path | None, options: ReadOptions) -> str | None:
     """Returns the format that the options or the file's name give. `None` leaves it to the text."""
     if options.format in FORMATS:
         return options.format
-    if path is None:
-        return None
-    return legacy.format_of(path) if options.format == "legacy" else formats.named_format(path)
+    return formats.named_format(path) if path else None
 
 
 def open_inputs(text: str | os.PathLike[str], options: ReadOptions) -> Iterator[Document]:
@@ -127,18 +133,32 @@ def open_inputs(text: str | os.PathLike[str], options: ReadOptions) -> Iterator[
     The first is opened at once, so that a wrong path is refused before any work.
     """
     paths: list[Path] | list[None] = [None] if text == "-" else shards.matching(text)
-    documents = (_with_notes_said(open_document(path, options)) for path in paths)
+    documents = (_with_notes_said(open_document(path, options), options) for path in paths)
     return itertools.chain([next(documents)], documents)
 
 
-def _with_notes_said(document: Document) -> Document:
+def _with_notes_said(document: Document, options: ReadOptions) -> Document:
     for note in document.notes:
         say(note)
+    prompt = prompt_column(heading for heading in document.headings if heading != document.heading)
+    if prompt and options.keeps_spaces and options.prompt_field is None:
+        say(
+            f"Note: the records of {document.name} are read without their {prompt!r}. "
+            f"{options.option('prompt_field')}={prompt} puts it before each text."
+        )
     return document
 
 
 def open_document(path: Path | None, options: ReadOptions) -> Document:
     """Opens a file, or standard input for `None`."""
+    document = _open(path, options)
+    if options.checks_text and options.format == "auto":
+        overruled_by = f"{options.option('format')}={document.format}"
+        return dataclasses.replace(document, overruled_by=overruled_by)
+    return document
+
+
+def _open(path: Path | None, options: ReadOptions) -> Document:
     name = "standard input" if path is None else str(path)
     columns = options.columns()
     format = stated_format(path, options)
@@ -147,63 +167,62 @@ def open_document(path: Path | None, options: ReadOptions) -> Document:
 
     unpacked = _unpacked(path, name)
     head = next(unpacked, b"")
-    if head.startswith(_GIT_LFS_POINTER) and options.format != "legacy":
+    unpacked = itertools.chain([head], unpacked)
+    if head.startswith(_GIT_LFS_POINTER):
         raise UserError(f"{name} is only a Git LFS pointer to its text. Run `git lfs pull`.")
     is_parquet = head.startswith(parquet_records.MAGIC) and b"\0" in head
     if format == "parquet" or (is_parquet and options.format == "auto"):
-        return _open_parquet(_spooled(itertools.chain([head], unpacked), name), name, columns)
+        return _open_parquet(_spooled(unpacked, name), name, columns)
 
-    encoding_option, format_option = options.option("encoding"), options.option("format")
-    detected = decoding.detect(head, options.encoding)
-    notes = []
-    if detected.encoding != options.encoding:
-        notes += [
-            decoding.encoding_note(name, detected.encoding, options.encoding, encoding_option)
-        ]
-    blocks = decoding.drop_marks(
-        decoding.decode_as(detected, head, unpacked, name, encoding_option)
-    )
+    encoding = decoding.encoding_of(head, options.encoding)
+    decoded = decoding.decode_blocks(unpacked, name, encoding, options.option("encoding"))
+    blocks = decoding.drop_marks(decoded)
     start = next(blocks)
     blocks = itertools.chain([start], blocks)
 
+    notes = []
+    format_option = options.option("format")
     if format in (None, "text") and options.format == "auto":
-        format, note = _format_by_content(start, name, format, options)
-        notes += [note] if note else []
+        format = _format_by_content(start, name, format, options)
         if format != "text":
+            notes.append(
+                f"Note: {name} is read as {FORMATS[format]}. {format_option}=text overrules that."
+            )
             name += f" (taken for {FORMATS[format]}; {format_option}=text reads it as plain text)"
     assert format is not None
-    document = Document(name, format, detected.encoding, notes=tuple(notes))
+    document = Document(name, format, encoding, notes=tuple(notes))
     if format in ("text", "conllu"):
         return dataclasses.replace(document, blocks=blocks)
     found, *of_prompts = (
         records.read_json(own, name, column)
         if format == "jsonl"
-        else csv_records.read(own, name, column, format_option, options.keeps_spaces)
+        else csv_records.read(
+            own, name, column, format_option, options.keeps_spaces, options.split_rows
+        )
         for column, own in zip(columns, itertools.tee(blocks, len(columns)), strict=True)
     )
     return dataclasses.replace(
         document,
         heading=found.heading,
+        headings=found.headings,
         rows=found.rows,
         prompts=of_prompts[0].rows if of_prompts else None,
         notes=(*notes, *found.notes),
     )
 
 
-def _format_by_content(
-    start: str, name: str, named: str | None, options: ReadOptions
-) -> tuple[str, str | None]:
-    """Returns the format of a file that could be plain text, and a note unless it plainly is."""
-    option = options.option("format")
+def _format_by_content(start: str, name: str, named: str | None, options: ReadOptions) -> str:
+    """Returns the format of a file whose name states none, or states plain text."""
     likely = formats.likely_format(start, options.text_field)
-    if likely == "text":
-        return "text", None
     is_evident = named is None and formats.evident_format(start, options.text_field) == likely
-    if is_evident or options.follows_resemblance:
-        return likely, f"Note: {name} is read as {FORMATS[likely]}. {option}=text overrules that."
-    return "text", (
-        f"Note: {name} looks like {FORMATS[likely]}, but is read as plain text. If that is wrong, "
-        f"set {option}={likely}."
+    if likely == "text" or is_evident or options.follows_resemblance:
+        return likely
+    if not options.checks_text:
+        return "text"
+    option = options.option("format")
+    raise UserError(
+        f"{name} looks like {FORMATS[likely]}, but is not named so. Set {option}={likely}, or "
+        f"{option}=text to read it as plain text."
     )
 
 
@@ -237,13 +256,22 @@ def _spooled(blocks: Iterator[bytes], name: str) -> IO[bytes]:
 def _open_parquet(file: IO[bytes], name: str, columns: list[Column]) -> Document:
     """Returns the document of an open file, which is closed when the rows end or are dropped."""
 
-    def heading_then_rows() -> Iterator[Record]:
+    def texts_then_rows() -> Iterator[Any]:
         with file:
-            heading, rows, _ = parquet_records.read(file, name, columns[0])
-            yield 0, heading
-            yield from rows
+            found = [
+                parquet_records.read(file, name, column, is_only_column=len(columns) == 1)
+                for column in columns
+            ]
+            yield found
+            yield from found[0].rows
 
-    rows = heading_then_rows()
-    _, heading = next(rows)
-    prompts = parquet_records.read(file, name, columns[1]).rows if columns[1:] else None
-    return Document(name, "parquet", heading=heading, rows=rows, prompts=prompts)
+    rows = texts_then_rows()
+    texts, *of_prompts = next(rows)
+    return Document(
+        name,
+        "parquet",
+        heading=texts.heading,
+        headings=texts.headings,
+        rows=rows,
+        prompts=of_prompts[0].rows if of_prompts else None,
+    )

@@ -87,4 +87,5 @@ def likely_format(start: str, text_field: str) -> str:
         return "jsonl"
     has_comment = re.match(r"\s*# ?((sent_id|text) ?=|newdoc\b)", start)
     lines = start[:_SAMPLED_CHARACTERS].split("\n")
-    return "conllu" if has_comment or any(map(conllu.resembles, lines)) else "text"
+    first_lines = [line for line in lines if line.strip() and line[0] != "#"][: _MOST_TITLES + 1]
+    return "conllu" if has_comment or any(map(conllu.resembles, first_lines)) else "text"

@@ -16,27 +16,41 @@ MAGIC = b"PAR1"
 _MOST_ROWS = 2048  # in a batch
 
 
-def read(file: IO[bytes], name: str, column: Column) -> Records:
-    """Returns one column of a seekable file. A missing value is an empty text."""
+def read(file: IO[bytes], name: str, column: Column, is_only_column: bool) -> Records:
+    """Returns one column of a seekable file. A missing value is an empty text.
+
+    Args:
+        file: The open file.
+        name: What messages call it.
+        column: The wanted column.
+        is_only_column: Whether no other is read. A file's one column of text then needs no name.
+    """
     with _damage_reported(name):
         table = pq.ParquetFile(
             file, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         schema = table.schema_arrow
-    heading = _heading(schema, name, column)
-    return Records(heading, _texts(table, heading, name))
+    heading = _heading(schema, name, column, is_only_column)
+    return Records(heading, _texts(table, heading, name), schema.names)
 
 
-def _heading(schema: pa.Schema, name: str, column: Column) -> str:
+def _heading(schema: pa.Schema, name: str, column: Column, is_only_column: bool) -> str:
     with_text = [field.name for field in schema if _holds_text(field.type)]
     index = column.index_in(schema.names, name)
     if index is not None and schema.names[index] in with_text:
         return schema.names[index]
     has_lists = any(pa.types.is_nested(field.type) for field in schema)
-    if index is None and column.name == "text" and len(with_text) == 1 and not has_lists:
+    needs_no_name = is_only_column and len(with_text) == 1 and not has_lists
+    if index is None and column.name == "text" and needs_no_name:
         return with_text[0]  # Nothing else could be the text.
     if not with_text:
         raise UserError(f"{name} has no column of text, only {listed(schema.names)}. Add one.")
+    if len(with_text) == 1 and not is_only_column:
+        raise UserError(
+            f"{name} has no column {column.name!r} of text, which {column.option} names. A prompt "
+            f"and its text need one each, and only {with_text[0]!r} holds text. Add the other, or "
+            "save its values as strings."
+        )
     raise UserError(
         f"{name} has no column {column.name!r} of text. Set {column.option} to one of those that "
         f"it has: {listed(with_text)}."

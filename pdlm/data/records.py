@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pdlm.data.decoding import numbered_lines
@@ -43,6 +43,7 @@ class Records(NamedTuple):
 
     heading: str  # as the file spells it
     rows: Iterator[Record]
+    headings: Collection[str] = ()  # of all columns. JSON Lines adds to them as it is read.
     notes: tuple[str, ...] = ()
 
 
@@ -60,14 +61,22 @@ def is_whole(text: str) -> bool:
 def read_json(blocks: Iterable[str], name: str, column: Column) -> Records:
     """Returns one field of each object in JSON Lines. A null is an empty text."""
     lines = ((number, line) for number, line in numbered_lines(blocks, name) if line.strip())
-    fields = ((n, *_json_field(line, f"{name}, line {n}", column)) for n, line in lines)
-    first = list(itertools.islice(fields, 1))
+    headings: dict[str, None] = {}  # as an ordered set
+
+    def fields() -> Iterator[tuple[int, str, str]]:
+        for number, line in lines:
+            place = f"{name}, line {number}"
+            record = _json_object(line, place)
+            headings.update(dict.fromkeys(record))
+            yield number, *_json_field(record, place, column)
+
+    rest = fields()
+    first = list(itertools.islice(rest, 1))
     heading = first[0][1] if first else column.name
-    return Records(heading, ((n, text) for n, _, text in itertools.chain(first, fields)))
+    return Records(heading, ((n, text) for n, _, text in itertools.chain(first, rest)), headings)
 
 
-def _json_field(line: str, place: str, column: Column) -> tuple[str, str]:
-    """Returns the key and the text of the wanted field."""
+def _json_object(line: str, place: str) -> dict[str, object]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -76,6 +85,11 @@ def _json_field(line: str, place: str, column: Column) -> tuple[str, str]:
         raise UserError(
             f"{place}: this is no JSON object. JSON Lines has one whole object on each line."
         )
+    return record
+
+
+def _json_field(record: dict[str, object], place: str, column: Column) -> tuple[str, str]:
+    """Returns the key and the text of the wanted field."""
     key = column.name
     if key not in record:
         keys = list(record)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pdlm.config import DataConfig
-from pdlm.data import conllu, description, legacy, named, shards, split_files, text, tfds
+from pdlm.config import WORDS, DataConfig
+from pdlm.data import conllu, description, named, record_counts, shards, split_files, text, tfds
 from pdlm.data.documents import Document, ReadOptions, open_document, stated_format
 from pdlm.data.formats import plain_name
 from pdlm.data.passages import Passage, ReadPassages, passages_of
@@ -43,6 +43,27 @@ class Part:
     passages: ReadPassages  # the same text, for sub-words
 
 
+class Reading(NamedTuple):
+    """The rules by which a corpus's files are chosen and opened. The defaults are today's."""
+
+    in_folder: Callable[[Path, Sequence[str], str], dict[str, list[Path]]] = split_files.in_folder
+    options_for: Callable[[Path, ReadOptions], ReadOptions] = lambda path, options: options
+
+
+# By `data.read_as`. The migrations of stored runs add those of earlier releases, newest first.
+READINGS: dict[str | None, Reading] = {None: Reading()}
+
+
+def _reading(data: DataConfig) -> Reading:
+    if data.read_as not in READINGS:
+        raise UserError(f"data.read_as={data.read_as} is only for stored runs. Leave it out.")
+    return READINGS[data.read_as]
+
+
+def _options_for(path: Path, data: DataConfig) -> ReadOptions:
+    return _reading(data).options_for(path, ReadOptions.of_corpus(data))
+
+
 def resolve(data: DataConfig) -> DataConfig:
     """Returns `data` with an absolute path, and with `keep_blank_lines` decided."""
     source, is_wikitext = data.source, data.source == "wikitext2"
@@ -56,7 +77,7 @@ def resolve(data: DataConfig) -> DataConfig:
         else:
             _require_file_or_folder(source)
             source = str(path.absolute())
-            texts = legacy.likeliest(files_by_split(path)["train"]) if path.is_dir() else [path]
+            texts = files_by_split(path)["train"] if path.is_dir() else [path]
         is_wikitext = any(re.fullmatch(r"wiki\..*\.tokens", plain_name(p)) for p in texts)
     keep = is_wikitext if data.keep_blank_lines is None else data.keep_blank_lines
     return dataclasses.replace(data, source=source, keep_blank_lines=keep)
@@ -98,7 +119,7 @@ def parts(data: DataConfig, splits: Sequence[str] = SPLITS) -> dict[str, Part]:
     elif shards.is_pattern(data.source):
         files = split_files.in_pattern(data.source)
     elif path.is_dir():
-        files = split_files.in_folder(path, splits, data.format)
+        files = _reading(data).in_folder(path, splits, data.format)
         unread = split_files.passed_over(files, splits) if "train" in files else []
     else:
         files = {"train": [path]}
@@ -122,14 +143,13 @@ def local_files(data: DataConfig) -> list[Path]:
 
 def part_of(paths: list[Path], data: DataConfig, unread: Sequence[Path] = ()) -> Part:
     """Returns the text of some files, read one after the other. A note names the `unread`."""
-    options = ReadOptions.of_corpus(data)
-    formats = [stated_format(path, options) or "auto" for path in paths]
+    formats = [stated_format(path, _options_for(path, data)) or "auto" for path in paths]
 
     def documents() -> Iterator[Document]:
         for path in paths:
             if shards.is_counted(path) and not path.stat().st_size:
                 raise UserError(f"The shard {path} has no bytes. Copy or download it again.")
-            yield open_document(path, options)
+            yield open_document(path, _options_for(path, data))
 
     def read() -> text.WordChunks:
         for document in documents():
@@ -141,60 +161,86 @@ def part_of(paths: list[Path], data: DataConfig, unread: Sequence[Path] = ()) ->
 
     name = str(paths[0]) if len(paths) == 1 else f"the text of {description.shown_files(paths)}"
     kind = formats[0] if len(set(formats)) == 1 else " ".join(formats)
-    origin = functools.partial(_origin, paths, options, unread)
+    origin = functools.partial(_origin, paths, documents, name, kind, data, unread)
     return Part(name, paths, kind, read, origin, passages)
 
 
 def sentences(part: Part, data: DataConfig) -> Iterator[list[conllu.Word]]:
     """Yields the sentences of a part whose files are CoNLL-U."""
-    options = ReadOptions.of_corpus(data)._replace(format="conllu")
     for path in part.files:
-        document = open_document(path, options)
+        document = open_document(path, _options_for(path, data)._replace(format="conllu"))
         yield from conllu.sentences(document.blocks, document.name)
 
 
-def _origin(paths: list[Path], options: ReadOptions, unread: Sequence[Path]) -> Origin:
+def _origin(
+    paths: list[Path],
+    documents: Callable[[], Iterator[Document]],
+    name: str,
+    kind: str,
+    data: DataConfig,
+    unread: Sequence[Path],
+) -> Origin:
     readings: dict[str, None] = {}  # as an ordered set
     notes: list[str] = []
-    for path in paths:
-        document = open_document(path, options)
+    has_records = False
+    for path, document in zip(paths, documents(), strict=True):
         readings[document.describe()] = None
         notes += document.notes
+        has_records |= document.rows is not None
         if not path.stat().st_size:
             notes.append(f"Note: {path} is empty.")
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"Note: and {len(notes) - _MOST_NOTES:,} more like those."]
     if unread:
         notes.append(f"Note: no split reads {description.shown_files(unread)}.")
-    return Origin(f"{description.shown_files(paths)} ({'; '.join(readings)})", notes)
+    origin = Origin(f"{description.shown_files(paths)} ({'; '.join(readings)})", notes)
+    if not has_records:
+        return origin
+
+    def tables() -> Iterator[record_counts.Table]:
+        for document in documents():
+            texts = (text for _, text in document.rows or ())
+            yield record_counts.Table(texts, document.heading or "", document.headings)
+
+    return _with_counts(origin, record_counts.counted(tables, paths, kind, data), name, data)
+
+
+def _with_counts(
+    origin: Origin, counts: record_counts.Counts, name: str, data: DataConfig
+) -> Origin:
+    keeps_blanks = bool(data.keep_blank_lines) and data.tokenizer == WORDS
+    notes = [*origin.notes, *counts.notes(name, data, keeps_blanks)]
+    return Origin(f"{origin.summary}: {counts.summary()}", notes)
 
 
 def describe(by_split: Mapping[str, Part]) -> tuple[list[str], list[str]]:
     """Returns lines that say what each split is read from and starts with, and any notes."""
-    lines, notes = [], []
+    lines = []
+    notes = []
     for split in filter(by_split.__contains__, SPLITS):
         part = by_split[split]
-        origin, tokens = part.origin(), description.first_tokens(part.read())
-        lines += [f"{split}: {origin.summary}", f"  starts: {description.shown_tokens(tokens)}"]
+        origin = part.origin()
+        lines += [f"{split}: {origin.summary}"]
+        lines += [f"  starts: {description.shown_tokens(part.read())}"]
         notes += origin.notes
-        if split == "train":
-            notes += description.notes_on(tokens, part.name)
     return lines, notes
 
 
 def _tfds_parts(data: DataConfig) -> dict[str, Part]:
     builder = tfds.open_dataset(data.source.removeprefix("tfds:"), data.text_field)
-    if data.prompt_field is not None:
-        tfds.open_dataset(
-            data.source.removeprefix("tfds:"), data.prompt_field
-        )  # It checks the name.
+    if data.prompt_field is not None:  # Opening checks the name.
+        tfds.open_dataset(data.source.removeprefix("tfds:"), data.prompt_field)
+    is_checked = data.format == "auto" and data.read_as is None
 
     def part(split: str) -> Part:
         name = f"{data.source} ({split})"
+        paths = tfds.files_of(builder)
+        kind = f"tfds:{split}"
 
         def read() -> text.WordChunks:
             examples = enumerate(tfds.texts(builder, split, data.text_field), 1)
-            return text.tokens_of_rows(examples, f"{name}, record", data)
+            chunks = text.tokens_of_rows(examples, f"{name}, record", data)
+            return text.require_words(chunks, name, "data.format=text" if is_checked else None)
 
         def passages() -> Iterator[Passage]:
             texts = tfds.texts(builder, split, data.text_field)
@@ -203,8 +249,15 @@ def _tfds_parts(data: DataConfig) -> dict[str, Part]:
                 prompts = tfds.texts(builder, split, data.prompt_field)
             return (one for one in map(Passage, texts, prompts) if one.text.strip())
 
-        origin = Origin(f"{data.source} (split {split}, feature {data.text_field!r})", [])
-        return Part(name, tfds.files_of(builder), f"tfds:{split}", read, lambda: origin, passages)
+        def tables() -> Iterator[record_counts.Table]:
+            texts = tfds.texts(builder, split, data.text_field)
+            yield record_counts.Table(texts, data.text_field, tfds.features(builder, split))
+
+        def origin() -> Origin:
+            found = Origin(f"{data.source} (split {split}, feature {data.text_field!r})", [])
+            return _with_counts(found, record_counts.counted(tables, paths, kind, data), name, data)
+
+        return Part(name, paths, kind, read, origin, passages)
 
     found = {
         ours: part(theirs)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdlm.data import legacy, shards
+from pdlm.data import shards
 from pdlm.data.formats import FORMATS, format_of, plain_name
 from pdlm.data.split_names import SPLIT_NAMES, SPLITS, splits_named
 from pdlm.errors import UserError, os_errors
@@ -17,6 +17,8 @@ _OTHER_SUFFIXES = (
     *(".py", ".ipynb", ".sh", ".yaml", ".yml", ".log", ".bak", ".lock", ".crc", ".md5"),
     *(".bin", ".idx", ".ids", ".npy", ".npz", ".pt", ".pkl", ".zip", ".tar", ".xlsx"),
 )
+# Of one text in several formats, a file with one of these is read.
+_PLAIN_SUFFIXES = ("", ".txt", ".text", ".tokens", ".raw", ".jsonl", ".ndjson", ".json")
 # How the names of some such files start. Spark leaves _SUCCESS among its shards.
 _NOT_TEXT = ("_success", "readme", "license")
 
@@ -45,24 +47,25 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
 
 def in_folder(folder: Path, wanted: Sequence[str], format: str) -> dict[str, list[Path]]:
     """Returns the files of each wanted split. A split that is left out is cut from `train`."""
-    if format == "legacy":
-        return legacy.split_files(folder, _entries(folder)[0], wanted)
     candidates = _candidates(folder, format)
     # The Hugging Face hub keeps a data set's shards in `data`.
     if not candidates["train"] and (folder / "data").is_dir():
         folder = folder / "data"
         candidates = _candidates(folder, format)
 
-    chosen: dict[str, list[Path]] = {}
-    for split in wanted:
-        if candidates[split]:
-            chosen[split] = _choose(folder, split, candidates)
-        elif split == "train" or not _is_sharded(chosen["train"]):
-            names = " or ".join(f"{name}.txt" for name in SPLIT_NAMES[split][:3])
-            raise UserError(
-                f"data.source={folder} has no {split} split. Add a file such as {names}. Or give "
-                f"one file, or a pattern such as '{folder / '*.txt'}', to have it split."
-            )
+    if not candidates["train"]:
+        raise UserError(
+            f"data.source={folder} has no train split. Add a file such as train.txt. Or give one "
+            f"file, or a pattern such as '{folder / '*.txt'}', to have it split."
+        )
+    chosen = {split: _choose(folder, split, candidates) for split in wanted if candidates[split]}
+    missing = [split for split in wanted if split not in chosen]
+    if missing and not _is_sharded(chosen["train"]) and (unread := passed_over(chosen, wanted)):
+        names = " or ".join(f"{name}{unread[0].suffix}" for name in SPLIT_NAMES[missing[0]][:3])
+        raise UserError(
+            f"data.source={folder} has no {missing[0]} split, unless it is {unread[0].name}. If "
+            f"so, rename that to {names}. If not, move it away, and the split is held out of train."
+        )
     return chosen
 
 
@@ -124,7 +127,7 @@ def _choose(folder: Path, split: str, candidates: dict[str, list[_Series]]) -> _
     options = options or candidates[split]
 
     # Of one text in several formats, the plain one is read.
-    plain = [one for one in options if Path(plain_name(one[0])).suffix in legacy.TEXT_SUFFIXES]
+    plain = [one for one in options if Path(plain_name(one[0])).suffix in _PLAIN_SUFFIXES]
     if len(plain) == 1 and _stem_words(plain[0]) == min(map(_stem_words, options)):
         options = plain
     if len(options) > 1:

@@ -1,6 +1,7 @@
 """Turns text into tokens, in one way for training and for all later text."""
 
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,17 @@ LINE_END = "\n"
 
 WordChunks = Iterator[list[str]]
 
+_SAMPLED_TOKENS = 5000  # that tell whether a text is words
+# Closing tags and a few others, since corpora have words such as <unk>, <s> and </s>.
+_HTML = re.compile(
+    r"< ?/ ?(p|div|span|a|li|ul|td|tr|h[1-6]|b|i|em|strong|title|head|body|html|script)>"
+    r"|<(br ?/? ?>|p>|! ?doctype html|html\b|div\b|a href)",
+    re.IGNORECASE,
+)
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese kana and Chinese characters.
+_UNSPACED_SCRIPTS = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_CHINESE = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
+
 
 class _LongToken(Exception):
     """A token is past the limit. The argument is the number of its line."""
@@ -29,22 +41,67 @@ class _LongToken(Exception):
 
 def tokens_of(document: Document, data: DataConfig) -> WordChunks:
     """Yields a file's tokens, a bounded number at a time, with `LINE_END` after each line."""
-    if document.rows is not None:
-        yield from tokens_of_rows(document.rows, f"{document.name}, {document.row_name}", data)
-    elif document.format == "conllu":
-        for words in conllu.sentences(document.blocks, document.name):
-            yield [*(as_token(word.form, data) for word in words), LINE_END]
+    if document.format == "conllu":  # Its words are already cut out.
+        sentences = conllu.sentences(document.blocks, document.name)
+        return ([*(as_token(word.form, data) for word in words), LINE_END] for words in sentences)
+    if document.rows is None:
+        chunks = _tokens_of_text(document, data)
     else:
-        try:
-            yield from _tokenize(document.blocks, data)
-        except _LongToken as error:
-            raise _too_long(f"{document.name}, line {error.args[0]}") from None
+        chunks = tokens_of_rows(document.rows, f"{document.name}, {document.row_name}", data)
+    return require_words(chunks, document.name, document.overruled_by)
+
+
+def _tokens_of_text(document: Document, data: DataConfig) -> WordChunks:
+    try:
+        yield from _tokenize(document.blocks, data)
+    except _LongToken as error:
+        raise _too_long(f"{document.name}, line {error.args[0]}") from None
+
+
+def require_words(chunks: WordChunks, name: str, overruled_by: str | None) -> WordChunks:
+    """Yields the same tokens, unless the first of them are markup or whole sentences.
+
+    Args:
+        chunks: A text's tokens.
+        name: What messages call the text.
+        overruled_by: The setting that would turn this check off. `None` says that it is off.
+    """
+    start: list[list[str]] = []
+    if overruled_by:
+        tokens: list[str] = []
+        while len(tokens) < _SAMPLED_TOKENS and (chunk := next(chunks, None)) is not None:
+            start.append(chunk)
+            tokens += chunk[: _SAMPLED_TOKENS - len(tokens)]
+        if fault := _fault_of([token for token in tokens if token not in (LINE_END, EOS)]):
+            raise UserError(f"{name} {fault} To read it as it is, set {overruled_by}.")
+    yield from itertools.chain(start, chunks)
+
+
+def _fault_of(words: list[str]) -> str | None:
+    """Returns why white space does not cut this text into words, and the fix."""
+    text = " ".join(words)
+    if len(_HTML.findall(text)) >= max(2, len(words) / 200):
+        return (
+            "looks like HTML, whose tags would be read as words. Extract the text first, for "
+            "example with trafilatura or Beautiful Soup."
+        )
+    unspaced = len(_UNSPACED_SCRIPTS.findall(text))
+    # Segmented Chinese has under two characters a word, and Thai about four.
+    longest_mean = 3.5 if len(_CHINESE.findall(text)) > unspaced / 2 else 9
+    if unspaced > longest_mean * len(words):
+        return (
+            "looks like text without spaces between words, such as Chinese, Japanese or Thai, so "
+            "a whole sentence would be one word. Segment it first, for example with jieba, MeCab "
+            "or PyThaiNLP, or use a model of sub-words."
+        )
+    return None
 
 
 def lines_of(document: Document, data: DataConfig) -> WordChunks:
     """Yields the tokens of each line, row or sentence of a file, closed by `LINE_END`."""
     if document.rows is not None:
-        yield from read_rows(document.rows, f"{document.name}, {document.row_name}", data)
+        lines = read_rows(document.rows, f"{document.name}, {document.row_name}", data)
+        yield from require_words(lines, document.name, document.overruled_by)
         return
     line: list[str] = []
     for chunk in tokens_of(document, data):

@@ -84,6 +84,12 @@ def texts(dataset: Dataset, split: str, field: str) -> Iterator[str]:
         yield text
 
 
+def features(dataset: Dataset, split: str) -> list[str]:
+    """Returns the names of a split's features."""
+    first = next(_examples(dataset, split), None)
+    return [] if first is None else sorted(first)
+
+
 def _examples(dataset: Dataset, split: str) -> Iterator[tfds_records.Features]:
     for shard in dataset.info.splits[split]:
         yield from tfds_records.read(shard.path, dataset.info.file_format, shard.examples)

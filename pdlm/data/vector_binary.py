@@ -24,6 +24,7 @@ _HEADER = re.compile(rb"(\d{1,12}) (\d{1,9}) ?\r?\n")
 _WORD = re.compile(rb"\n?( |[^ ]{1,%d}) " % _WORD_BYTES)
 _NEXT_PART = re.compile(rb"[^\x00-\x20]{1,100} ")  # of a word that holds spaces
 _MOST_PARTS = 20
+_SHORTEST_CUT_WORD = 40  # bytes
 # Numbers as text never hold these bytes, and more than a few floats all but always do.
 _FLOAT_BYTES = re.compile(rb"[\0-\x08\x0e-\x19]| [^ \n]{0,3}[\x80-\xff]")
 # The format has no room for a space in a word. No UTF-8 text holds these longer codes.
@@ -48,7 +49,7 @@ def layout(head: bytes, encoding: str, is_named_binary: bool) -> Layout | None:
     if header:
         return Layout(start, int(header[1]), features) if features else None
     # Text in UTF-16 has zero bytes too.
-    text = head.decode(decoding.detect(head, encoding).encoding, "replace")
+    text = head.decode(decoding.encoding_of(head, encoding), "replace")
     if _has_text_entry(text.encode(errors="replace"), features):
         return None
     widths = range(1, _WIDEST_GUESS + 1)
@@ -122,8 +123,10 @@ def _is_likely_vector(data: bytes, start: int, size: int) -> bool:
         return bool(((values == 0) | ((values > 1e-15) & (values < 1e6))).all())
 
 
-def entries(blocks: Iterator[bytes], layout: Layout, name: str, encoding: str) -> Iterator[Entry]:
-    """Yields the entries of a file. `encoding` is that of the words which are not UTF-8."""
+def entries(
+    blocks: Iterator[bytes], layout: Layout, name: str, encoding: str, encoding_option: str
+) -> Iterator[Entry]:
+    """Yields the entries of a file, whose words are in `encoding`."""
     size = FLOAT.itemsize * layout.features
     if size > limits.LINE_CHARACTERS:
         raise UserError(
@@ -147,7 +150,14 @@ def entries(blocks: Iterator[bytes], layout: Layout, name: str, encoding: str) -
         word, start = found
         place = start + size
         vector = np.frombuffer(data[start:place], FLOAT)
-        yield Entry(f"entry {number:,}", _decoded(word, encoding), vector)
+        try:
+            decoded = _decoded(word, encoding)
+        except UnicodeError:
+            raise UserError(
+                f"{name}, entry {number:,}: the word {word[:40]!r} is not {encoding} text. Set "
+                f"{encoding_option} to the encoding of the file's words, such as cp1252."
+            ) from None
+        yield Entry(f"entry {number:,}", decoded, vector)
 
 
 def encoded(word: str) -> bytes:
@@ -159,13 +169,15 @@ def encoded(word: str) -> bytes:
 
 
 def _decoded(word: bytes, encoding: str) -> str:
-    try:
-        return word.decode()
-    except UnicodeDecodeError:
-        unescaped = word
+    """Returns a word. One that was cut inside its last character ends in U+FFFD."""
+    if b"\xc0" in word and codecs.lookup(encoding).name == "utf-8":
         for plain, escape in _ESCAPES.items():
-            unescaped = unescaped.replace(escape, plain)
+            word = word.replace(escape, plain)
     try:
-        return unescaped.decode()
-    except UnicodeDecodeError:  # No error, since the word2vec tool cuts words inside a character.
-        return word.decode(encoding, "replace")
+        return word.decode(encoding)
+    except UnicodeDecodeError:
+        # The word2vec tool cuts long words. A short caf\xe9 is rather in another encoding.
+        start = codecs.getincrementaldecoder(encoding)().decode(word)
+        if start.isascii() and len(word) < _SHORTEST_CUT_WORD:
+            raise
+        return start + "\N{REPLACEMENT CHARACTER}"

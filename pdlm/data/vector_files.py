@@ -35,7 +35,7 @@ def read(
     Args:
         path: The file, which may be compressed or alone in a zip archive.
         limit: Only this many entries are read.
-        encoding: That of a file which is not plainly Unicode.
+        encoding: That of a file without a byte-order mark.
         option: The field or flag that sets `encoding`, for messages.
     """
     with _opened(path) as stream:
@@ -51,7 +51,7 @@ def read(
     # R puts quotes around every word.
     if all(len(word) > 2 and word[0] == word[-1] == '"' for word in words):
         words = [word[1:-1] for word in words]
-    _note_odd_words(words, path, encoding, option)
+    _note_odd_words(words, path)
     return words, np.stack(list(vectors.values()))
 
 
@@ -72,7 +72,7 @@ def _entries(stream: IO[bytes], path: Path, encoding: str, option: str) -> Itera
             ".vec file; `pdlm.vectors.Vectors(words, matrix).save` writes one."
         )
     if layout := vector_binary.layout(head, encoding, _format_suffix(path) == ".bin"):
-        return vector_binary.entries(blocks, layout, name, encoding)
+        return vector_binary.entries(blocks, layout, name, encoding, option)
     text = decoding.decode_blocks(blocks, name, encoding, option)
     return vector_text.entries(decoding.numbered_lines(text, name), name)
 
@@ -96,8 +96,8 @@ def _by_word(entries: Iterable[Entry], path: Path) -> dict[str, Matrix]:
     return vectors
 
 
-def _note_odd_words(words: list[str], path: Path, encoding: str, option: str) -> None:
-    """Says how many words no token of a text can match, since a misreading gives such words."""
+def _note_odd_words(words: list[str], path: Path) -> None:
+    """Says how many words no token of a text can match."""
     if spaced := list(filter(_SPACE_OR_CONTROL.search, words)):
         say(
             f"Note: {len(spaced):,} of the words of {path} hold a space or a control character, "
@@ -105,8 +105,8 @@ def _note_odd_words(words: list[str], path: Path, encoding: str, option: str) ->
         )
     if broken := [word for word in words if "\N{REPLACEMENT CHARACTER}" in word]:
         say(
-            f"Note: {len(broken):,} of the words of {path} are cut inside a character or are not "
-            f"{encoding}, such as {broken[0][:40]!r}. Set {option} if the file has another one."
+            f"Note: {len(broken):,} of the words of {path} are cut inside a character, such as "
+            f"{broken[0][:40]!r}."
         )
 
 

@@ -71,7 +71,10 @@ def entries(lines: Iterable[_Line], name: str) -> Iterator[Entry]:
     # GloVe adds a vector for unknown words, which its line of sizes does not count.
     expected = layout.promised + 1 if word == "<unk>" else layout.promised
     if found > expected:
-        say(f"Note: {name} has {found:,} vectors, not the {layout.promised:,} of its first line.")
+        raise UserError(
+            f"{name} has {found:,} vectors, and its first line promises {layout.promised:,}. Mend "
+            "or remove its first line."
+        )
 
 
 def trailing_numbers(row: list[str]) -> int:

@@ -32,7 +32,7 @@ def similarities(path: Path, encoding: str, decimal_mark: str | None = None) -> 
     Args:
         path: The score is in the column with a name such as Score or Similarity. Without
             one, it is the first number after the words.
-        encoding: That of a file which is not plainly Unicode.
+        encoding: That of a file without a byte-order mark.
         decimal_mark: `point` or `comma`: whether the score of `tiger,cat,7,35` is 7 or 7.35.
             Without it, such a row is refused unless the rest of the file settles the matter.
     """

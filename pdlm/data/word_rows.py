@@ -14,6 +14,7 @@ from pdlm.system import say
 _MOST_HEADINGS = 5  # lines above the first row
 _SAMPLED_LINES = 200  # that choose the separator
 _COMMENT = re.compile(r'\s*"?#')
+_HASHTAG = re.compile(r'\s*("?)#(?! )')  # It starts a comment, or a word.
 _EMPTY_ROW = re.compile(r'[\s;,|"]*')
 _COLUMN_NAME = re.compile(
     r"(?P<second>target|tgt|trg|translation)([ _]word)?|(source|src)([ _]word)?"
@@ -98,7 +99,7 @@ class _Layout(NamedTuple):
 
 
 def read(path: Path, encoding: str, shape: Shape) -> Table:
-    """Returns the rows of a file. A note names each line that is skipped and could be a row."""
+    """Returns the rows of a file. A note names each heading that is skipped."""
     lines, comments = _lines(path, encoding)
     sample = lines[:_SAMPLED_LINES]
     layouts = [_layout(sample, separator, shape) for separator in cells.SEPARATORS]
@@ -108,13 +109,23 @@ def read(path: Path, encoding: str, shape: Shape) -> Table:
     for number, line in headings:
         if not _EMPTY_ROW.fullmatch(line):
             say(f"Note: {path}, line {number} is read as a heading: {line[:60]!r}.")
-    if doubtful := [number for number, line in comments if layout.read(line)]:
-        say(
-            f"Note: {path} has lines that could be rows, but are skipped since they start with #: "
-            f"{len(doubtful):,}, from line {doubtful[0]}."
-        )
+    rows = sorted([*rows, *_rows_among(comments, layout, path)])
     header = layout.arranged(cells.split(headings[-1][1], layout.separator)) if headings else []
     return Table(layout.separator, header, rows)
+
+
+def _rows_among(comments: list[_Line], layout: _Layout, path: Path) -> Iterator[Row]:
+    """Yields the rows that start with a quoted word such as "#1". Without quotes it is refused."""
+    for number, line in comments:
+        start = _HASHTAG.match(line)
+        if not start or not (row := layout.read(line)):
+            continue
+        if not start[1]:
+            raise UserError(
+                f"{path}, line {number}: {line[:60]!r} could be a comment or a row. Put a space "
+                "after the # of a comment, or quotes around a first word that starts with #."
+            )
+        yield Row(number, row)
 
 
 def _headings_and_rows(
@@ -152,7 +163,7 @@ def _lines(path: Path, encoding: str) -> tuple[list[_Line], list[_Line]]:
     lines, comments = list[_Line](), list[_Line]()
     for number, line in numbered_lines(decode_file(path, encoding, "--encoding"), str(path)):
         if _COMMENT.match(line):
-            comments.append((number, line))
+            comments.append((number, unicodedata.normalize("NFC", line)))
         elif line.strip() and not re.fullmatch("sep=.", line):  # Excel's note of the separator
             lines.append((number, unicodedata.normalize("NFC", line)))
     return lines, comments

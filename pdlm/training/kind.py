@@ -3,7 +3,6 @@
 Kinds that share their commands share a subclass of `Kind`, such as `LanguageKind`.
 """
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -13,10 +12,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pdlm import registry
 from pdlm.config import WORDS, CharactersConfig, Config, find
-from pdlm.data import Corpus, WordTable, load_corpus
+from pdlm.data import Corpus, WordTable, load_corpus, sources
 from pdlm.errors import UserError
 from pdlm.models import Params
-from pdlm.runs import RunFolder
+from pdlm.runs import STUDY_FILE, RunFolder
 from pdlm.system import say
 from pdlm.training.task import InitialValues, Result, Results, Task
 
@@ -173,45 +172,55 @@ class Kind(registry.Part):
     def corpus_as_trained(self, config: Config, checksum: str | None) -> tuple[Config, Corpus]:
         """Returns a config and its corpus, read as a stored run with this checksum read it.
 
-        pdlm 0.1 read some files differently, such as a CSV file as prose. If only that reading
-        gives the checksum, the config comes back with `data.format=legacy`. If neither does, the
-        caller finds a corpus with another checksum.
+        Earlier releases read some files differently. If only such a reading gives the checksum,
+        the config comes back with it in `data.read_as`. If none does, the caller finds a corpus
+        with another checksum.
         """
-        try:
-            corpus = self.corpus(config)
-        except UserError:
-            if found := self._legacy_corpus(config, checksum):
-                return found
-            raise
-        if corpus.checksum == checksum:
-            return config, corpus
-        return self._legacy_corpus(config, checksum) or (config, corpus)
-
-    def _legacy_corpus(self, config: Config, checksum: str | None) -> tuple[Config, Corpus] | None:
-        if checksum is None or config.data.format != "auto":
-            return None
-        legacy = copy.deepcopy(config)
-        legacy.data.format = "legacy"
-        with contextlib.suppress(UserError):
-            if (corpus := self.corpus(legacy)).checksum == checksum:
-                say(
-                    "Note: this run was trained on its files as pdlm 0.1 read them, and keeps that "
-                    "reading (data.format=legacy). A new run would read them differently."
-                )
-                return legacy, corpus
-        return None
+        if checksum is None:
+            return config, self.corpus(config)
+        outcomes: list[Corpus | UserError] = []
+        for release in dict.fromkeys([config.data.read_as, *sources.READINGS]):
+            as_read = _with_reading(config, release)
+            try:
+                corpus = self.corpus(as_read)
+            except UserError as error:
+                outcomes.append(error)
+                continue
+            if corpus.checksum == checksum:
+                if release != config.data.read_as and release:
+                    say(f"Note: this run goes on reading its files as pdlm {release} did.")
+                return as_read, corpus
+            outcomes.append(corpus)
+        if isinstance(outcomes[0], Corpus):
+            return config, outcomes[0]
+        raise UserError(
+            f"{outcomes[0]} A stored run needs the very text that it was trained on, which "
+            "data.source may name in any file or format."
+        ) from outcomes[0]
 
     def corpus_in(self, config: Config, folder: RunFolder) -> tuple[Config, Corpus]:
         """Returns the config and the corpus that start or continue the run in a folder."""
-        if stand_in := self._stand_in(config, folder):
-            return config, self.corpus(dataclasses.replace(config, init_from=str(stand_in)))
         record = folder.find_record()
-        return self.corpus_as_trained(config, record.corpus_checksum if record else None)
+        is_in_study = (folder.path.parent.parent / STUDY_FILE).exists()  # Its runs all read alike.
+        if config.data.read_as and not record and not is_in_study:
+            say(f"Note: a new run reads its files as this pdlm does, not as {config.data.read_as}.")
+            config = _with_reading(config, None)
+        stand_in = self._stand_in(config, folder)
+        to_read = dataclasses.replace(config, init_from=str(stand_in)) if stand_in else config
+        checksum = record.corpus_checksum if record else None
+        as_read, corpus = self.corpus_as_trained(to_read, checksum)
+        return _with_reading(config, as_read.data.read_as), corpus
 
     def describe_inputs(self, config: Config) -> str:
         """Returns the fields that name its data, such as "data.source=ptb"."""
         values = {name: find(config, name).value for name in self.inputs}
         return " or ".join(f"{name}={value}" for name, value in values.items() if value)
+
+
+def _with_reading(config: Config, release: str | None) -> Config:
+    config = copy.deepcopy(config)
+    config.data.read_as = release
+    return config
 
 
 def spelling_of(config: Config) -> CharactersConfig | None:

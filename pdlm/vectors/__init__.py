@@ -7,5 +7,6 @@ from pdlm.vectors._kinds import VECTOR_KINDS as VECTOR_KINDS
 from pdlm.vectors._plots import plot
 from pdlm.vectors._training import train
 from pdlm.vectors._vectors import Vectors, load
+from pdlm.vectors._vectors import read_vectors as read_vectors
 
 __all__ = ["Alignment", "Vectors", "align", "evaluate", "load", "plot", "train"]

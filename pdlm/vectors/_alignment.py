@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from pdlm.config import NOT_NEGATIVE, check_encoding, require
 from pdlm.data import Matrix, word_lists
 from pdlm.errors import UserError
-from pdlm.system import say
 from pdlm.training import Lookup
 from pdlm.vectors import _plots
 from pdlm.vectors._algebra import matmul_blocks, unit_rows
@@ -54,7 +53,8 @@ class Alignment:
         after = self.source.matrix[sources]
         before = after @ self.rotation.T
         words = [self.source.words[i] for i in sources], [self.target.words[i] for i in targets]
-        _plots.before_and_after(path, words, before, after, self.target.matrix[targets])
+        title = "test words" if "test" in self.result else "words that the rotation was fitted to"
+        _plots.before_and_after(path, title, words, before, after, self.target.matrix[targets])
 
     def _pairs_to_plot(self) -> RowPairs:
         """Returns a few source words, each with the nearest of its translations.
@@ -84,16 +84,25 @@ def align(
         source: `Vectors`, or a path that `load` takes.
         target: Likewise, with as many features.
         dictionary: A file with a source word and a translation on each line.
-        test: Such a file of other words, on which precision at 1 and 5 is measured.
+        test: Such a file, on which precision at 1 and 5 is measured. Its source words that
+            `dictionary` has too are left out.
         refine: Rounds that add the words which are each other's nearest to the dictionary.
-        encoding: That of a dictionary which is not plainly Unicode.
+        encoding: That of the dictionaries, unless they have a byte-order mark.
     """
     require("refine", refine, NOT_NEGATIVE)
     check_encoding(encoding, "encoding")
     # The small files come first, so that a mistake in one shows before the vectors are loaded.
     training_words = word_lists.dictionary(Path(dictionary).expanduser(), encoding)
     test_words = [] if test is None else word_lists.dictionary(Path(test).expanduser(), encoding)
-    source, target = as_vectors(source), as_vectors(target)
+    fitted = {folded(word) for word, _ in training_words}
+    held_out = [pair for pair in test_words if folded(pair[0]) not in fitted]
+    if test_words and not held_out:
+        raise UserError(
+            f"Every source word of {test} is in {dictionary} too, to which the rotation is fitted. "
+            "Give --test a dictionary of other words."
+        )
+    source = as_vectors(source)
+    target = as_vectors(target)
     features = source.matrix.shape[1]
     if features != target.matrix.shape[1]:
         raise UserError(
@@ -101,12 +110,13 @@ def align(
             "both with one model.features."
         )
     training_pairs = _row_pairs(dictionary, training_words, source, target)
-    test_pairs = None if test is None else _row_pairs(test, test_words, source, target)
-    if len(training_pairs) < features:
-        say(
-            f"Warning: only {len(training_pairs)} pairs of {dictionary} have vectors, which is too "
-            f"few to fix a rotation of {features} features. Add pairs, with the source's word "
-            "first."
+    test_pairs = None if test is None else _row_pairs(test, held_out, source, target)
+    # Refinement may make up for a small dictionary, but only a test can tell.
+    if len(training_pairs) < features and test is None:
+        raise UserError(
+            f"Only {len(training_pairs)} pairs of {dictionary} have vectors, and it takes "
+            f"{features} to fix a rotation of as many features. Add pairs, with the source's word "
+            "first, or give --test to measure what so few achieve."
         )
 
     x, y = _centred(source.matrix), _centred(target.matrix)
@@ -117,10 +127,10 @@ def align(
         "dictionary": {"pairs": len(set(training_words)), "covered": len(training_pairs)}
     }
     if test_pairs is not None:
-        if seen := len(np.intersect1d(test_pairs[:, 0], training_pairs[:, 0])):
-            say(f"Warning: {seen} words of {test} are in {dictionary} too, which flatters them.")
-        words = len({word for word, _ in test_words})
+        words = len({word for word, _ in held_out})
         result["test"] = {"words": words, **_precision(x, y, test_pairs)}
+        if left_out := len({word for word, _ in test_words}) - words:
+            result["test"]["left_out"] = left_out
     return Alignment(
         Vectors(source.words, x, source.counts),
         Vectors(target.words, y, target.counts),

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from pdlm import limits
 from pdlm.config import Config, DataConfig
-from pdlm.data import Corpus, Vocabulary, WordIds, conllu, sources, text
+from pdlm.data import Corpus, Vocabulary, WordIds, sources, text
 from pdlm.errors import UserError
 from pdlm.training import notes
 from pdlm.vectors._inputs import treebank_of, window_too_wide
@@ -147,15 +147,14 @@ def _read_arcs(data: DataConfig, vocabulary: Vocabulary) -> np.ndarray:
     word_ids = WordIds(vocabulary.words)
     relations: dict[str, int] = {}
     by_sentence = []
-    for path in part.files:
-        for sentence in conllu.read(path, data.encoding):
-            ids = word_ids.encode([text.as_token(word.form, data) for word in sentence])
-            arcs = [
-                (ids[i], ids[word.head - 1], relations.setdefault(word.relation, len(relations)))
-                for i, word in enumerate(sentence)
-                if word.head
-            ]
-            by_sentence.append(np.array(arcs, np.int64).reshape(-1, 3))
+    for sentence in sources.sentences(part, data):
+        ids = word_ids.encode([text.as_token(word.form, data) for word in sentence])
+        arcs = [
+            (ids[i], ids[word.head - 1], relations.setdefault(word.relation, len(relations)))
+            for i, word in enumerate(sentence)
+            if word.head
+        ]
+        by_sentence.append(np.array(arcs, np.int64).reshape(-1, 3))
     if not relations:
         raise UserError(f"{part.name} has no arcs. Fill its HEAD column, or use another treebank.")
     return np.concatenate(by_sentence)

@@ -42,7 +42,7 @@ def evaluate(
         analogies: Files of four words a line. Their result has `accuracy` and `sections`.
         buckets: Items are grouped by their rarest word: into this many groups of equal size,
             or at these training counts.
-        encoding: That of the files which are not plainly Unicode.
+        encoding: That of the files, unless they have a byte-order mark.
         decimal_mark: `point` or `comma`. It is needed only for a similarity file with rows like
             `tiger,cat,7,35`, where the score may be 7 or 7.35.
 

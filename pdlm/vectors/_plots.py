@@ -46,6 +46,7 @@ def plot(vectors: Vectors | PathLike, words: Sequence[str], path: PathLike) -> N
 
 def before_and_after(
     path: PathLike,
+    title: str,
     words: tuple[list[str], list[str]],
     before: np.ndarray,
     after: np.ndarray,
@@ -55,6 +56,7 @@ def before_and_after(
 
     Args:
         path: A .png, .pdf or .svg file.
+        title: Says which words these are.
         words: The source words, and their translations.
         before: The source words' vectors before the rotation.
         after: The same vectors after it.
@@ -62,15 +64,16 @@ def before_and_after(
     """
     with _figure(path, 2) as panels:
         drawn = []
-        for axes, title, source in zip(panels, ("before", "after"), (before, after), strict=True):
+        for axes, stage, source in zip(panels, ("before", "after"), (before, after), strict=True):
             points = _project(axes, np.concatenate([source, target]))
             starts, ends = np.split(points, 2)
             xs, ys = np.stack([starts, ends]).transpose(2, 0, 1)
             axes.plot(xs, ys, color="#cccccc", linewidth=0.8)
             axes.plot(*starts.T, "o", color=_BLUE, label="source")
             axes.plot(*ends.T, "s", color=_ORANGE, label="target")
-            axes.set_title(f"{title}: mean cosine {np.sum(source * target, 1).mean():.2f}")
+            axes.set_title(f"{stage}: mean cosine {np.sum(source * target, 1).mean():.2f}")
             drawn.append(points)
+        panels[0].figure.suptitle(title)
         panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         # The labels come last, since their places depend on the finished layout.
         colours = [_BLUE] * len(target) + [_ORANGE] * len(target)

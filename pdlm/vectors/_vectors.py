@@ -146,17 +146,25 @@ def load(path: PathLike, *, limit: int | None = None, encoding: str = "utf-8") -
     Args:
         path: A file is word2vec's text or binary, GloVe's or fastText's `.vec`, compressed or not.
         limit: Reads only the first words, which are the most frequent.
-        encoding: That of a text file which is not plainly Unicode.
+        encoding: That of a file without a byte-order mark.
     """
+    return read_vectors(path, limit, encoding, "encoding")
+
+
+def read_vectors(path: PathLike, limit: int | None, encoding: str, option: str) -> Vectors:
+    """Does what `load` does. `option` is the argument or flag that gave `encoding`."""
     if limit is not None:
         require("limit", limit, POSITIVE)
-    check_encoding(encoding, "encoding")
-    return Vectors(*read_word_table(Path(path).expanduser(), limit=limit, encoding=encoding))
+    check_encoding(encoding, option)
+    table = read_word_table(Path(path).expanduser(), limit=limit, encoding=encoding, option=option)
+    return Vectors(*table)
 
 
 def as_vectors(vectors: Vectors | PathLike) -> Vectors:
     """Returns `Vectors` as they are, and loads those of a path."""
-    return vectors if isinstance(vectors, Vectors) else load(vectors)
+    if isinstance(vectors, Vectors):
+        return vectors
+    return read_vectors(vectors, None, "utf-8", "the encoding of `pdlm.vectors.load`")
 
 
 def known_spelling(vectors: Vectors, word: str) -> str:

@@ -1,11 +1,14 @@
-"""A corpus says what it was read from, and warns of text that is not words."""
+"""A corpus says what it was read from, and refuses text that is not words."""
+
+import json
 
 import pytest
 
 import pdlm
 from pdlm.config import DataConfig
 from pdlm.data import corpus as corpora
-from tests.data.saving import as_csv
+from pdlm.data import load_subwords, record_counts
+from tests.data.saving import as_csv, as_json_lines, as_parquet
 from tests.support import write_corpus
 
 
@@ -20,10 +23,61 @@ def test_the_files_and_their_reading_are_described_from_the_cache_too(tmp_path, 
     described(tmp_path / "first.csv")
     monkeypatch.setattr(corpora, "_encode", None)
     description = described(tmp_path / "cards.csv")
-    assert f"train: {tmp_path / 'cards.csv'} (CSV, utf-16, column 'Text')" in description
+    assert f"train: {tmp_path / 'cards.csv'} (CSV, utf-16-le, column 'Text')" in description
     assert "my card, sadly, is lost <eos> my" in description
     assert "valid and test: held out" in description
-    assert "read as utf-16, not as utf-8" in description and "first.csv" not in description
+    assert "first.csv" not in description
+
+
+def test_validation_is_held_out_of_a_folder_that_has_only_train_and_test(tmp_path):
+    (tmp_path / "train.jsonl").write_text(as_json_lines(["a b c"] * 100))
+    (tmp_path / "test.jsonl").write_text(as_json_lines(["c b"] * 10))
+    corpus = corpora.load_corpus(DataConfig(source=str(tmp_path)))
+    assert corpus.summary()["tokens"] == {"train": 380, "valid": 20, "test": 30}
+    assert "valid: held out of train" in corpus.describe()
+
+
+def test_json_lines_in_a_text_file_are_refused(tmp_path):
+    (tmp_path / "a.txt").write_text(as_json_lines(["a b c"] * 100))
+    with pytest.raises(pdlm.UserError, match=r"a\.txt looks like JSON Lines.* data\.format=jsonl"):
+        described(tmp_path / "a.txt")
+    assert "starts: a b c <eos>" in described(tmp_path / "a.txt", format="jsonl")
+
+
+@pytest.fixture(params=["jsonl", "csv", "parquet"])
+def answers(request, tmp_path):
+    """A file of 300 records with prompts, of which 270 have no answer."""
+    prompts = [f"question {number}" for number in range(300)]
+    texts = [" " * (number % 2) if number % 10 else f"answer {number}" for number in range(300)]
+    pairs = list(zip(prompts, texts, strict=True))
+    saved = {
+        "jsonl": "\n".join(json.dumps({"prompt": p, "text": t}) for p, t in pairs).encode(),
+        "csv": "\n".join(map(",".join, [("prompt", "text"), *pairs])).encode(),
+        "parquet": as_parquet({"prompt": prompts, "text": texts}),
+    }
+    path = tmp_path / f"answers.{request.param}"
+    path.write_bytes(saved[request.param])
+    return path
+
+
+@pytest.mark.parametrize("prompt_field", [None, "prompt"])
+def test_blank_answers_and_unread_prompts_are_counted(answers, monkeypatch, prompt_field):
+    data = DataConfig(source=str(answers), prompt_field=prompt_field, max_vocabulary=260)
+    first = load_subwords(data, None, is_new=True).describe()
+    assert "270 of the 300 records" in first
+    for words in ("300 records; not read: 'prompt'", "data.prompt_field=prompt"):
+        assert (words in first) == (prompt_field is None)
+    monkeypatch.setattr(record_counts, "_count", None)
+    assert load_subwords(data, None, is_new=True).describe() == first
+
+
+def test_counts_follow_the_content_and_see_a_field_of_a_later_record(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(as_json_lines(["a b c"] * 99))
+    assert "99 records; not read: 'id'\n" in described(path)
+    path.write_text(as_json_lines(["a b c"] * 99) + '{"prompt": "a", "text": null}')
+    assert "100 records; not read: 'id', 'prompt'" in described(path)
+    assert "1 of the 100 records" in described(path)
 
 
 def test_a_file_that_no_split_reads_gets_a_note(tmp_path):
@@ -65,8 +119,10 @@ def test_prepare_prints_what_it_read(corpus, cli):
     ],
     ids=range(7),
 )
-def test_text_that_is_not_words_gets_a_note(tmp_path, capsys, train, look):
-    description = described(write_corpus(tmp_path, train=train))
-    pdlm.read_corpus(tmp_path)
-    for printed in (description, capsys.readouterr().err):
-        assert look in printed if look else "Note" not in printed
+def test_text_that_is_not_words_is_refused_unless_its_format_is_stated(tmp_path, train, look):
+    write_corpus(tmp_path, train=train)
+    if look:
+        with pytest.raises(pdlm.UserError, match=rf"train\.txt .*{look}.* data\.format=text"):
+            described(tmp_path)
+    description = described(tmp_path, format="text" if look else "auto")
+    assert f"starts: {train.split()[0][:20]}" in description and "Note" not in description

@@ -95,23 +95,109 @@ def test_the_format_and_the_column_can_be_stated(read, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_text_file_that_looks_like_another_format_gets_a_note(read, capsys):
-    assert read("a.txt", '{"text": "a"}\n') == [['{"text":', '"a"}']]
-    note = capsys.readouterr().err
-    assert "looks like JSON Lines" in note and "--format=jsonl" in note
+@pytest.mark.parametrize(
+    ("name", "format"), [("a.jl", "jsonl"), ("plain.csv", "csv"), ("a.conll", "conllu")]
+)
+def test_a_text_file_that_looks_like_another_format_is_refused(read, name, format):
+    with pytest.raises(
+        UserError, match=rf"a\.txt looks like .* --format={format}, or --format=text"
+    ):
+        read("a.txt", SAVED[name])
+    assert read("a.txt", SAVED[name], format=format) == WORDS
+    as_prose = [line.split() for line in SAVED[name].splitlines() if line]
+    assert read("a.txt", SAVED[name], format="text") == as_prose
+
+
+def test_a_row_of_numbers_within_prose_is_prose(read):
+    assert len(read("a.txt", "a line\n" * 9 + "1\t2\t3\t4\t5\t6\n")) == 10
+
+
+def test_input_is_utf8_whatever_the_runs_corpus_was(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café".encode())
+    options = ReadOptions.of_input(DataConfig(encoding="cp1252"), None, None, None)
+    (document,) = open_inputs(tmp_path / "a.txt", options)
+    assert "".join(document.blocks) == "café"
+
+
+def cells(content, keep_spaces=True):
+    rows = csv_records.read([content], "a", Column("text", "option"), "format", keep_spaces).rows
+    return [found for _, found in rows]
 
 
 @given(
-    texts=st.lists(st.text('ab ,;"\n', min_size=1, max_size=8).filter(str.strip), max_size=6),
-    separator=st.sampled_from(",;|"),
-    header=st.permutations(["text", "id", "label"]),
+    texts=st.lists(
+        st.lists(st.sampled_from([*'a ,;"\n\t', "; text;"]), min_size=1, max_size=6)
+        .map("".join)
+        .filter(str.strip),
+        max_size=6,
+    ),
+    separator=st.sampled_from(",;|\t"),
+    header=st.permutations(["text", "id", "label, or none"]),
+    width=st.integers(2, 3),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
     cut=st.integers(0, 60),
 )
-def test_a_table_gives_back_any_text_that_the_csv_module_writes(texts, separator, header, cut):
-    content = as_csv(texts, header, delimiter=separator, lineterminator="\n")
+def test_a_table_gives_back_any_text_that_the_csv_module_writes(
+    texts, separator, header, width, quoting, cut
+):
+    header = [name for name in header if width == 3 or name != "id"]
+    content = as_csv(texts, header, delimiter=separator, quoting=quoting, lineterminator="\n")
     blocks = [content[:cut], content[cut:]]
-    rows = csv_records.read(blocks, "a", Column("text", "option"), "format").rows
+    rows = csv_records.read(blocks, "a", Column("text", "option"), "format", True).rows
     assert [found for _, found in rows] == texts
+
+
+def test_a_tsv_cell_may_hold_a_tab_and_a_line_end():
+    texts = ["one\ntwo\tthree", "four"]
+    assert cells(as_csv(texts, delimiter="\t", lineterminator="\n")) == texts
+
+
+def test_a_long_tsv_file_is_judged_again_as_it_goes_on(monkeypatch):
+    monkeypatch.setattr(csv_records, "_SAMPLED_CHARACTERS", 30)
+    quoted = ["one\ntwo\tthree"] * 20
+    assert cells(as_csv(quoted, delimiter="\t", lineterminator="\n")) == quoted
+    unquoted = ['"Yes"', *["no quote"] * 9, '"Open', 'and shut"', 'a 5" disk', '"No"']
+    content = "id\ttext\n" + "".join(f"1\t{text}\n" for text in unquoted)
+    assert cells(content)[1:] == unquoted[1:]
+
+
+@pytest.mark.parametrize("header", [("text",), ("text", "label"), ("id", "text")])
+@pytest.mark.parametrize("others", [[], ["d", "e"], ["d, e", "f; g; h", "i"]])
+def test_a_first_row_that_holds_the_heading_is_a_row(header, others):
+    texts = ["a; text; b", *others]
+    assert cells(as_csv(texts, header, lineterminator="\n")) == texts
+
+
+def test_a_title_with_another_separator_is_no_header():
+    assert cells("Text, by me\nid;text;label\n1;a;x\n2;b;y\n") == ["a", "b"]
+    assert cells("Text\nid;text\n1;a\n2;b\n") == ["a", "b"]
+
+
+def test_spaces_are_stripped_only_where_the_header_has_one_after_each_separator():
+    assert cells('"name, in full",text\nAnn, yes\n"Bo", no\n') == [" yes", " no"]
+    assert cells('id, "name, in full", text\n1, Ann, yes\n2, "B, C", no\n') == ["yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "fields"),
+    [
+        ({"prompt": ["a"], "label": [1]}, {"prompt_field": "prompt"}),
+        ({"answer": ["a"], "id": [1]}, {"text_field": "answer", "prompt_field": "text"}),
+    ],
+)
+def test_one_parquet_column_is_never_both_prompt_and_text(tmp_path, columns, fields):
+    (tmp_path / "a.parquet").write_bytes(as_parquet(columns))
+    with pytest.raises(UserError, match=r"no column 'text' of text, which data\.\w+_field names"):
+        open_inputs(tmp_path / "a.parquet", ReadOptions.of_corpus(DataConfig(**fields)))
+
+
+def test_prompts_that_a_model_of_sub_words_does_not_read_are_named(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("Prompt,text\na,b\n")
+    data = DataConfig(tokenizer="bpe")
+    open_inputs(tmp_path / "a.csv", ReadOptions.of_input(data, None, None, None, "prompt"))
+    assert not capsys.readouterr().err
+    open_inputs(tmp_path / "a.csv", ReadOptions.of_input(data, None, None, None))
+    assert "--prompt_field=Prompt" in capsys.readouterr().err
 
 
 def test_a_tsv_file_may_quote_line_ends_or_leave_quotes_open(read):

@@ -32,6 +32,8 @@ def chosen(folder, names, pattern="", splits=sources.SPLITS, **options):
             "train.txt | dev.txt | my_test.txt",
         ),
         (f"{HUB} test-00000-of-00001.parquet", f"{HUB} | test-00000-of-00001.parquet"),
+        ("train.jsonl test.jsonl README.md", "train.jsonl | test.jsonl"),
+        ("train.txt", "train.txt"),
         ("README.md data/train-0-of-1.csv", "data/train-0-of-1.csv"),
         (
             "train_1.txt train_2.txt dev.txt test.txt",
@@ -71,7 +73,7 @@ def test_the_format_chooses_among_files(tmp_path):
         ("train-1-of-3.csv train-2-of-3.csv", "is one of 3 shards"),
         ("train.0.txt train.1.txt train.3.txt", "number 2 is missing"),
         ("train-0-of-1.csv train-0-of-2.csv train-1-of-2.csv", "two sets of shards"),
-        ("train.txt test.txt", "no valid split"),
+        ("train.txt test.txt eval.txt", r"no valid split, unless it is eval\.txt"),
         ("emma.txt ulysses.txt", r"no train split.* pattern .*\*\.txt"),
     ],
 )

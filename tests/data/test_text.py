@@ -25,8 +25,6 @@ SAVED = {
     "joined.txt": b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(True)),
     "utf16.txt": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf16be.txt": ("\ufeff" + CLEAN).encode("utf-16-be"),
-    "bare16le.txt": CLEAN.encode("utf-16-le"),
-    "bare16be.txt": CLEAN.encode("utf-16-be"),
     "utf32.txt": CLEAN.encode("utf-32"),
     "crlf.txt": CLEAN.replace("\n", "\r\n").encode(),
     "cr.txt": CLEAN.replace("\n", "\r").encode(),
@@ -122,8 +120,8 @@ def test_records_give_the_same_tokens_in_batches_as_one_by_one(texts, blank):
     assert batched == single
 
 
-def test_a_legacy_encoding_is_used_unless_the_file_is_plainly_unicode(tmp_path):
-    for encoding in ("cp1252", "utf-8", "utf-16"):
+def test_a_legacy_encoding_is_used_unless_the_file_has_a_byte_order_mark(tmp_path):
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
         assert read(tmp_path, "café €".encode(encoding), encoding="cp1252") == ["café", "€", "\n"]
 
 
@@ -143,7 +141,7 @@ def test_one_line_of_millions_of_words_comes_in_bounded_chunks():
         ),
         ("a.txt", "a\nb\né".encode()[:-1], "line 3: byte 0xc3"),
         ("a.txt", bytes(range(256)) * 9, "binary file"),
-        ("a.txt", b"one stray\0\nis no UTF-16\0\n", "holds NUL characters"),
+        ("a.txt", b"one stray\0\nis no UTF-16\0\n", "line 1: byte 0x00"),
         ("a.txt", b"PK\x03\x04\x14\0\0\0 archive", "binary file"),
         ("a.txt", b"a\nb " + b"x" * 10_001 + b" c\n", "line 2: a token is longer than 10,000"),
         ("a.gz", gzip.compress(CLEAN.encode() * 99)[:-9], "damaged or cut short"),

@@ -89,23 +89,21 @@ def test_numbered_columns_are_a_heading(tmp_path, corner):
     assert_holds(tmp_path / "v", ["a"], [[0.5] * 9])
 
 
-def test_a_binary_files_words_take_the_encoding(tmp_path, capsys):
-    (tmp_path / "v").write_bytes(b"1 1\ncaf\xe9 \0\0\x80?")
-    assert vector_files.read(tmp_path / "v", encoding="cp1252")[0] == ["café"]
-    assert vector_files.read(tmp_path / "v")[0] == ["caf\ufffd"]
-    assert "Set --encoding" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("café", "cp1252"), ("école", "cp1252"), ("习", "gbk")]
+)
+def test_a_binary_files_words_are_in_the_stated_encoding(tmp_path, word, encoding):
+    entries = [name.encode(encoding) + b" \0\0\x80?\n" for name in ("a", word, "é")]
+    (tmp_path / "v").write_bytes(b"3 1\n" + b"".join(entries))
+    assert vector_files.read(tmp_path / "v", encoding=encoding)[0] == ["a", word, "é"]
+    with pytest.raises(UserError, match=r"v, entry [23]: .* Set --encoding"):
+        vector_files.read(tmp_path / "v")
 
 
 def test_gloves_line_of_sizes_does_not_count_its_unknown_word(tmp_path, capsys):
     (tmp_path / "v").write_text("2 2\na 1 2\nb 3 4\n<unk> 5 6\n")
     assert_holds(tmp_path / "v", ["a", "b", "<unk>"], [[1, 2], [3, 4], [5, 6]])
     assert not capsys.readouterr().err
-
-
-def test_vectors_past_the_stated_number_are_read_with_a_note(tmp_path, capsys):
-    (tmp_path / "v").write_text("1 2\na 1 2\nb 3 4\n")
-    assert_holds(tmp_path / "v", ["a", "b"], [[1, 2], [3, 4]])
-    assert "2 vectors, not the 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("word", [". . .", "route 66", " ", "a\x01b", "\x85"])
@@ -176,6 +174,8 @@ def test_a_line_of_gigabytes_is_refused_at_the_limit(tmp_path, start, filling, m
         (b"0,a,0.5,1.5\n1,b,2.5,3.5\n", "line 1: expected a word"),
         (b"a 1 2\n\nb nan 4\n", "line 3: 'b' has a NaN"),
         (b"3 2\na 1 2\n", "line 2: the file ends after 1 vectors"),
+        (b"1 2\na 1 2\nb 3 4\n", "2 vectors, and its first line promises 1"),
+        (b"1 1\ncaf\xe9 \0\0\x80?", "entry 1: .* Set --encoding"),
         (b"a 1 2\ncaf\xe9 1 2\n", "line 2: byte 0xe9"),
         (b"2 2\na \0\0\x80?\0\0\x80?\nb \0\0", "entry 2 of 2"),
         (pickle.dumps({"a": [1, 2]}), "gensim or fastText model"),

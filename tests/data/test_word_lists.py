@@ -65,10 +65,12 @@ def test_quotes_and_commas_are_words_in_a_file_without_quoting(tmp_path, separat
     assert [words[:2] for _, words in read(word_lists.analogies, *pair)] == [pair, ("a", "b"), pair]
 
 
-def test_a_row_that_starts_as_a_comment_does_is_counted(tmp_path, capsys):
-    (tmp_path / "f").write_text("# A comment of some words\na b\n# #\n#1 first\n")
-    assert word_lists.dictionary(tmp_path / "f", "utf-8") == [("a", "b")]
-    assert "2, from line 3" in capsys.readouterr().err
+def test_a_line_that_could_be_a_comment_or_a_row_is_refused(tmp_path):
+    (tmp_path / "f").write_text("# A comment\n#And one more\na b\n#1 first\n")
+    with pytest.raises(UserError, match=r"line 4: .* a comment or a row"):
+        word_lists.dictionary(tmp_path / "f", "utf-8")
+    (tmp_path / "f").write_text('# Pets\n#And one more\n"#1" first\na b\n')
+    assert word_lists.dictionary(tmp_path / "f", "utf-8") == [("#1", "first"), ("a", "b")]
 
 
 @pytest.mark.parametrize(

@@ -49,12 +49,25 @@ def test_a_plot_takes_any_word_as_text(tmp_path):
 
 
 def test_align_writes_both_languages_and_a_plot(here, cli):
-    flags = ["--source=run", "--target=run/vectors.txt", "--dictionary=same", "--test=same"]
-    status, out, err = cli("vectors", "align", *flags, "--output=aligned")
-    assert status == 0 and "27 of 27 pairs" in out and "flatters" in err
+    (here / "test").write_text("a0 a0\na9 a9\n")
+    flags = ["--source=run", "--target=run/vectors.txt", "--dictionary=same", "--test=test"]
+    status, out, _ = cli("vectors", "align", *flags, "--output=aligned")
+    assert (
+        status == 0 and "27 of 27 pairs" in out and "1 of 1 words" in out and "too: 1 more" in out
+    )
     source, target = (pdlm.vectors.load(f"aligned/{name}.txt") for name in ("source", "target"))
     np.testing.assert_allclose(source.matrix, target.matrix, atol=1e-4)
     assert (here / "aligned" / "alignment.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_vectors_and_word_lists_have_an_encoding_each(here, cli):
+    (here / "v").write_bytes("café 1 0\nthé 1 1\neau 0 1\n".encode())
+    (here / "list").write_bytes("café thé 9\ncafé eau 1\n".encode("cp1252"))
+    flags = ["vectors", "evaluate", "--vectors=v", "--similarity=list", "--encoding=cp1252"]
+    assert "2 of 2" in cli(*flags)[1]
+    (here / "v").write_bytes((here / "v").read_bytes().decode().encode("cp1252"))
+    assert "Set --vectors_encoding" in cli(*flags)[2]
+    assert "2 of 2" in cli(*flags, "--vectors_encoding=cp1252")[1]
 
 
 def test_the_decimal_mark_is_a_flag(here, cli):

@@ -99,6 +99,25 @@ def test_alignment_is_procrustes_read_out_with_csls(tmp_path):
     assert found.result["test"] == {"words": 302, "covered": 301} | shares
 
 
+def test_words_of_the_training_dictionary_are_left_out_of_the_test(tmp_path):
+    known = dictionary(tmp_path / "known", range(60))
+
+    def tested(pairs):
+        test = write(tmp_path / "test", pairs)
+        return pdlm.vectors.align(*languages(0.8), known, test=test, refine=0).result["test"]
+
+    fitted = [(f"S{i}", f"t{i}") for i in range(60)]
+    others = [(f"s{i}", f"t{i}") for i in range(60, 99)]
+    assert tested(fitted + others) == tested(others) | {"left_out": 60}
+    with pytest.raises(pdlm.UserError, match=r"Every source word of .*test is in .*known"):
+        tested(fitted)
+
+
+def test_too_few_pairs_to_fix_a_rotation_need_a_test(tmp_path):
+    with pytest.raises(pdlm.UserError, match=r"Only 15 pairs .* takes 16 .* --test"):
+        pdlm.vectors.align(*languages(0.25), dictionary(tmp_path / "a", range(15)))
+
+
 def test_precision_takes_one_pass_over_the_dictionary():
     class Counted(np.ndarray):
         compared = 0
