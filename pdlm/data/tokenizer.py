@@ -1,7 +1,6 @@
 """Text to ids and back: the `Tokenizer` protocol, and the tokenizer of whole words."""
 
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdlm.config import DataConfig
-from pdlm.data import description
 from pdlm.data import text as reader
 from pdlm.data.batching import Stream
 from pdlm.data.decoding import without_marks
@@ -18,7 +16,6 @@ from pdlm.data.documents import Document
 from pdlm.data.examples import Example, Examples
 from pdlm.data.spelling import Lexicon
 from pdlm.data.vocabulary import Ids
-from pdlm.system import say
 
 
 class Encoding(NamedTuple):
@@ -111,12 +108,12 @@ class WordTokenizer:
     ) -> Iterator[Line]:
         for document in documents:
             lines = reader.lines_of(document, self._every_line)
-            yield from self._lines(_with_notes_said(lines, document.name), context)
+            yield from self._lines(lines, context)
 
     def read_documents(self, documents: Iterable[Document]) -> Examples:
         found = [np.zeros(0, np.int32)]
         for document in documents:
-            chunks = _with_notes_said(reader.tokens_of(document, self._data), document.name)
+            chunks = reader.tokens_of(document, self._data)
             found += map(self._word_ids.encode, chunks)
         return Examples.of_words(np.concatenate(found), self._vocabulary.bos)
 
@@ -154,12 +151,3 @@ class WordTokenizer:
         if not plain.endswith(("\r", "\n")):
             offsets.append((len(text), len(text)))
         return offsets
-
-
-def _with_notes_said(chunks: reader.WordChunks, name: str) -> reader.WordChunks:
-    """Yields the same tokens, after a note if they look like markup or unsegmented text."""
-    sample, chunks = itertools.tee(chunks)
-    for note in description.notes_on(description.first_tokens(sample), name):
-        say(note)
-    del sample  # Or `tee` would keep every chunk for it.
-    yield from chunks

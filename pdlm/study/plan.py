@@ -180,16 +180,16 @@ class Plan:
         self.base = copy.deepcopy(base)
         if base.data.format == DataConfig.format:
             self.base.data.format = stored_format
+        self.base.data.read_as = None  # Only a stored point's checksum chooses an older reading.
         kept = [point for point in self.points if point.name not in dropped]
         one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in kept}.values()
         for point in one_per_corpus:
-            # pdlm 0.1 read some files differently. All runs of its plan keep that reading.
+            # Earlier releases read some files differently. All runs of a plan keep that reading.
             config = self.config(point)
             as_planned, corpus = Kind.of(config).corpus_as_trained(config, point.corpus)
             if corpus.checksum != point.corpus:
                 raise _changed_source(config, where)
-            if as_planned.data.format != config.data.format:
-                self.base.data.format = as_planned.data.format
+            self.base.data.read_as = as_planned.data.read_as
 
     def check_source(self, point: Point, where: str) -> None:
         """Reads a point's corpus, and refuses it if it has changed since it was planned."""

@@ -67,7 +67,7 @@ def read_vectors(config: Config, vocabulary: Vocabulary) -> tuple[WordTable, np.
     path = Path(str(config.model.vectors))
     if not path.exists():
         raise UserError(f"{field} does not exist. Give a vector file or a run folder.")
-    table = read_word_table(path, encoding=config.data.encoding, option="data.encoding")
+    table = read_word_table(path, option="--encoding of `pdlm vectors export`")
     rows = Lookup(table.words)(vocabulary.words)
     if rows.max() < 0:
         raise UserError(f"{field} has none of the corpus's words. Give vectors of its language.")

@@ -134,12 +134,12 @@ def test_a_sweep_of_an_earlier_release_keeps_reading_a_table_as_prose(tmp_path, 
     table = tmp_path / "text.csv"
     rows = [f"{line},label\n" for line in support.toy_text(200, seed=0).splitlines()]
     table.write_text("".join(["text,label\n", *rows]), encoding="utf-8")
-    as_prose = small_config(table, {"data.format": "legacy"})
+    as_prose = small_config(table, {"data.format": "text"})
     pdlm.sweep(as_prose, workdir, grid={"seed": [0]})
     plan = json.loads((workdir / "study.json").read_text())
     del plan["base"]["data"]["format"]  # pdlm 0.1 had no such field.
     (workdir / "study.json").write_text(json.dumps(plan))
 
     pdlm.sweep(small_config(table), workdir, grid={"seed": [0, 1], "data.min_count": [1, 2]})
-    assert [config.data.format for config in pretended] == ["legacy"] * 4
+    assert [config.data.read_as for config in pretended] == [None, "0.1", "0.1", "0.1"]
     assert pdlm.prepare(as_prose)["checksum"] != pdlm.prepare(small_config(table))["checksum"]

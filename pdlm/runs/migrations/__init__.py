@@ -4,6 +4,7 @@ A folder is never rewritten just to be read: its record is migrated in memory ea
 is opened. To change a format, append a migration to its `Format`. That raises its version.
 """
 
+from pdlm.runs.migrations import reading as reading  # It adds to `sources.READINGS`.
 from pdlm.runs.migrations import studies as older_studies
 from pdlm.runs.migrations.format import Format
 from pdlm.runs.migrations.runs import RUN_FORMAT, earlier_values
