@@ -136,7 +136,7 @@ def _path(flags: FlagValues) -> str:
 def _load(flags: FlagValues, path: str, encoding_flag: str = "encoding") -> "Vectors":
     from pdlm.vectors import read_vectors
 
-    return read_vectors(path, flags.limit, flags[encoding_flag].value, f"--{encoding_flag}")
+    return read_vectors(path, flags.limit, getattr(flags, encoding_flag), f"--{encoding_flag}")
 
 
 def _refuse_to_replace(output: Path, inputs: list[str]) -> None:

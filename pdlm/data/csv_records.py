@@ -132,12 +132,13 @@ def read(
     above = [line for line in start if line[0] < header.number]
     _check_titles(above, header, name, column)
     lines.put_back(start[len(above) + 1 :])
-    rows = _texts(split_rows(lines, header, name, keep_spaces), header, index, name)
+    rows = split_rows(lines, header, name, keep_spaces)
     if any(line.startswith(_FENCE) for _, line in above):
-        rows = (row for row in rows if row[1] != _FENCE)
+        rows = (row for row in rows if row[1] != [_FENCE])
+    texts = _texts(rows, header, index, name)
     headings = [heading.strip() for heading in header.headings]
     note = f"Note: the header of {name} is line {header.number}. What is above it is skipped."
-    return Records(header.cells[index].strip(), rows, headings, (note,) if above else ())
+    return Records(header.cells[index].strip(), texts, headings, (note,) if above else ())
 
 
 def _check_titles(above: list[_Line], header: Header, name: str, column: Column) -> None:

@@ -63,8 +63,8 @@ def decode_blocks(
         number = line + before.count("\n")
         return UserError(
             f"{name}, line {number}: {culprit} is not {encoding} text. Set {encoding_option} to "
-            "the file's encoding, such as cp1252 or utf-16-le, or save it as UTF-8. If it is a "
-            "binary file, such as a PDF, a workbook or a zip archive, extract its text."
+            "the file's encoding, such as cp1252 or utf-16-le, or mend the line. If it is a binary "
+            "file, such as a PDF, a workbook or a zip archive, extract its text."
         )
 
     for block in itertools.chain([head], blocks, [b""]):

@@ -108,14 +108,25 @@ def _project(axes: "Axes", matrix: np.ndarray) -> np.ndarray:
     return left[:, :2] * values[:2]
 
 
+def _font_for(text: str) -> str:
+    """Returns the usual font, or else an installed one that has the letters of a text."""
+    from matplotlib import font_manager
+
+    usual = font_manager.findfont(font_manager.FontProperties())
+    upright = (font for font in font_manager.fontManager.ttflist if font.style == "normal")
+    for path in [usual, *sorted(font.fname for font in upright if font.weight == 400)]:
+        font = font_manager.get_font(path)
+        is_boxes = font.family_name.startswith("Last Resort")  # It has one for every letter.
+        if all(font.get_char_index(ord(letter)) for letter in text) and not is_boxes:
+            return font.family_name
+    say(f"Note: no installed font has the letters of {text!r}. Noto's fonts cover most scripts.")
+    return font_manager.get_font(usual).family_name
+
+
 def _label(axes: "Axes", points: np.ndarray, words: Sequence[str], colours: Sequence[str]) -> None:
     """Puts each word at the first of several places around its point that is still free."""
-    from matplotlib import font_manager, transforms
+    from matplotlib import transforms
 
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    boxed = [word for word in words if not all(font.get_char_index(ord(c)) for c in word)]
-    if boxed:
-        say(f"Note: the font lacks letters of {boxed[0]!r}, so they may be drawn as boxes.")
     figure = axes.get_figure(root=True)
     assert figure
     figure.draw_without_rendering()
@@ -123,6 +134,7 @@ def _label(axes: "Axes", points: np.ndarray, words: Sequence[str], colours: Sequ
     for point, word, colour in zip(points, words, colours, strict=True):
         text = word if word.isprintable() else ascii(word)[1:-1]
         label = axes.annotate(text[:_LONGEST_LABEL], point, (0, 0), textcoords="offset points")
+        label.set_fontfamily(_font_for(label.get_text()))
         for rise, side in _LABEL_PLACES:
             label.set(position=(3 * side, rise), ha="left" if side > 0 else "right", color=colour)
             box = label.get_window_extent()

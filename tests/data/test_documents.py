@@ -27,6 +27,7 @@ SAVED = {
     "sheet.csv": "\ufeffsep=;\r\nCards, by text;;\r\n;;\r\n" + SHEET + ";;\r\n\r\n",
     "titled.csv": "Text,\n\n" + as_csv(LINES),
     "fenced.csv": "```csv\n" + as_csv(LINES, ("text", "id")) + "```\n",
+    "fenced.tsv": "```\n" + as_csv(LINES, delimiter="\t") + "```\n",
     "bars.CSV": as_csv(LINES, delimiter="|"),
     "joined.csv": as_csv(LINES[:1]) + "\ufeff" + as_csv(LINES[1:]),
     "one_column.csv": as_csv(LINES, ("TEXT",)),

@@ -48,6 +48,12 @@ def test_a_plot_takes_any_word_as_text(tmp_path):
     assert r"$\frac$" in drawn and "<b>" not in drawn
 
 
+def test_a_plot_finds_a_font_for_letters_that_the_usual_one_lacks(tmp_path, capsys):
+    words = ["a", "\N{MATHEMATICAL SCRIPT CAPITAL A}"]  # Matplotlib's STIX has it.
+    pdlm.vectors.plot(pdlm.vectors.Vectors(words, np.eye(2)), words, tmp_path / "plot.png")
+    assert "font" not in capsys.readouterr().err
+
+
 def test_align_writes_both_languages_and_a_plot(here, cli):
     (here / "test").write_text("a0 a0\na9 a9\n")
     flags = ["--source=run", "--target=run/vectors.txt", "--dictionary=same", "--test=test"]
