@@ -46,6 +46,16 @@ def test_it_evaluates_and_resumes_with_the_same_command(source, run_copy):
     assert model.evaluate()["perplexity"] == pytest.approx(found["valid"]["perplexity"])
 
 
+def test_a_run_that_pdlm_0_2_stored_with_the_legacy_format_opens(source, run_copy):
+    stored = json.loads((run_copy / "config.json").read_bytes())
+    stored["format_version"] = 1
+    stored["data"]["format"] = "legacy"
+    (run_copy / "config.json").write_text(json.dumps(stored))
+    config = RunFolder(run_copy).record().config
+    assert (config.data.format, config.data.read_as) == ("auto", "0.1")
+    assert corpus_for(config).checksum == stored["corpus"]["checksum"]
+
+
 def test_changed_files_are_still_refused(source, run_copy):
     with next(source.glob("test.*")).open("a") as file:
         file.write("one more line\n")

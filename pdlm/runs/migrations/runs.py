@@ -1,6 +1,7 @@
 """The versions of a run's `config.json`, and the values that earlier releases ran with."""
 
 from pdlm.runs.migrations.format import Format, Stored
+from pdlm.runs.migrations.reading import without_legacy_format
 
 Values = dict[str, object]  # by dotted name
 
@@ -36,7 +37,7 @@ def earlier_values(release: str, preset: str | None) -> Values:
 
 def with_values_of_0_2(config: Stored) -> Stored:
     """Returns a stored config, with the values that it ran with in the fields that it lacks."""
-    config = dict(config)
+    config = config | {"data": without_legacy_format(config["data"])}
     for name, value in _DEFAULTS_OF_0_2.items():
         section, _, field = name.rpartition(".")
         if section:
