@@ -1,13 +1,15 @@
 """What `pdlm vectors train` does."""
 
+import copy
+import math
 import os
 
 import numpy as np
 
-from pdlm.config import Config
+from pdlm.config import Config, load_config
 from pdlm.data import Corpus, of_words, vector_files
 from pdlm.errors import UserError
-from pdlm.runs import VECTORS_FILE, RunFolder
+from pdlm.runs import STUDY_FILE, VECTORS_FILE, RunFolder
 from pdlm.system import parallel
 from pdlm.training import (
     Commands,
@@ -21,6 +23,7 @@ from pdlm.training import (
     notes,
     resolved,
 )
+from pdlm.vectors._word2vec import steps_per_epoch
 
 _FEW_STEPS = 100
 
@@ -57,6 +60,8 @@ def train(
         if takes_steps:
             check_devices(config)
         config, corpus = kind.corpus_in(config, folder)
+        if takes_steps:
+            config = _with_enough_epochs(config, corpus, folder)
     with launched(config, corpus, folder) as launch:
         is_done = (launch.has_no_steps_left or not takes_steps) and file.exists()
         if is_done and (results := folder.find_results(["train"])):
@@ -69,6 +74,23 @@ def train(
         parallel.on_primary(lambda: vector_files.write(file, words, matrix))
         parallel.on_primary(lambda: folder.write_results(results))
         return results
+
+
+def _with_enough_epochs(config: Config, corpus: Corpus, folder: RunFolder) -> Config:
+    """Returns a config that gives a short text more epochs, if those are left to the preset."""
+    preset = config.origin.preset
+    is_chosen = not preset or config.origin.given & {"epochs", "optimizer.horizon"}
+    is_planned = (folder.path.parent.parent / STUDY_FILE).exists()
+    if is_chosen or is_planned or config.epochs != load_config(str(preset)).epochs:
+        return config
+    enough = math.ceil(_FEW_STEPS / steps_per_epoch(config, corpus))
+    record = folder.find_record()
+    if enough <= config.epochs or (record and record.config.epochs != enough):
+        return config
+    notes.tell(f"This text is short, so it gets epochs={enough}, for {_FEW_STEPS} steps or more.")
+    config = copy.deepcopy(config)
+    config.epochs = enough
+    return config
 
 
 def _predict(launch: Launch, folder: RunFolder, on_metrics: OnMetrics | None) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from pdlm.config import Config
-from pdlm.data import Corpus, Ids
+from pdlm.data import Corpus, Ids, Vocabulary
 from pdlm.models import Keys, Params, uniform
 from pdlm.noise import Noise
 from pdlm.objective import Context, build_noise
@@ -40,6 +40,20 @@ def keep_rates(counts: np.ndarray, subsample: float) -> np.ndarray:
     return np.minimum(np.sqrt(ratio) + ratio, 1) if subsample else np.ones(len(counts))
 
 
+def steps_per_epoch(config: Config, corpus: Corpus) -> int:
+    """Returns the expected number of whole batches in the subsampled text, and at least 1."""
+    counts = _word_counts(corpus.vocabulary)
+    kept = counts @ keep_rates(counts, config.vectors.subsample)
+    return max(int(kept // (config.batch_size * STRETCH)), 1)
+
+
+def _word_counts(vocabulary: Vocabulary) -> np.ndarray:
+    """Returns the counts without line ends and rare words: no centres, contexts or noise."""
+    counts = vocabulary.counts.copy()
+    counts[[vocabulary.eos, vocabulary.unk]] = 0
+    return counts
+
+
 def _within_reach(examples: Stretches, offsets: Array) -> Array:
     """Returns `[batch, STRETCH, offsets]`, with 1 where that offset is in the centre's context."""
     near = (-examples.before[..., None] <= offsets) & (offsets <= examples.after[..., None])
@@ -57,9 +71,7 @@ class Word2VecTask(abc.ABC):
         self._text = np.asarray(corpus.splits["train"])
         self._window = config.window
         self.positions: int | None = config.batch_size * STRETCH
-        # Line ends and rare words are neither centres, contexts nor noise.
-        self._counts = self._vocabulary.counts.copy()
-        self._counts[[self._vocabulary.eos, self._vocabulary.unk]] = 0
+        self._counts = _word_counts(self._vocabulary)
         self._keep = keep_rates(self._counts, config.vectors.subsample) * (self._counts > 0)
         self.row_rates = dict.fromkeys(("words", *self.output), self._damping())
         self.module_rates: dict[str, float] = {}

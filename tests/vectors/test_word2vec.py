@@ -14,6 +14,7 @@ from pdlm.config import LossConfig
 from pdlm.models.keys import Keys
 from pdlm.objective import row_loops
 from pdlm.objective.objective import Context, Objective
+from pdlm.runs import RunFolder
 from pdlm.training.kind import corpus_for, task_for
 from pdlm.vectors import _bags, _word2vec
 from pdlm.vectors._word2vec import STRETCH
@@ -173,6 +174,18 @@ def test_a_preset_learns_even_a_vocabulary_that_every_batch_repeats(topics, tmp_
     fields = {"data.source": tmp_path / "text", "epochs": 1}
     pdlm.vectors.train(pdlm.load_config(preset, fields), tmp_path / "run")
     assert_finds_the_topics(tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_short_text_gets_enough_epochs_unless_they_are_given(topics, tmp_path):
+    config = pdlm.load_config("cbow", {"data.source": topics})
+    for _ in range(2):  # The same command finds its run again.
+        pdlm.vectors.train(config, tmp_path / "run")
+    assert RunFolder(tmp_path / "run").metrics()[-1]["step"] >= 100
+    assert_finds_the_topics(tmp_path / "run")
+    given = pdlm.load_config("cbow", {"data.source": topics, "epochs": config.epochs})
+    pdlm.vectors.train(given, tmp_path / "given")
+    assert RunFolder(tmp_path / "given").record().config.epochs == config.epochs
 
 
 @pytest.mark.slow
