@@ -16,8 +16,8 @@ import pdlm
 from benchmarks import output_layer, sides
 from benchmarks.machine import Machine
 from benchmarks.turns import Turn
+from pdlm.config import PRESETS
 from pdlm.errors import UserError
-from pdlm.presets import PRESETS
 from pdlm.system.allocator import keep_freed_memory
 
 if TYPE_CHECKING:

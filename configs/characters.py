@@ -6,8 +6,7 @@ For the lecture's BiLSTM, set `characters.encoder=lstm` and `characters.features
 `docs/results.md` gives the accuracies of both.
 """
 
-from pdlm.config import CharactersConfig, Config
-from pdlm.presets import load_config
+from pdlm.config import CharactersConfig, Config, load_config
 
 
 def get_config() -> Config:

@@ -6,8 +6,7 @@
 72.6 on test. `docs/performance.md` gives the method.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

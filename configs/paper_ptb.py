@@ -7,8 +7,7 @@ perplexity of 60.7 on validation and 58.6 on test. These 500 epochs need an acce
 not run them. `make replicate` trains the paper's Table 5 with this preset.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

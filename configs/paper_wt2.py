@@ -7,8 +7,7 @@ perplexity of 65.5 on validation and 62.8 on test. These 750 epochs need an acce
 not run them.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

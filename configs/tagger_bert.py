@@ -6,8 +6,7 @@ It needs the `hub` extra, and fetches 436 MB from the Hugging Face hub; `tagger.
 another model. `docs/results.md` gives the accuracy.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

@@ -6,8 +6,7 @@
 `tagger.encoder` names another ELMo. `docs/results.md` gives the accuracy.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

@@ -6,8 +6,7 @@ The paper reports a perplexity of 65.5 on validation and 62.8 on test. These 750
 need an accelerator, and we have not run them.
 """
 
-from pdlm.config import Config
-from pdlm.presets import load_config
+from pdlm.config import Config, load_config
 
 
 def get_config() -> Config:

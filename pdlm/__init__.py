@@ -113,7 +113,7 @@ def __getattr__(name: str) -> Any:
     with naming_missing_packages():
         if name in _HOMES:
             return getattr(importlib.import_module(f"pdlm.{_HOMES[name]}"), name)
-        if name in (*__all__, "config", "presets"):
+        if name in (*__all__, "config"):
             return importlib.import_module(f"pdlm.{name}")
     raise AttributeError(f"module 'pdlm' has no attribute {name!r}")
 

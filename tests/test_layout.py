@@ -14,7 +14,7 @@ from tests.support import ROOT
 
 # A layer may import only those before it.
 LAYERS = [
-    *("errors", "limits", "registry", "losses", "noise", "optim", "system", "config", "presets"),
+    *("errors", "limits", "registry", "losses", "noise", "optim", "system", "config"),
     *("data", "models", "objective", "runs", "training", "language", "testing", "vectors"),
     *("encoders", "kinds", "study", "cli", "__main__"),
 ]

@@ -26,9 +26,10 @@ def _train(flags: FlagValues) -> None:
 
 
 def _train_tagger(flags: FlagValues) -> None:
-    from pdlm.config import for_tagger
+    from pdlm.config import PRESETS
 
-    flags["config"].value = for_tagger(flags.config)
+    if (preset := f"tagger_{flags.config}") in PRESETS:  # Here `elmo` means a tagger on ELMo.
+        flags["config"].value = preset
     run_training(flags, pdlm.encoders.train_tagger, encoder_tables.tagging)
 
 

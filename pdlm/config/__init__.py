@@ -16,7 +16,6 @@ from pdlm.config.fields import find as find
 from pdlm.config.fields import require as require
 from pdlm.config.fields import settings as settings
 from pdlm.config.presets import PRESETS as PRESETS
-from pdlm.config.presets import for_tagger as for_tagger
 from pdlm.config.presets import load_config as load_config
 from pdlm.config.presets import running as running
 from pdlm.config.sections import BPE as BPE

@@ -54,11 +54,6 @@ def load_config(
     return checked(config)
 
 
-def for_tagger(name: str) -> str:
-    """Returns the preset that a tagger's command means: there, `elmo` is a tagger on ELMo."""
-    return f"tagger_{name}" if f"tagger_{name}" in PRESETS else name
-
-
 @contextlib.contextmanager
 def running(path: Path, kind: str) -> Iterator[Callable[[], dict[str, Any]]]:
     """Yields a function that runs a user's file. Any error in the block becomes a `UserError`."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from pdlm.config import Config, for_tagger
+from pdlm.config import Config
 from pdlm.data import TOKENIZER_FILE
 from pdlm.encoders._network import EncoderKind
 from pdlm.encoders.tagger.encoder_copy import SPARE_FOLDER
@@ -52,7 +52,6 @@ def train_tagger(
     Returns:
         `{"valid": result, "test": result}` of the best checkpoint, as in `results.json`.
     """
-    config = for_tagger(config) if isinstance(config, str) else config
     return _fit(TaggerKind, config, workdir, on_metrics)
 
 

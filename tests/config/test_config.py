@@ -4,14 +4,14 @@ import json
 import pytest
 
 import pdlm
-from pdlm import config, presets
+from pdlm import config
 from pdlm.config import fields
 from pdlm.errors import UserError
 from pdlm.study.named import STUDIES
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("name", presets.PRESETS)
+@pytest.mark.parametrize("name", config.PRESETS)
 def test_a_preset_survives_json_and_text(name):
     preset = pdlm.load_config(name)
     assert config.from_dict(json.loads(json.dumps(dataclasses.asdict(preset)))) == preset
@@ -23,7 +23,7 @@ def test_a_preset_survives_json_and_text(name):
 
 def test_every_file_in_configs_is_a_preset_or_a_study():
     found = {path.stem for path in (ROOT / "configs").glob("[!_]*.py")}
-    assert found == {*presets.PRESETS, *STUDIES}
+    assert found == {*config.PRESETS, *STUDIES}
 
 
 @pytest.mark.parametrize(

@@ -122,3 +122,17 @@ def test_each_command_refuses_the_runs_of_another(finished, corpus, treebank, tm
         pdlm.encoders.train_tagger(toys.config("characters", treebank), finished("bert")[2])
     with pytest.raises(UserError, match="Use `pdlm encoder train`"):
         pdlm.train(toys.config("elmo", corpus), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["elmo", "bert"])
+def test_only_the_taggers_command_reads_an_encoders_name_as_a_tagger_on_it(
+    tmp_path, cli, monkeypatch, name
+):
+    with pytest.raises(UserError, match=f"tagger_{name}"):
+        pdlm.encoders.train_tagger(name, tmp_path)
+    given = []
+    monkeypatch.setattr(
+        pdlm.encoders, "train_tagger", lambda config, *_, **__: given.append(config)
+    )
+    assert cli("tagger", "train", f"--workdir={tmp_path}", f"--config={name}")[0] == 0
+    assert given == [pdlm.load_config(f"tagger_{name}")]
