@@ -45,11 +45,11 @@ def load_config(
         hint = did_you_mean(name, PRESETS, f"Use one of {', '.join(PRESETS)}, or a .py file.")
         raise UserError(f"There is no preset {name!r} for --config. {hint}")
     overrides = overrides or {}
-    family = config.loss.divergence
-    for field, value in overrides.items():
-        find(config, field).assign(value)
-    if config.loss.divergence != family and "loss.power" not in overrides:
-        config.loss.power = LossConfig.power  # One family's power says nothing of another's.
+    for name, value in overrides.items():
+        field = find(config, name)
+        if name == "loss.divergence" and value != field.value and "loss.power" not in overrides:
+            config.loss.power = LossConfig.power  # One family's power says nothing of another's.
+        field.assign(value)
     config.origin = Origin(config.origin.preset, config.origin.given.union(overrides))
     return checked(config)
 

@@ -146,7 +146,7 @@ class LanguageModel:
             text: A file or a pattern to read in place of a split; "-" is standard input.
             temperature: Divides the raw and the calibrated scores.
             buckets: In place of the run's `eval.buckets`.
-            encoding: That of `text`, if it differs from the run's `data.encoding`.
+            encoding: That of `text`, if it is not UTF-8 and has no byte-order mark.
             format: That of `text`, as in `data.format`. By default its name tells.
             text_field: The column of `text`, if it differs from the run's `data.text_field`.
             adapt: "cache", "dynamic" or "both": the model adapts to the text as it reads it. The

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 _FOLDERS = ("pdlm", "configs", "tests", "benchmarks", "examples", "tools")
 _FILES = ("conftest.py", "pyproject.toml")
-_NEEDED_RECENT = ("chardet", "filelock")  # Other packages of the machine are never shadowed.
+_NEEDED_RECENT = ("filelock",)  # Other packages of the machine are never shadowed.
 
 
 def copy_project(scratch: Path) -> None:

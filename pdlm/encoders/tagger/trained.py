@@ -94,7 +94,7 @@ class Tagger:
             text: CoNLL-U, of which only UPOS changes; or a sentence on each line or row.
             format: One of `data.format`, such as "text" or "conllu". By default it is recognised.
             split_punctuation: Makes each punctuation mark of plain text a word.
-            encoding: That of the file, if it differs from the run's `data.encoding`.
+            encoding: That of the file, if it is not UTF-8 and has no byte-order mark.
             text_field: The column of a table, if it differs from the run's `data.text_field`.
         """
         data = as_written(self._config.data, split_punctuation)
