@@ -172,9 +172,10 @@ def _in_vocabulary(
                     f"{name} is for whole words, and data.tokenizer={data.tokenizer} gives "
                     "sub-words. Turn it off."
                 )
-        load = load_in_parts if data.subword_encoding == "parts" else load_subwords
+        if data.subword_encoding == "parts":
+            return load_in_parts(config, tokenizer)
         tokenizer = tokenizer and _with_start(config, tokenizer, of_teacher)
-        return load(data, tokenizer, is_new=config.init_from is None)
+        return load_subwords(data, tokenizer, is_new=config.init_from is None)
     if data.prompt_field is not None:
         raise UserError(
             f"data.prompt_field={data.prompt_field} needs sub-words, and this model reads whole "

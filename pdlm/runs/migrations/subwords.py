@@ -2,8 +2,10 @@
 
 It encoded a prompt and its text apart if a token would span the joint. It put the start token
 before every text and an end token after every record, and began a new text after each end token.
+It took a `tokenizer.json` as it was, whatever the files beside it said.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -12,9 +14,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pdlm.config import DataConfig
+from pdlm.config import Config
 from pdlm.data import (
     SPLITS,
+    TOKENIZER_FILE,
     Example,
     Passage,
     SubwordText,
@@ -22,16 +25,20 @@ from pdlm.data import (
     load_subwords,
     passages,
 )
+from pdlm.models.published import ModelFiles
 
 _LEAD_CHARACTERS = 64
 _CHUNK = 2**22
 
 
-def load_in_parts(data: DataConfig, tokenizer: TextTokenizer | None, is_new: bool) -> SubwordText:
+def load_in_parts(config: Config, tokenizer: TextTokenizer | None) -> SubwordText:
     """Does what `load_subwords` does, with the examples and the checksum of pdlm 0.2."""
     if tokenizer:
         tokenizer = dataclasses.replace(tokenizer, adds_bos=True)
-    corpus = load_subwords(data, tokenizer, is_new, _encode)
+        if path := ModelFiles(config.init_from or config.data.tokenizer).find(TOKENIZER_FILE):
+            with contextlib.suppress(ValueError):  # It had no end token, so one was added.
+                tokenizer = dataclasses.replace(tokenizer, content=path.read_bytes().decode())
+    corpus = load_subwords(config.data, tokenizer, config.init_from is None, _encode)
     return dataclasses.replace(corpus, checksum=_checksum(corpus))
 
 
