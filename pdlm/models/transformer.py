@@ -13,6 +13,9 @@ from pdlm.config import ModelConfig, TransformerConfig
 from pdlm.models.blocks import ACTIVATIONS, INITIAL_STDDEV, attend, by_head, dense
 from pdlm.models.causal import Tokens
 
+# A longer row attends a block of queries at a time, so that its memory is linear in its length.
+_WHOLE_ROW, _QUERY_BLOCK = 1024, 512
+
 
 class LayerCache(NamedTuple):
     """One layer's keys and values, by position: `[batch, key heads, capacity, head size]`."""
@@ -59,17 +62,15 @@ class _Layer(_Module):
         if design.rotary:
             query, key = (_rotated(one, positions, design.rotary_base) for one in (query, key))
         if cache is None:
-            places = jnp.arange(x.shape[1])
-            distance = places[:, None] - places
-            mask = (distance >= 0) & (distance <= positions[..., None])
+            weigh = functools.partial(_attend_in_row, positions=positions, dtype=self.dtype)
         else:
             key = jax.vmap(_written)(cache.keys, positions, key)
             value = jax.vmap(_written)(cache.values, positions, value)
             cache = LayerCache(key, value)
             mask = jnp.arange(key.shape[2]) <= positions[..., None]
+            weigh = functools.partial(attend, mask=mask, dtype=self.dtype)
         # Its weights are the largest arrays of a layer, and are cheap to compute again.
-        masked = functools.partial(attend, mask=mask, dtype=self.dtype)
-        return _lean(masked, self.dtype, query, key, value), cache
+        return _lean(weigh, self.dtype, query, key, value), cache
 
     def _widen(self, x: Array) -> Array:
         wide = self._dense("widen", x, self.config.hidden)
@@ -115,6 +116,27 @@ class CausalTransformer(_Module):
             written += [cache] if cache else []
         hidden = tokens.dropout(self.norm("final_norm", x), config.output_dropout, "final")
         return hidden, tuple(written)
+
+
+def _attend_in_row(query: Array, key: Array, value: Array, positions: Array, dtype: str) -> Array:
+    """Applies `attend`, where a token at position p sees itself and the p tokens before it."""
+    time = query.shape[2]
+
+    def from_places(places: Array, query: Array, positions: Array) -> Array:
+        distance = places[:, None] - jnp.arange(time)
+        mask = (distance >= 0) & (distance <= positions[..., None])
+        return attend(query, key, value, mask, dtype)
+
+    if time <= _WHOLE_ROW:
+        return from_places(jnp.arange(time), query, positions)
+
+    @jax.checkpoint
+    def from_block(start: Array) -> Array:
+        places = jnp.minimum(start + jnp.arange(_QUERY_BLOCK), time - 1)
+        return from_places(places, query[:, :, places], positions[:, places])
+
+    blocks = jax.lax.map(from_block, jnp.arange(0, time, _QUERY_BLOCK))
+    return jax.lax.collapse(blocks.swapaxes(0, 1), 1, 3)[:, :time]
 
 
 def _swiglu(gate: Array, wide: Array) -> Array:

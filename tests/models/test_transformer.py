@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pdlm
-from pdlm.models import SlidingTransformer, Tokens
+from pdlm.models import SlidingTransformer, Tokens, transformer
 from pdlm.models.published import architecture_of
 
 LLAMA = {"transformer.rotary": True, "transformer.norm": "rms", "transformer.key_heads": 1}
@@ -62,6 +62,36 @@ def test_recomputing_saves_memory():
         return program.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(True) < temporary_bytes(False) / 2
+
+
+def test_the_memory_of_a_long_row_is_linear_in_its_length():
+    def temporary_bytes(time):
+        model = SlidingTransformer(config_with(LLAMA | {"window": time}))
+        ids = jnp.zeros((1, time), int)
+        tokens = Tokens(ids, jnp.zeros((1, time, 8)), jnp.full(1, time))
+        variables = {"params": model.parameter_shapes()}
+        program = jax.jit(model.apply_packed).lower(variables, tokens, ids).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8192) < 5 * temporary_bytes(2048)
+
+
+def test_blocks_of_queries_give_the_values_and_gradients_of_a_whole_row(monkeypatch):
+    model = SlidingTransformer(config_with(LLAMA | {"window": 11}))
+    positions = jnp.array([[*range(7), *range(4)], [*range(11)]])
+    tokens = Tokens(positions, jax.random.normal(jax.random.key(0), (2, 11, 8)), jnp.full(2, 11))
+    variables = jax.tree.map(lambda x: 10 * x, model.init(jax.random.key(1), tokens, ()))
+
+    def measured():
+        def loss(variables):
+            return jnp.sin(model.apply_packed(variables, tokens, positions)).sum()
+
+        return jax.jit(jax.value_and_grad(loss))(variables)
+
+    whole = measured()
+    monkeypatch.setattr(transformer, "_WHOLE_ROW", 4)
+    monkeypatch.setattr(transformer, "_QUERY_BLOCK", 4)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), measured(), whole)
 
 
 def test_a_mix_of_the_two_designs_has_no_architecture_to_export_as():
