@@ -208,3 +208,11 @@ def test_the_real_models_agree_with_transformers(name):
     assert_scores_agree(model, peer, lines, window=1024)
     drawn = model.generate("The meaning of life is", tokens=20, temperature=0)
     assert drawn == [peer.tokenizer.decode([x]) for x in peer.greedy("The meaning of life is", 20)]
+
+
+@pytest.mark.hub
+def test_a_real_prompt_may_end_with_its_space():
+    model, peer = pdlm.load(model="distilbert/distilgpt2"), Peer("distilbert/distilgpt2")
+    wanted = peer.after("The capital of France is", peer.ids(" Paris")).sum()
+    (row,) = model.score(["Paris"], context="The capital of France is ")
+    assert row["log_prob"] == pytest.approx(wanted, rel=1e-4)

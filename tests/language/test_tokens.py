@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import processors
 
 import pdlm
 from pdlm.data import Passage
+from pdlm.training import corpus_for, resolved
 from tests.language.tiny_models import Peer, change, tuning, write_records
 from tests.support import results
 
@@ -270,6 +272,36 @@ def test_read_corpus_gives_each_record_as_transformers_would(tiny, models, tmp_p
             found.append((own.tolist(), corpus.tokenizer.decode(own[mask])))
     texts = [(one["prompt"], one["text"] + "<|endoftext|>") for one in records]
     assert found == [(peer.tokenizer(prompt + text).input_ids, text) for prompt, text in texts]
+
+
+def test_a_run_that_0_2_began_keeps_that_encoding(tiny, models, tmp_path):
+    """It ignored the tokenizer's class, encoded the two sides apart, and cut at an end token."""
+    folder = copy_of(tiny["pieces"], tmp_path, tokenizer_class="LlamaTokenizer", legacy=False)
+    for split in ("train", "valid", "test"):
+        write(tmp_path / f"{split}.jsonl", [{"prompt": " the mod", "text": f"els</s>{split}"}])
+    fields = {"data.prompt_field": "prompt", "data.subword_encoding": "parts"}
+    train = corpus_for(resolved(tuning(folder, tmp_path, fields))).examples("train")
+    _, peer = models["pieces"]
+    prompt = peer.ids(" the mod")
+    texts = [peer.ids("els</s>"), peer.ids("train</s>")]
+    assert [(one.before, one.ids.tolist()) for one in train.streams()] == [
+        (peer.bos, prompt + texts[0]),
+        (peer.bos, texts[1]),
+    ]
+    assert train.targets.tolist() == texts[0] + texts[1]
+
+
+@pytest.mark.parametrize("kind, has_start", [("transformer", False), ("lstm", True)])
+def test_a_new_model_starts_a_prompt_as_its_teacher_does_if_it_can(tiny, tmp_path, kind, has_start):
+    """The teacher adds no start token. A stream has no place for any other first token."""
+    write_records(tmp_path / "a.jsonl")
+    folder = copy_of(tiny["gpt2"], tmp_path)
+    template = processors.TemplateProcessing("start $A", special_tokens=[("start", 0)])
+    change(folder / "tokenizer.json", post_processor=json.loads(template.__getstate__()))
+    fields = {"init_from": None, "model.kind": kind, "data.tokenizer": folder}
+    fields |= {"distill.teacher": tiny["gpt2"], "data.prompt_field": "prompt"}
+    corpus = corpus_for(resolved(tuning(None, tmp_path / "a.jsonl", fields)))
+    assert set(corpus.examples("train").befores == 0) == {has_start}
 
 
 @pytest.fixture(scope="module")
