@@ -1,7 +1,6 @@
 """Labeau and Allauzen 2017, as the lecture shows it: NCE on a full vocabulary, by noise. 26 runs.
 
-    pdlm sweep --workdir=runs/noise --study=noise --config.data.source=FOLDER \\
-      --config.data.word_dropout
+    pdlm sweep --workdir=runs/noise --study=noise --config.data.source=FOLDER
 
 Their table is one epoch of four noises at four k. Their figure is five epochs at k = 100,
 by distortion; the lecture does not list those, so the five here are ours. The table gains trigram

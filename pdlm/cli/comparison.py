@@ -20,22 +20,11 @@ def _compare(flags: FlagValues) -> None:
 
 
 def _text(found: Result) -> str:
-    runs = [
-        [
-            f"{letter}: {run['workdir']}",
-            number(run["calibrated_perplexity"], 2),
-            number(run["temperature"], 3),
-            number(run["tempered_perplexity"], 2),
-        ]
-        for letter, run in zip("AB", found["runs"], strict=True)
-    ]
     fields = [[name, *map(str, values)] for name, values in found["fields"].items()]
     columns = {"difference": lambda row: _signed(row["difference"]), "95% interval": _interval}
     parts = [
         textwrap.fill(found["summary"], _LINE_WIDTH),
-        tables.table(
-            f"Perplexity, {found['split']}", ["run", "calibrated", "temperature", "tempered"], runs
-        ),
+        _runs(found),
         tables.table("Fields that differ", ["field", "A", "B"], fields)
         if fields
         else "No field differs.",
@@ -44,6 +33,26 @@ def _text(found: Result) -> str:
         _words("Words on which A loses most", found["lost"]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _runs(found: Result) -> str:
+    """Returns both runs' figures. Two vocabularies have no perplexity in common."""
+    title = "Perplexity"
+    columns = {
+        "calibrated": ("calibrated_perplexity", 2),
+        "temperature": ("temperature", 3),
+        "tempered": ("tempered_perplexity", 2),
+    }
+    if found["unknown"]["tokens"]:
+        columns["tempered, known words"] = ("tempered_known_perplexity", 2)
+    if not found["same_vocabulary"]:
+        title = "Bits per byte"
+        columns = {"temperature": ("temperature", 3), "tempered": ("tempered_bits_per_byte", 4)}
+    rows = [
+        [f"{letter}: {run['workdir']}", *(number(run[key], n) for key, n in columns.values())]
+        for letter, run in zip("AB", found["runs"], strict=True)
+    ]
+    return tables.table(f"{title}, {found['split']}", ["run", *columns], rows)
 
 
 def _signed(value: float | None) -> str:

@@ -6,8 +6,8 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli.command import JSON, Command, Flag
-from pdlm.cli.study_tables import LINE_WIDTH, duration
-from pdlm.cli.tables import Result, table
+from pdlm.cli.study_tables import LINE_WIDTH, by_corpus, duration
+from pdlm.cli.tables import Result
 from pdlm.system import number, to_json
 
 _HEADER = ["run", "status", "step", "of", "best", "time left"]
@@ -21,7 +21,7 @@ def _status(flags: FlagValues) -> None:
 def _describe(found: Result) -> str:
     runs = found["runs"]
     title = f"The {found['kind']} {'has' if _has_ended(found) else 'is'} {found['status']}."
-    lines = [table(title, _HEADER, [_row(run) for run in runs]), ""]
+    lines = [by_corpus(title, _HEADER, runs, _row), ""]
     lines += [f"{run['name']}: {run['error']}" for run in runs if run["error"]]
     if found["kind"] != "run":
         lines.append(", ".join(f"{count} {name}" for name, count in found["counts"].items()) + ".")

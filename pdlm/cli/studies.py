@@ -85,7 +85,7 @@ def _search(flags: FlagValues) -> None:
     )
     print(to_json(found) if flags.json else study_tables.search(found))
     if found.get("confirmation"):
-        say(f"The winning trial's folder is {Path(flags.workdir, 'runs', found['winner']['name'])}")
+        say(f"The best trial's folder is {Path(flags.workdir, 'runs', found['winner']['name'])}")
 
 
 def _report(flags: FlagValues) -> None:
@@ -132,7 +132,9 @@ ALL = [
         [
             Flag("workdir", str, None, "the search's folder", "FOLDER", required=True),
             CONFIG,
-            Flag("budget", float, None, "steps to spend, in whole runs (default 10)", "RUNS"),
+            Flag(
+                "budget", float, None, "runs for the first kl and its rivals (default 10)", "RUNS"
+            ),
             Flag("families", str, None, "those to try (default alpha,beta,gamma)", "A,B"),
             Flag("powers", str, None, "the range to try (default 0.5,2)", "LOW,HIGH"),
             Flag("bucket", int, None, "minimise this bucket's loss; -1 is the rarest", "N"),

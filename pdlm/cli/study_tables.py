@@ -50,14 +50,16 @@ def sweep(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
     """Returns each run's status and validation figures. Taggers also get their means over seeds."""
     key = measure(runs)
     layout = _LAYOUTS[key] if key else _VECTORS_LAYOUT
-    rows = []
-    for run in runs:
-        valid = (run["results"] or {}).get("valid", {})
-        row = [run["name"], run["status"]]
-        for name in layout.columns.values():
-            row.append(layout.to_text(valid[name]) if name in valid else "-")
-        rows.append(row)
-    lines = [table(layout.title, ["run", "status", *layout.columns], rows)]
+    if key == "perplexity" and any(_valid(run).get("unknown", {}).get("tokens") for run in runs):
+        known = {"tempered, known words": "tempered_known_perplexity"}
+        layout = layout._replace(columns=layout.columns | known)
+
+    def row(run: Result) -> list[str]:
+        valid = _valid(run)
+        figures = [layout.to_text(valid[x]) if x in valid else "-" for x in layout.columns.values()]
+        return [run["name"], run["status"], *figures]
+
+    lines = [by_corpus(layout.title, ["run", "status", *layout.columns], runs, row)]
     if key == "accuracy":
         lines += ["", encoder_tables.over_seeds(runs)]
     counts = collections.Counter(run["status"] for run in runs)
@@ -65,6 +67,30 @@ def sweep(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
     if (counts["started"] or counts["pending"]) and not is_time_boxed:
         lines.append("Other workers have the runs that are left.")
     return "\n".join(lines)
+
+
+def by_corpus(
+    title: str, header: list[str], runs: Sequence[Result], row: Callable[[Result], list[str]]
+) -> str:
+    """Returns a table of the runs, or one for each text and vocabulary that they have."""
+    parts: dict[str | None, list[list[str]]] = {}
+    for run in runs:
+        parts.setdefault(run["corpus"], []).append(row(run))
+    unplanned = parts.pop(None, [])  # They have no figures yet.
+    tables = list(parts.values()) or [[]]
+    tables[-1] += unplanned
+    if len(tables) == 1:
+        return table(title, header, tables[0])
+    texts = [
+        table(f"Corpus {number} of {len(tables)}", header, rows)
+        for number, rows in enumerate(tables, 1)
+    ]
+    caption = "Each table is of another text or vocabulary, so figures compare only within one."
+    return "\n\n".join([title, *texts, caption])
+
+
+def _valid(run: Result) -> Result:
+    return (run["results"] or {}).get("valid", {})
 
 
 def measure(runs: Sequence[Result]) -> str | None:
@@ -94,10 +120,7 @@ def search(state: Result) -> str:
     for found in search_tables(dict(state)):
         parts.append(table(found.title, [name for _, name in found.columns], found.rows))
     if any(trial["status"] == "pruned" for trial in state["trials"]):
-        parts.append(
-            "Each trial is compared with the first. A pruned one fell behind the best so far, and\n"
-            "is compared at its last step, without temperatures."
-        )
+        parts.append("A pruned trial was stopped early, and is compared at that step, untempered.")
     if "verdict" not in state:
         return "\n\n".join([*parts, "The search has no verdict yet."])
     steps = state["steps"] + state.get("kl_steps", 0)

@@ -28,12 +28,12 @@ def check_folder(
     """
     if stored is None:
         _check_left_over_runs(folder, plan)
-    check_corpora(folder, plan, [point for point in plan.points if point.name not in dropped])
+    check_inputs(folder, plan, [point for point in plan.points if point.name not in dropped])
     for point in plan.points[len(stored.points) if stored else 0 :]:
         check_settings(folder, plan, point)
 
 
-def check_corpora(folder: StudyFolder, plan: Plan, among: Iterable[Point]) -> None:
+def check_inputs(folder: StudyFolder, plan: Plan, among: Iterable[Point]) -> None:
     """Refuses these points' run folders if one was trained on another corpus than the plan's."""
     for point in among:
         run = folder.run(point)
@@ -54,7 +54,7 @@ def check_settings(folder: StudyFolder, plan: Plan, point: Point) -> None:
         return
     config = resuming.settle(resolved(plan.config(point)), record.config)
     if not run.find_results([]):
-        config.max_steps = record.config.max_steps  # A search pauses its trials that way.
+        config.max_steps = record.config.max_steps  # It can go on to a later step.
     if changes := points.fixed_changes(record.config, config):
         raise UserError(f"{run.path} holds a run with other settings: {changes}. {_MOVE_IT}")
 

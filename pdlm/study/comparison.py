@@ -14,10 +14,17 @@ from pdlm.runs import STUDY_FILE, RunFolder
 from pdlm.study import comparable
 from pdlm.study.bootstrap import Difference, paired
 from pdlm.study.comparable import Side
-from pdlm.study.fair import NEGLIGIBLE, SHARE_LEFT
+from pdlm.study.fair import (
+    NEGLIGIBLE,
+    SHARE_LEFT,
+    UNTRAINED_UNK,
+    has_untrained_unk,
+    needs_temperature,
+)
 from pdlm.study.plan import JsonObject
 from pdlm.system import to_json
 
+_OF_SCALE = {"loss.divergence", "loss.power", "model.output_scale"}
 _WORDS = 10  # on each side
 _FEW_LINES = 30  # Below that, resampling gives too narrow an interval.
 
@@ -26,6 +33,8 @@ def compare(
     workdir: str | os.PathLike[str], against: str | os.PathLike[str], *, split: str = "valid"
 ) -> JsonObject:
     """Compares two finished language models, each at its own best temperature.
+
+    One pair of runs cannot show that a config is better, so no verdict says so.
 
     Args:
         workdir: The folder of run A.
@@ -42,9 +51,11 @@ def compare(
     comparable.require_same_text(a, b, split)
     ids, vocabulary = a.text.ids, a.text.vocabulary
     lines = np.concatenate([[0], np.cumsum(vocabulary.ends_line(ids))[:-1]])
-    tempered, everywhere = a.text.tempered - b.text.tempered, np.zeros(len(ids), int)
-    (overall,) = paired(tempered, lines, everywhere, 1)
-    (untempered,) = paired(a.text.untempered - b.text.untempered, lines, everywhere, 1)
+    untrained_unk = any(has_untrained_unk(RunFolder(path)) for path in (workdir, against))
+    is_left_out = vocabulary.is_unknown(ids) & untrained_unk
+    tempered = a.text.tempered - b.text.tempered
+    overall, _ = paired(tempered, lines, is_left_out.astype(int), 2)
+    untempered, _ = paired(a.text.untempered - b.text.untempered, lines, is_left_out.astype(int), 2)
 
     edges = a.config.eval.buckets
     metrics = bucket_metrics(tempered, ids, vocabulary.counts, buckets=edges)
@@ -58,6 +69,7 @@ def compare(
         "split": split,
         "tokens": len(ids),
         "lines": int(lines[-1]) + 1,
+        "known_only": bool(is_left_out.any()),
         "runs": [_describe(side) for side in (a, b)],
         "fields": comparable.differing_fields(a.config, b.config),
         **overall._asdict(),
@@ -67,11 +79,7 @@ def compare(
         **metrics,
         **_words(tempered, a),
     }
-    found["verdict"] = _verdict(
-        overall, untempered, comparable.differing_fields(a.config, b.config)
-    )
-    if found["verdict"] in ("better", "worse") and _differ_only_in_scale(a.config, b.config):
-        found["verdict"] = "only_scale"
+    found["verdict"] = _verdict(overall, untempered, a.config, b.config)
     return json.loads(to_json(found | {"summary": _summary(found)}))
 
 
@@ -86,18 +94,23 @@ def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
     if folder.find_results([]) is None:
         raise UserError(
             f"The run in {folder.path} has not finished. Continue it with the command that "
-            "started it. If a search has pruned it, compare a finished trial."
+            "started it."
         )
     return LanguageModel(workdir)
 
 
 def _describe(side: Side) -> JsonObject:
+    is_known = ~side.text.vocabulary.is_unknown(side.text.ids)
+    size = side.text.vocabulary.size_in_bytes(side.text.ids)
+    bits = side.text.tempered.sum() / math.log(2)
     with np.errstate(over="ignore"):
         return {
             "workdir": side.name,
             "calibrated_perplexity": float(np.exp(side.text.untempered.mean())),
             "temperature": side.text.temperature,
             "tempered_perplexity": float(np.exp(side.text.tempered.mean())),
+            "tempered_known_perplexity": float(np.exp(side.text.tempered[is_known].mean())),
+            "tempered_bits_per_byte": float(bits / size) if size else None,
         }
 
 
@@ -134,38 +147,40 @@ def _side_of_zero(difference: Difference) -> int:
     return (low > NEGLIGIBLE) - (high < -NEGLIGIBLE)
 
 
-def _verdict(overall: Difference, untempered: Difference, fields: JsonObject) -> str:
-    if fields.keys() == {"seed"}:
+def _verdict(overall: Difference, untempered: Difference, first: Config, second: Config) -> str:
+    if comparable.differing_fields(first, second).keys() == {"seed"}:
         return "only_seed"
-    if _side_of_zero(untempered):
+    if _side_of_zero(untempered) and not any(map(needs_temperature, (first, second))):
         assert overall.difference is not None and untempered.difference
         if abs(overall.difference / untempered.difference) < SHARE_LEFT:
             return "only_temperature"
-    return {-1: "better", 0: "within_noise", 1: "worse"}[_side_of_zero(overall)]
+    if not _side_of_zero(overall):
+        return "within_noise"
+    return "only_scale" if _differ_only_in_scale(first, second) else "needs_seeds"
 
 
 def _differ_only_in_scale(first: Config, second: Config) -> bool:
     """Returns whether both runs are kl, and differ only in the factor on their logits."""
+    if first.distill.teacher or second.distill.teacher:
+        return False  # With soft targets, gamma is no scaled kl.
     fields = comparable.differing_fields(first, second).keys()
     are_kl = all(is_kl(config.loss) or is_scaled_kl(config.loss) for config in (first, second))
-    return (
-        are_kl
-        and not first.distill.teacher  # With soft targets, gamma is no scaled kl.
-        and bool(fields)
-        and fields <= {"loss.divergence", "loss.power", "model.output_scale"}
-    )
+    return are_kl and bool(fields) and fields <= _OF_SCALE
 
 
 _VERDICTS = {
     "only_scale": (
-        "A scale explains it: both are kl, and differ only in a factor on the logits or on the "
-        "first output bias. Gamma's factor is its power, and model.output_scale gives kl the same."
+        "Both are kl, and differ at most in a factor on the logits. Gamma's factor is its power, "
+        "and model.output_scale gives kl the same."
     ),
     "only_seed": "The runs differ only in their seed, so that is luck.",
     "only_temperature": "Without temperatures they differ far more, so a temperature explains it.",
     "within_noise": "That is within the noise of the text.",
-    "better": "A is better on this text.",
-    "worse": "A is worse on this text.",
+    "needs_seeds": (
+        "Two seeds of one config often differ by more than the noise of the text, so seeds are "
+        "needed to tell which is better. Train both with `pdlm sweep --grid=seed=0,1,2`, and read "
+        "its `pdlm report`."
+    ),
 }
 
 
@@ -182,14 +197,14 @@ def _summary(found: JsonObject) -> str:
         f"At their best temperatures, A minus B is {amount['difference']:+.4f}{interval} {unit}.",
         _VERDICTS[found["verdict"]],
     ]
-    if found["verdict"] in ("better", "worse"):
-        sentences.append(
-            "The interval leaves out the noise of seeds: before you claim a gain, repeat both runs "
-            "on other seeds with `pdlm sweep`."
-        )
     unknown = found["unknown"]
     of_unknown = unknown["tokens"] * (unknown["difference"] or 0) / found["tokens"]
-    if abs(of_unknown) > max(abs(found["difference"]) / 2, NEGLIGIBLE):
+    if found["known_only"]:
+        sentences.append(
+            f"{UNTRAINED_UNK} in at least one run, so those {unknown['tokens']:,} tokens are left "
+            "out."
+        )
+    elif abs(of_unknown) > max(abs(found["difference"]) / 2, NEGLIGIBLE):
         sentences.append(
             f"Words that both read as <unk> weigh heavily: they add {of_unknown:+.4f} to the "
             f"difference, and all others {found['difference'] - of_unknown:+.4f}."

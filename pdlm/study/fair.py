@@ -5,9 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pdlm.config import Config
+from pdlm.data import UNK
+from pdlm.losses import Family
+from pdlm.runs import HELD_OUT, RunFolder
+from pdlm.study import scores
 from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate
-from pdlm.training import Figure, Kind, monitored_key
+from pdlm.training import Figure, Kind
 
 SHARE_LEFT = 1 / 3  # A gain is explained if less than this share of it remains.
 NEGLIGIBLE = 1e-4  # of a loss; two fits of a temperature can differ by a part of that
@@ -18,46 +22,117 @@ TUNING = (
     "optimizer.moment_floor",
     "loss.label_smoothing",
 )
+UNTRAINED_UNK = "The held-out text has unknown words, and training never saw <unk>"
+
+_TEMPERED_KNOWN = "tempered_known_perplexity"
+
+
+def has_untrained_unk(run: RunFolder) -> bool:
+    """Returns whether a run is scored on `<unk>`, though that was never a target in training.
+
+    Its loss on unknown words then shows only how far the optimiser let an unused row drift.
+    """
+    record = run.find_record()
+    if record is None or record.config.data.word_dropout is not False:
+        return False
+    figure = Kind.of(record.config).figure
+    predicts_words = figure is not None and figure.can_calibrate
+    unknown = record.corpus.get("unknown", {})
+    if not predicts_words or not any(unknown.get(split) for split in HELD_OUT):
+        return False
+    vocabulary = run.vocabulary()
+    return UNK in vocabulary.words and not vocabulary.counts[vocabulary.unk]
+
+
+def needs_temperature(config: Config) -> bool:
+    """Returns whether a run's loss says nothing untempered, as its best model is a point mass."""
+    figure = Kind.of(config).figure
+    is_point_mass = Family.named(config.loss.divergence).calibration and config.loss.power <= 0
+    return bool(figure and figure.can_calibrate and is_point_mass)
+
+
+def comparison_key(config: Config, checksum: str) -> str:
+    """Returns a key that runs share only if their figures can be compared.
+
+    A loss is of one text in one vocabulary, which the corpus's `checksum` covers. An accuracy is
+    of one treebank, however its words are read.
+    """
+    figure = Kind.of(config).figure
+    return checksum if figure and figure.can_calibrate else config.data.source
 
 
 class Yardstick(NamedTuple):
     """One figure of a result."""
 
     figure: Figure
-    key: str
+    key: str  # in a result, where it is of all words
+    known_only: bool = False  # whether unknown words are left out
+    doubt: str = ""  # why it can name no winner, if it cannot
 
     @classmethod
-    def monitored(cls, config: Config) -> "Yardstick":
-        """Returns the figure that picks a run's best checkpoint."""
+    def untempered(cls, config: Config, untrained_unk: bool = False) -> "Yardstick":
+        """Returns the figure that every validation has."""
         figure = Kind.of(config).figure
         assert figure, "only a run that holds text out has results to compare"
-        return cls(figure, monitored_key(config))
+        key = figure.key("raw" if config.monitor == "raw" else "calibrated")
+        if untrained_unk and not figure.can_temper:  # An encoder has no figures by word.
+            return cls(figure, key, doubt=f"{UNTRAINED_UNK}. Set data.word_dropout=true.")
+        return cls(figure, key, known_only=untrained_unk)
 
     @classmethod
-    def fair(cls, config: Config, results: Iterable[Result] = ()) -> "Yardstick":
-        """Returns the tempered figure if the kind and all these results have it."""
-        monitored = cls.monitored(config)
-        key = f"tempered_{monitored.figure.name}"
-        is_known = monitored.figure.can_temper and all(key in result for result in results)
-        return monitored._replace(key=key) if is_known else monitored
+    def fair(
+        cls, config: Config, results: Iterable[Result] = (), untrained_unk: bool = False
+    ) -> "Yardstick":
+        """Returns the figure of a verdict on these results.
+
+        Args:
+            config: That of any of the runs.
+            results: Their results. The figure is tempered only if all of them have that.
+            untrained_unk: Whether `has_untrained_unk` holds for any of the runs.
+        """
+        untempered = cls.untempered(config, untrained_unk)
+        if not untempered.figure.can_temper:
+            return untempered
+        tempered = untempered._replace(key=f"tempered_{untempered.figure.name}")
+        stored_key = _TEMPERED_KNOWN if untrained_unk else tempered.key
+        if all(stored_key in result for result in results):
+            return tempered
+        return untempered._replace(
+            doubt=f"Some runs have no {tempered.name}, so a temperature may explain a difference. "
+            "Train them again in a new --workdir."
+        )
+
+    @property
+    def is_tempered(self) -> bool:
+        return self.key.startswith("tempered_")
 
     @property
     def name(self) -> str:
-        is_raw = self.figure.can_calibrate and self.key == self.figure.name
         words = self.key.replace("cross_entropy", "cross-entropy").replace("_", " ")
-        return f"raw {words}" if is_raw else words
+        if self.figure.can_calibrate and self.key == self.figure.name:
+            words = f"raw {words}"
+        return f"{words} of known words" if self.known_only else words
+
+    def can_judge(self, config: Config) -> bool:
+        """Returns whether this figure says how good such a run is."""
+        return self.is_tempered or not needs_temperature(config)
 
     def value(self, result: Result) -> float:
         """Returns the figure. JSON has `null` for infinity."""
-        return math.inf if result[self.key] is None else result[self.key]
+        if self.known_only and not self.is_tempered:
+            return scores.known_perplexity(result, self.key)
+        value = result[_TEMPERED_KNOWN if self.known_only else self.key]
+        return math.inf if value is None else value
 
     def loss(self, result: Result) -> float:
         """Returns the figure as a number of which less is better."""
-        return math.inf if result[self.key] is None else self.figure.to_loss(result[self.key])
+        value = self.value(result)
+        return value if value == math.inf else self.figure.to_loss(value)
 
     def amount(self, difference: Estimate) -> str:
         """Returns a difference of losses as a change of the figure, with any interval."""
-        describe, mean = self.figure.describe_change, difference.mean
+        describe = self.figure.describe_change
+        mean = difference.mean
         if not math.isfinite(difference.margin):
             return describe(mean)
         ends = [mean - difference.margin, mean + difference.margin]

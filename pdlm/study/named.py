@@ -25,6 +25,7 @@ class Study:
     points: Callable[[Config], list[Fields]]
     source: str | None = None  # the corpus that replaces a preset's
     preset: str = _DEFAULT_PRESET  # the config that it takes if none is given
+    needs_rare_words: bool = False
 
 
 def load_study(name: str | os.PathLike[str]) -> Study:
@@ -34,7 +35,8 @@ def load_study(name: str | os.PathLike[str]) -> Study:
         module = importlib.import_module(f"pdlm._presets.{name}")
         source = getattr(module, "SOURCE", None)
         preset = getattr(module, "PRESET", _DEFAULT_PRESET)
-        return Study(name, module.get_points, source, preset)
+        needs_rare_words = getattr(module, "NEEDS_RARE_WORDS", False)
+        return Study(name, module.get_points, source, preset, needs_rare_words)
     if not name.endswith(".py"):
         hint = did_you_mean(name, STUDIES, f"Use one of {', '.join(STUDIES)}, or a .py file.")
         raise UserError(f"There is no study {name!r} for --study. {hint}")

@@ -13,21 +13,20 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from pdlm.errors import UserError
+from pdlm.runs import older_studies
 from pdlm.system import files, say
 
 # The checksums that each file may have, by its path in the folder. While a file is being replaced
-# it has two. A file of pdlm 0.1 has none, since that release recorded only names.
+# it has two. One that was recorded by its name alone has none.
 _Record = dict[str, list[str]]
 _USERS = "none"  # stands for the checksum of a file that is the user's, whatever it holds
-
-_COPY_SECONDS = 0.1  # The files of a copied folder have nearly the same time, in any order.
 
 
 class OwnFiles:
     """The files that one command keeps in a folder."""
 
     def __init__(self, folder: Path, record_name: str, unrecorded: Collection[str] = ()) -> None:
-        """`unrecorded` are files that count as those of pdlm 0.1 while there is no record."""
+        """`unrecorded` are files that count as recorded by name while there is no record."""
         self._folder = folder
         self._record_path = folder / record_name
         self._unrecorded = unrecorded
@@ -51,7 +50,11 @@ class OwnFiles:
             For each name in `contents`, the path that got its content.
         """
         before = self._read_record()
-        self._settle_unchecked(before, contents)
+        unchecked = [name for name, checksums in before.items() if not checksums]
+        unedited = older_studies.unedited_files(
+            self._folder, unchecked, self._record_path, contents
+        )
+        before |= {name: [unedited.get(name, _USERS)] for name in unchecked}
         after: _Record = {}
         targets = {}
         for name, content in contents.items():
@@ -97,40 +100,6 @@ class OwnFiles:
         else:
             say(f"Note: {path} is out of date, but was changed by hand, so it is kept.")
 
-    def _settle_unchecked(self, record: _Record, contents: Mapping[str, bytes]) -> None:
-        """Gives checksums to the files of pdlm 0.1, unless they were edited.
-
-        That release wrote its record last, so a newer file was edited. Of the others nothing is
-        certain. So each that is about to change is first copied to a folder of its own.
-        """
-        doubtful = {}
-        for name, checksums in record.items():
-            path = self._folder / name
-            if checksums:
-                continue
-            if not path.is_file() or self._is_newer_than_record(path):
-                checksums.append(_USERS)
-                continue
-            content = path.read_bytes()
-            checksums.append(_checksum(content))
-            if content != contents.get(name):
-                doubtful[name] = content
-        if not doubtful:
-            return
-        paths = (self._folder / name for name in _numbered("earlier"))
-        earlier = next(path for path in paths if not os.path.lexists(path))
-        for name, content in doubtful.items():
-            files.write_bytes(earlier / name, content)
-        say(
-            "Note: an earlier pdlm wrote files here, and it cannot be told whether they were "
-            f"edited. Those that change now are kept in {earlier}."
-        )
-
-    def _is_newer_than_record(self, path: Path) -> bool:
-        if not self.has_record:
-            return False
-        return path.stat().st_mtime > self._record_path.stat().st_mtime + _COPY_SECONDS
-
 
 def note_kept(path: Path, written: Path) -> None:
     """Says that a user's file stays, if the new version went to another path."""
@@ -145,14 +114,9 @@ def _candidate_names(name: str) -> Iterator[str]:
     """Yields `a.tex`, `a.new.tex`, `a.new2.tex` and so on."""
     yield name
     path = PurePosixPath(name)
-    for marker in _numbered("new"):
-        yield str(path.with_suffix(f".{marker}{path.suffix}"))
-
-
-def _numbered(word: str) -> Iterator[str]:
-    yield word
+    yield str(path.with_suffix(f".new{path.suffix}"))
     for number in itertools.count(2):
-        yield f"{word}{number}"
+        yield str(path.with_suffix(f".new{number}{path.suffix}"))
 
 
 def _stays_inside(name: str) -> bool:

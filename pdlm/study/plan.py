@@ -46,6 +46,7 @@ class Plan:
     pending: list[PendingRun] = dataclasses.field(default_factory=list)
     # The runs that were pending. They have their rate now, and are among the points.
     released: list[PendingRun] = dataclasses.field(default_factory=list)
+    rates: list[float] = dataclasses.field(default_factory=list)  # those that new points try
 
     def __post_init__(self) -> None:
         self._give_limits()
@@ -63,6 +64,7 @@ class Plan:
             points=points,
             pending=[PendingRun(**run) for run in stored["followers"]],
             released=[PendingRun(**run) for run in stored["released"]],
+            rates=stored["rates"],
         )
 
     def to_dict(self) -> JsonObject:
@@ -85,8 +87,8 @@ class Plan:
         """The pending runs that are not among the points yet at any rate."""
         if not self.pending:
             return []
-        placed = {_key_without_rate(point.fields) for point in self.points}
-        return [run for run in self.pending if _key_without_rate(run.fields) not in placed]
+        placed = {_key_without(point.fields, RATE) for point in self.points}
+        return [run for run in self.pending if _key_without(run.fields, RATE) not in placed]
 
     @property
     def has_powers(self) -> bool:
@@ -126,7 +128,7 @@ class Plan:
                 if corpus not in checksums:
                     checksums[corpus] = corpus_for(config).checksum
                 name = name_for(config, shown, taken)
-                point = Point(name, own_fields, checksums[corpus], limits(config))
+                point = Point(name, own_fields, checksums[corpus], limits=limits(config))
                 by_config[key] = point
                 taken.add(point.name.lower())
                 self.points.append(point)
@@ -142,15 +144,46 @@ class Plan:
             runs.setdefault(repr(own_fields), _WantedRun(fields, own_fields))
         groups = by_point(runs.values(), lambda run: run.own_fields)
 
-        first_seeds = [group[0].asked for group in groups]
-        trials = iter(self.add({**fields, RATE: rate} for fields in first_seeds for rate in rates))
+        tried = self._seeds_that_tried(rates)
+        first_seeds = [
+            tried.get(_key_without(group[0].own_fields, RATE, "seed"), self._seed(group[0]))
+            for group in groups
+        ]
+        trials = iter(
+            self.add(
+                {**group[0].asked, "seed": seed, RATE: rate}
+                for group, seed in zip(groups, first_seeds, strict=True)
+                for rate in rates
+            )
+        )
         known = {repr(run) for run in self.pending + self.released}
-        for _, *other_seeds in groups:
+        for group, first_seed in zip(groups, first_seeds, strict=True):
             names = [next(trials).name for _ in rates]
-            for run in other_seeds:
+            for run in group:
                 pending = PendingRun(_as_json(run.own_fields), names)
-                if repr(pending) not in known:
+                if self._seed(run) != first_seed and repr(pending) not in known:
                     self.pending.append(pending)
+
+    def has(self, wanted: Iterable[Fields]) -> list[bool]:
+        """Returns whether each of `wanted` is among the points."""
+        known = {repr(self.config(point)) for point in self.points}
+        return [repr(canonical(self.base, fields)) in known for fields in wanted]
+
+    def _seed(self, run: "_WantedRun") -> int:
+        return run.own_fields.get("seed", self.base.seed)
+
+    def _seeds_that_tried(self, rates: Sequence[float]) -> dict[str, int]:
+        """Returns the first seed on which each point has all these rates, if there is one."""
+        tried: dict[tuple[str, int], set[float]] = {}
+        for point in self.points:
+            seed = point.fields.get("seed", self.base.seed)
+            rate = point.fields.get(RATE, self.base.optimizer.learning_rate)
+            tried.setdefault((_key_without(point.fields, RATE, "seed"), seed), set()).add(rate)
+        seeds: dict[str, int] = {}
+        for (key, seed), own_rates in tried.items():
+            if own_rates >= set(map(float, rates)):
+                seeds.setdefault(key, seed)
+        return seeds
 
     def lengthen(self, fields: Fields) -> None:
         """Gives all runs these fields, which make them train for longer.
@@ -159,7 +192,7 @@ class Plan:
         """
         self.base = changed(self.base, fields)
         self._give_limits()
-        latest = {_key_without_rate(run.fields): run for run in self.released + self.pending}
+        latest = {_key_without(run.fields, RATE): run for run in self.released + self.pending}
         self.pending = list(latest.values())
         self.released = [run for run in self.released if run not in self.pending]
 
@@ -184,7 +217,7 @@ class Plan:
         kept = [point for point in self.points if point.name not in dropped]
         one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in kept}.values()
         for point in one_per_corpus:
-            # Earlier releases read some files differently. All runs of a plan keep that reading.
+            # A plan keeps the reading of its files that it began with, for new runs too.
             config = self.config(point)
             as_planned, corpus = Kind.of(config).corpus_as_trained(config, point.corpus)
             if corpus.checksum != point.corpus:
@@ -223,8 +256,8 @@ def _is_folder_name(name: str) -> bool:
     return bool(name.strip(".")) and not set(name) & set("/\\\0")
 
 
-def _key_without_rate(fields: Fields) -> str:
-    return repr(sorted(item for item in _as_json(fields).items() if item[0] != RATE))
+def _key_without(fields: Fields, *names: str) -> str:
+    return repr(sorted(item for item in _as_json(fields).items() if item[0] not in names))
 
 
 def _as_json(fields: Fields) -> dict[str, Value]:

@@ -31,6 +31,8 @@ class Point:
     name: str  # of its folder
     fields: dict[str, Value]  # those in which it differs from the base config
     corpus: str  # its corpus's checksum
+    # The checksums of the models that it starts from or learns from, by their field.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
     # How long it is to train, as `limits` gives it. The plan fills this in, and does not store it.
     limits: Fields = dataclasses.field(default_factory=dict, compare=False)
 
@@ -126,6 +128,12 @@ def name_for(config: Config, shown: Collection[str], taken: set[str]) -> str:
         digest = hashlib.sha256(ascii(config).encode()).hexdigest()
         name = f"{name[:_LONGEST_NAME]}-{digest[:8]}"
     return name
+
+
+def objective_label(family: str, power: float, second_power: float) -> str:
+    """Returns a family with all its powers: "kl", "gamma 1.5" or "alpha_beta 0.2 and 0.7"."""
+    label = family_label(family, power)
+    return f"{label} and {second_power:g}" if Family.named(family).has_second_power else label
 
 
 def _objective_name(config: Config) -> str:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pdlm.config import Config
 from pdlm.training import monitored
 
@@ -35,6 +37,15 @@ def bucket(result: Result, index: int, kind: str = RAW) -> float:
     return math.inf if row["tokens"] else math.nan
 
 
+def known_perplexity(result: Result, kind: str = RAW) -> float:
+    """Returns the raw or calibrated perplexity of the words that the vocabulary has."""
+    filled = filled_buckets(result)
+    losses = [bucket(result, index, kind) for index in filled]
+    tokens = [result["buckets"][index]["tokens"] for index in filled]
+    with np.errstate(over="ignore"):
+        return float(np.exp(np.average(losses, weights=tokens)))
+
+
 def filled_buckets(result: Result) -> list[int]:
     """Returns the indices of the buckets that have tokens, from frequent words to rare ones."""
     return [index for index, row in enumerate(result["buckets"]) if row["tokens"]]
@@ -50,4 +61,6 @@ def validation(row: MetricsRow) -> Result:
 
 def best_validation(config: Config, rows: Sequence[MetricsRow]) -> Result:
     """Returns the validation result of the checkpoint that a run keeps as its best."""
+    if config.monitor == "last":
+        return validation(rows[-1])
     return min(map(validation, rows), key=lambda result: monitored(config, dict(result)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pdlm.errors import UserError
 from pdlm.runs import reading
+from pdlm.study.fair import UNTRAINED_UNK, has_untrained_unk
 from pdlm.study.folder import StudyFolder
 from pdlm.study.own_files import OwnFiles, note_kept
 from pdlm.study.plan import JsonObject
@@ -31,7 +32,7 @@ class SearchFile:
     def __init__(self, folder: StudyFolder) -> None:
         self._folder = folder
         self._has_noted = False
-        # pdlm 0.1 kept no record of this file, so there only its content can say whose it is.
+        # Without a record, only its content can say whose the file is.
         unrecorded = [_NAME] if _try_to_read(folder.path / _NAME) else []
         self._files = OwnFiles(folder.path, _RECORD, unrecorded)
 
@@ -45,13 +46,24 @@ class SearchFile:
     def read(self) -> JsonObject | None:
         """Returns the stored state, or `None` if no trial has ended."""
         path = self._files.find(_NAME)
-        return _read(path) if path else None
+        state = _read(path) if path else None
+        if state and self._turned_on_unk(state):
+            state.pop("temperature_verdict", None)
+            state["verdict"] = "no_fair_figure"
+            state["summary"] = (
+                f"No winner can be named. {UNTRAINED_UNK}, and this search counted those words. "
+                "Search again in a new --workdir."
+            )
+        return state
+
+    def try_to_read(self) -> JsonObject | None:
+        """Does what `read` does, but returns `None` for a damaged file."""
+        with contextlib.suppress(UserError):
+            return self.read()
+        return None
 
     def write(self, state: JsonObject) -> None:
-        """Stores the state, unless the file already holds all of it.
-
-        A search resumes by going through its trials again. Its verdict stays stored meanwhile.
-        """
+        """Stores the state, unless the file holds all of it, as it does while a search resumes."""
         text = to_json(state, indent=2) + "\n"
         path = self._files.find(_NAME)
         stored = _try_to_read(path) if path else None
@@ -63,9 +75,15 @@ class SearchFile:
             note_kept(self._folder.path / _NAME, written)
         self._has_noted = True
 
+    def _turned_on_unk(self, state: JsonObject) -> bool:
+        """Returns whether a verdict was reached without regard to an untrained `<unk>`."""
+        if "verdict" not in state or "untrained_unk" in state:
+            return False
+        return has_untrained_unk(self._folder.run(self._folder.plan().points[0]))
+
 
 def _holds(stored: JsonObject, state: JsonObject) -> bool:
-    if "verdict" in state:
+    if "verdict" in state or "verdict" in stored:
         return stored == state
     return stored["trials"][: len(state["trials"])] == state["trials"]
 

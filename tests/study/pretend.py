@@ -2,12 +2,13 @@
 
 import math
 
-from pdlm.data.corpus import load_corpus
 from pdlm.errors import Diverged
 from pdlm.runs.folder import RunFolder
 from pdlm.study.temperature import TEMPERATURES
 from pdlm.system import files
-from pdlm.training import resolved, resuming
+from pdlm.training import corpus_for, resolved, resuming
+
+TEMPERED = ("tempered_perplexity", "tempered_known_perplexity")
 
 
 def result(raw, calibrated, shift=0.0):
@@ -32,6 +33,12 @@ def result(raw, calibrated, shift=0.0):
     }
 
 
+def final(result):
+    """What only a finished run has: its best temperature is 1, and it meets no unknown word."""
+    tempered = dict.fromkeys(TEMPERED, result["calibrated_perplexity"])
+    return result | tempered | {"step": 20}
+
+
 def fit(config, workdir):
     """kl gives 100 + seed. A power p adds 100 (p - 1) raw, and 10 (p - 1) calibrated.
 
@@ -45,7 +52,7 @@ def fit(config, workdir):
     base -= 5 * (config.loss.divergence != "kl")
     valid = result(base + 100 * (power - 1), base + 10 * (power - 1), power - 1)
     early = result(2 * base, 2 * base)
-    folder, corpus = RunFolder(workdir), load_corpus(config.data)
+    folder, corpus = RunFolder(workdir), corpus_for(config)
     folder.start(config, corpus.summary(), corpus.vocabulary)
     rows = [
         {"epoch": epoch, "step": 10 * epoch} | {f"valid_{k}": v for k, v in own.items()}
@@ -60,6 +67,7 @@ def fit(config, workdir):
     ]
     files.write_json(folder.path / "temperatures.json", curve)
     test = result(valid["perplexity"] - 7, valid["calibrated_perplexity"] - 7)
-    results = {"valid": valid | {"step": 20}, "test": test | {"step": 20}}
+    results = {"valid": final(valid), "test": final(test)}
+    folder.checkpoints.path(20).mkdir(parents=True, exist_ok=True)
     folder.write_results(results)
     return results

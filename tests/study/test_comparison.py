@@ -41,7 +41,7 @@ def train(corpus, tmp_path):
     return run
 
 
-def test_a_real_gain(trained, train, cli):
+def test_a_gain_of_one_pair_needs_seeds(trained, train, cli):
     short = train("short", {"max_steps": 20})
     status, out, _ = cli(
         "compare", f"--workdir={trained}", f"--against={short}", "--split=test", "--json"
@@ -49,7 +49,7 @@ def test_a_real_gain(trained, train, cli):
     found, (a, b) = json.loads(out), (support.results(run)["test"] for run in (trained, short))
     assert (
         status == 0
-        and found["verdict"] == "better"
+        and found["verdict"] == "needs_seeds"
         and found["fields"] == {"max_steps": [None, 20]}
     )
     expected = math.log(a["tempered_perplexity"] / b["tempered_perplexity"])
@@ -63,23 +63,37 @@ def test_a_real_gain(trained, train, cli):
 
     swapped = pdlm.compare(short, trained, split="test")
     assert (
-        swapped["verdict"] == "worse" and swapped["lost"][0]["word"] == found["gained"][0]["word"]
+        swapped["verdict"] == "needs_seeds"
+        and swapped["lost"][0]["word"] == found["gained"][0]["word"]
     )
     text = cli("compare", f"--workdir={trained}", f"--against={short}")[1]
-    assert "better on this text" in text and "max_steps" in text and "95% interval" in text
+    assert "seeds are" in text and "max_steps" in text and "95% interval" in text
 
 
-def test_two_seeds_of_one_config(trained, train):
+def test_two_seeds_of_one_config_tie(trained, train):
     assert pdlm.compare(trained, train("other", {"seed": 1}))["verdict"] == "only_seed"
 
 
 @pytest.mark.slow
-def test_the_summary_says_if_unknown_words_decide(train, tmp_path):
+def test_two_seeds_at_nearly_one_rate_have_no_winner(train):
+    a = train("a", {"max_steps": 30})
+    b = train("b", {"max_steps": 30, "seed": 1, "optimizer.learning_rate": 0.0100001})
+    found = pdlm.compare(a, b)
+    low, high = found["interval"]
+    assert low * high > 0, "The test needs a difference beyond the noise of the text."
+    assert found["verdict"] == "needs_seeds" and "seeds are needed" in found["summary"]
+
+
+@pytest.mark.slow
+def test_an_untrained_unk_is_left_out(train, tmp_path):
     source = write_corpus(tmp_path / "text", valid=toy_text(30, 1).replace("\n", " new\n"))
     a, b = (train(str(on), {"data.word_dropout": on}, source) for on in (True, False))
     found = pdlm.compare(a, b)
-    of_unknown = found["unknown"]["difference"] * 30 / found["tokens"]
-    assert f"<unk> weigh heavily: they add {of_unknown:+.4f}" in found["summary"]
+    known = [row for row in found["buckets"] if row["tokens"]]
+    expected = np.average([x["difference"] for x in known], weights=[x["tokens"] for x in known])
+    assert found["difference"] == pytest.approx(expected)
+    assert found["unknown"]["tokens"] == 30 and found["unknown"]["difference"] < -1
+    assert found["known_only"] and "30 tokens are left out" in found["summary"]
 
 
 @pytest.mark.slow
@@ -112,7 +126,7 @@ def test_a_gain_that_is_only_a_temperature(train, tmp_path):
 
 
 @pytest.mark.slow
-def test_other_vocabularies_compare_in_bits_per_byte_if_both_spell_every_word(tmp_path, train):
+def test_other_vocabularies_compare_in_bits_per_byte_if_both_spell_every_word(tmp_path, train, cli):
     source = write_corpus(tmp_path / "text", train=toy_text(200, 0) + "once\n")
     a, b = (train(str(count), {"data.min_count": count, "epochs": 1}, source) for count in (1, 2))
     found = pdlm.compare(a, b)
@@ -120,6 +134,7 @@ def test_other_vocabularies_compare_in_bits_per_byte_if_both_spell_every_word(tm
     size = (source / "valid.txt").stat().st_size
     bits = found["difference"] * found["tokens"] / math.log(2)
     assert found["bits_per_byte"]["difference"] == pytest.approx(bits / size)
+    assert "Perplexity" not in cli("compare", f"--workdir={a}", f"--against={b}")[1]
 
 
 @pytest.mark.slow

@@ -66,6 +66,7 @@ def test_a_search_confirms_nothing_on_them(tmp_path, monkeypatch, run):
     write_corpora()
     folder = shutil.copytree(STORED / "version-1" / "search", tmp_path / "search")
     overflow(folder / "runs" / run)
+    (folder / "search.json").unlink()
     found = pdlm.search(None, folder)
     assert found["verdict"] == "diverged" and "on seed 1" in found["summary"]
 
@@ -75,5 +76,6 @@ def test_a_search_needs_kl_to_have_figures(tmp_path, monkeypatch):
     write_corpora()
     folder = shutil.copytree(STORED / "version-1" / "search", tmp_path / "search")
     overflow(folder / "runs" / "exact-kl,seed=0")
+    (folder / "search.json").unlink()
     with pytest.raises(pdlm.UserError, match="kl itself diverged"):
         pdlm.search(None, folder)

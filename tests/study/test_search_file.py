@@ -58,6 +58,6 @@ def test_the_file_of_an_earlier_release_is_never_lost(tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "version-1" / "search", tmp_path / "search")
     edited = json.dumps(json.loads((folder / "search.json").read_text()) | {"note": "mine"})
     (folder / "search.json").write_text(edited)
-    found = pdlm.search(None, folder)
+    found = pdlm.search(None, folder, budget=4.5)  # too little for another trial
     assert json.loads((folder / "search.json").read_text()) == found
     assert (folder / "earlier" / "search.json").read_text() == edited

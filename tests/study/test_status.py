@@ -162,13 +162,13 @@ def test_the_best_accuracy_is_the_highest(tmp_path):
     assert pdlm.status(folder)["best"]["step"] == 2
 
 
-def test_released_folders_that_are_unfinished_have_a_time_left_and_stay_untouched():
+def test_released_folders_have_a_status_and_stay_untouched():
     before = snapshot(RELEASED)
     run, sweep, search = (pdlm.status(RELEASED / x) for x in ("unfinished", "sweep", "search"))
-    assert (run["status"], run["runs"][0]["step"]) == ("stopped", 72) and run["seconds_left"] > 0
+    assert (run["status"], run["runs"][0]["step"]) == ("stopped", 72)
     assert sweep["counts"] == {"finished": 3, "diverged": 1, "pending": 3}
     assert sweep["best"]["run"] == "exact-kl,learning_rate=0.05,seed=0"
-    assert sweep["status"] == "stopped" and sweep["seconds_left"] > 0
+    assert sweep["status"] == "stopped"
     assert search["counts"] == {"finished": 6, "pruned": 4}
     assert (search["status"], search["verdict"]) == ("finished", "within_noise")
     assert snapshot(RELEASED) == before
@@ -279,8 +279,8 @@ def test_a_search_counts_the_runs_that_it_has_not_planned_yet(tmp_path):
 
     found = pdlm.status(folder.path)
     assert (found["status"], statuses(found)) == ("stopped", ["finished", "pruned"])
-    # 1⅓ of 5 runs are spent, which leaves 3 whole ones. Then come 3 pairs.
-    assert found["seconds_left"] == (3 + 6) * 45 * 2 and found["may_end_sooner"]
+    # 1⅓ of 5 runs are spent, which leaves 3 whole ones, and as many for kl. Then come 3 pairs.
+    assert found["seconds_left"] == (3 + 3 + 6) * 45 * 2 and found["may_end_sooner"]
     with locks.exclusive(folder.search_lock, "taken"):
         assert pdlm.status(folder.path)["status"] == "running"
 

@@ -1,5 +1,83 @@
-"""The versions of `study.json`."""
+"""The versions of `study.json`, and the other files that earlier releases left in a study."""
 
-from pdlm.runs.migrations.format import Format
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-STUDY_FORMAT = Format(migrations=())
+from pdlm.runs.migrations.format import Format, Stored
+from pdlm.system import files, say
+
+_RATE = "optimizer.learning_rate"
+_COPY_SECONDS = 0.1  # The files of a copied folder have nearly the same time, in any order.
+
+
+def _to_version_2(stored: Stored) -> Stored:
+    """Adds the `rates` of a sweep and the `sources` of its points. Every search now tunes kl."""
+    search = stored["search"]
+    if search is not None:
+        search = {"round_size": 1} | search
+        search.pop("tunes", None)
+    points = [point | {"sources": {}} for point in stored["points"]]
+    return stored | {"search": search, "points": points, "rates": _rates(stored)}
+
+
+def _rates(stored: Stored) -> list[float]:
+    """Returns the rates that `--rates` gave, which only the trials of waiting seeds show."""
+    trials = {name for run in stored["followers"] + stored["released"] for name in run["trials"]}
+    usual = stored["base"]["optimizer"]["learning_rate"]
+    return sorted({x["fields"].get(_RATE, usual) for x in stored["points"] if x["name"] in trials})
+
+
+STUDY_FORMAT = Format(migrations=(_to_version_2,))
+
+
+def pruned_at(run: Path, max_steps: int | None, search: Stored | None) -> int | None:
+    """Returns the step at which a search of 0.1 or 0.2 gave up an unfinished trial, if it did.
+
+    Those releases paused a trial with a lower `max_steps`, and left it there if it lagged.
+
+    Args:
+        run: The trial's folder.
+        max_steps: That of a whole run.
+        search: The content of `search.json`. Without it, every paused trial counts as pruned.
+    """
+    if search is not None:
+        pruned = {x["name"]: x["steps"] for x in search["trials"] if x["status"] == "pruned"}
+        return pruned.get(run.name)
+    metrics = run / "metrics.jsonl"
+    if not metrics.exists() or not metrics.stat().st_size:
+        return None
+    pause = json.loads((run / "config.json").read_bytes())["max_steps"]
+    return None if pause == max_steps else pause
+
+
+def unedited_files(
+    folder: Path, names: Iterable[str], record: Path, contents: Mapping[str, bytes]
+) -> dict[str, str]:
+    """Returns the checksums of those files of 0.1 that may be replaced.
+
+    That release recorded only names, and wrote its record last. So a newer file was edited. Of the
+    others nothing is certain, so each that is about to change is first copied to `earlier`.
+
+    Args:
+        folder: A report's folder, or a search's.
+        names: The files that have no checksum.
+        record: The file that lists them. A search had none.
+        contents: What is about to be written, by name.
+    """
+    written = record.stat().st_mtime + _COPY_SECONDS if record.exists() else float("inf")
+    found = {
+        name: (folder / name).read_bytes()
+        for name in names
+        if (folder / name).is_file() and (folder / name).stat().st_mtime <= written
+    }
+    if changing := [name for name in found if found[name] != contents.get(name)]:
+        earlier = files.unused_path(folder / "earlier")
+        for name in changing:
+            files.write_bytes(earlier / name, found[name])
+        say(
+            "Note: an earlier pdlm wrote files here, and it cannot be told whether they were "
+            f"edited. Those that change now are kept in {earlier}."
+        )
+    return {name: hashlib.sha256(content).hexdigest() for name, content in found.items()}

@@ -6,16 +6,26 @@ from typing import Literal, NamedTuple
 
 from pdlm.losses import Family
 from pdlm.objective import is_scaled_kl
-from pdlm.study.fair import NEGLIGIBLE, SHARE_LEFT, Yardstick
+from pdlm.study.fair import NEGLIGIBLE, SHARE_LEFT, UNTRAINED_UNK, Yardstick
+from pdlm.study.points import RATE
 from pdlm.study.report import cells
 from pdlm.study.report.contests import Contest, Entry, best
 from pdlm.study.report.formats import Table, headings
 from pdlm.study.statistics import Estimate, estimate
 
-Verdict = Literal["better", "worse", "within_noise", "one_seed", "only_temperature", "only_scale"]
+Verdict = Literal[
+    "better",
+    "worse",
+    "within_noise",
+    "one_seed",
+    "one_rate",
+    "no_fair_figure",
+    "only_temperature",
+    "only_scale",
+]
 
+SPLITS = {"valid": "validation", "test": "test"}
 _SCALE = "model.output_scale"
-_SPLITS = {"valid": "validation", "test": "test"}
 
 
 class Conclusion(NamedTuple):
@@ -28,61 +38,109 @@ class Conclusion(NamedTuple):
 
 def conclude(contest: Contest) -> Conclusion:
     """Compares the best challenger with the best kl. Both are chosen on validation."""
-    kl, rival = (best(side, contest.fair) for side in (contest.baselines, contest.challengers))
-    if not kl or not rival:
-        missing = "objective but kl" if kl else "run of kl"
-        return Conclusion(None, f"No {missing} has finished, so there is no verdict.", [])
-    gap = rival.minus(kl, contest.fair, contest.split)
+    fair = contest.fair
+    kl = best(contest.baselines, fair)
+    rival = best(contest.challengers, fair)
+    unjudged = _unjudged(contest)
+    if not kl:
+        return Conclusion(None, "No run of kl has finished, so there is no verdict.", [])
+    if not rival:
+        cause = unjudged or "No objective but kl has finished."
+        return Conclusion(None, f"There is no verdict. {cause}", [])
+    gap = rival.minus(kl, fair, contest.split)
     if not gap.count:
         return Conclusion(None, "Kl and its rivals share no seed, so there is no verdict.", [])
     verdict, headline = _judge(contest, rival, kl, gap)
     seeds = "one seed" if gap.count == 1 else f"{gap.count} seeds"
-    text = (
-        f"{headline} On {seeds}, the {_SPLITS[contest.split]} {contest.fair.name} of "
-        f"{contest.label(rival)} differs from that of {contest.label(kl)} by "
-        f"{contest.fair.amount(gap)}."
-    )
-    if verdict == "better" and contest.fair != contest.monitored:
-        text += " A temperature does not explain it, since each has its best one."
+    sentences = [
+        headline,
+        f"On {seeds}, the {SPLITS[contest.split]} {fair.name} of {contest.label(rival)} differs "
+        f"from that of {contest.label(kl)} by {fair.amount(gap)}.",
+    ]
+    if verdict == "better" and fair.is_tempered:
+        sentences.append("A temperature does not explain it, since each has its best one.")
     if verdict == "better" and _SCALE in contest.tuned:
-        text += " Nor does any output scale that kl has tried."
-    return Conclusion(verdict, text, list(_warnings(contest, rival, kl, gap)))
+        sentences.append("Nor does any output scale that kl has tried.")
+    if verdict == "one_rate":
+        sentences.append(_how_to_tune(kl))
+    if fair.known_only:
+        sentences.append(f"{UNTRAINED_UNK}, so those words are left out.")
+    if unjudged:
+        sentences.append(unjudged)
+    return Conclusion(verdict, " ".join(sentences), list(_warnings(contest, rival, kl, gap)))
 
 
 def _judge(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> tuple[Verdict, str]:
     """Returns the verdict, and the sentences that open the conclusion."""
-    split, name = contest.split, rival.objective
+    if contest.fair.doubt:
+        return "no_fair_figure", f"No winner can be named. {contest.fair.doubt}"
+    if headline := _scale_explains(contest, rival, kl, gap):
+        return "only_scale", headline
+    # The objective that looks best without temperatures need not be the best with them.
+    seeming = best(contest.challengers, contest.untempered)
+    if seeming:
+        untempered = seeming.minus(kl, contest.untempered, contest.split)
+        if _is_explained(untempered, gap):
+            return "only_temperature", (
+                f"Keep kl, and read it at its temperature: that explains the gain of "
+                f"{seeming.objective}, which is {contest.untempered.amount(untempered)} in "
+                f"{contest.untempered.name}."
+            )
+    leader, loser = (rival, kl) if gap.mean < 0 else (kl, rival)
+    if gap.count == 1:
+        return "one_seed", f"Nothing is shown yet, but {leader.objective} is ahead."
+    if not _is_clear(gap):
+        return "within_noise", "No objective beats kl by more than the noise of seeds."
+    # A rate often moves a model further than its objective does.
+    if len({entry.value(RATE) for entry in contest.of_objective(loser.objective)}) == 1:
+        return "one_rate", (
+            f"No winner is shown yet: {leader.objective} leads at {RATE}={leader.value(RATE):g}, "
+            f"but {loser.objective} has tried only one rate."
+        )
+    return "better" if leader is rival else "worse", f"The winner is {leader.objective}."
+
+
+def _scale_explains(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> str | None:
+    """Returns the sentence that says so, if a factor on the logits explains the difference."""
+    name = rival.objective
     same_scale = [one for one in contest.baselines if one.value(_SCALE) == rival.value(_SCALE)]
     if unscaled_kl := best(same_scale, contest.fair):
-        unscaled = rival.minus(unscaled_kl, contest.fair, split)
+        unscaled = rival.minus(unscaled_kl, contest.fair, contest.split)
         if _is_explained(unscaled, gap):
-            return "only_scale", (
+            return (
                 f"Keep kl, with {_SCALE}={kl.value(_SCALE):g}: that scale explains the gain of "
                 f"{name}, which is {contest.fair.amount(unscaled)} without it."
             )
-    if _is_gain(gap) and is_scaled_kl(rival.config.loss) and not rival.config.distill.teacher:
-        scale = rival.config.loss.power * rival.value(_SCALE)
-        if not any(math.isclose(one.value(_SCALE), scale) for one in contest.baselines):
-            return "only_scale", (
-                f"A scale explains the lead of {name}, which is kl with its logits multiplied by "
-                f"{scale:g}. Give kl {_SCALE}={scale:g}."
-            )
-    # The objective that looks best without temperatures need not be the best with them.
-    seeming = best(contest.challengers, contest.monitored) or rival
-    untempered = seeming.minus(kl, contest.monitored, split)
-    if _is_explained(untempered, gap):
-        return "only_temperature", (
-            f"Keep kl, and read it at its temperature: that explains the gain of "
-            f"{seeming.objective}, which is {contest.monitored.amount(untempered)} in "
-            f"{contest.monitored.name}."
-        )
-    if gap.count == 1:
-        return "one_seed", f"Nothing is shown yet, but {name if gap.mean < 0 else 'kl'} is ahead."
+    if rival.config.distill.teacher or not is_scaled_kl(rival.config.loss):
+        return None
+    scale = rival.config.loss.power * rival.value(_SCALE)
+    if math.isclose(kl.value(_SCALE), scale) and (_is_gain(gap) or _is_clear(gap)):
+        return f"Keep kl, with {_SCALE}={scale:g}: it and {name} are one objective."
     if _is_gain(gap):
-        return "better", f"The winner is {name}."
-    if gap.is_significant and gap.mean > NEGLIGIBLE:
-        return "worse", "The winner is kl."
-    return "within_noise", "No objective beats kl by more than the noise of seeds."
+        return (
+            f"A scale explains the lead of {name}, which is kl with its logits multiplied by "
+            f"{scale:g}. Give kl {_SCALE}={scale:g}."
+        )
+    return None
+
+
+def _unjudged(contest: Contest) -> str:
+    """Returns a sentence on the objectives that the contest's figure cannot judge, if any."""
+    names = dict.fromkeys(
+        x.objective for x in contest.challengers if not contest.fair.can_judge(x.config)
+    )
+    if not names:
+        return ""
+    return f"Nothing calibrates {' or '.join(names)}, so {contest.fair.name} cannot judge it."
+
+
+def _how_to_tune(kl: Entry) -> str:
+    rates = ",".join(f"{factor * kl.value(RATE):g}" for factor in (0.5, 1, 2))
+    return f"To tune both, run `pdlm sweep` again with the same points and --rates={rates}."
+
+
+def _is_clear(gap: Estimate) -> bool:
+    return gap.is_significant and abs(gap.mean) > NEGLIGIBLE
 
 
 def _is_gain(gap: Estimate) -> bool:
@@ -96,11 +154,6 @@ def _is_explained(before: Estimate, after: Estimate) -> bool:
 def _warnings(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> Iterator[str]:
     if gap.count == 1:
         yield "One seed gives no interval. Add --grid=seed=0,1,2."
-    if contest.fair == contest.monitored and contest.fair.figure.can_temper:
-        yield (
-            "Some runs have no tempered figure, so a temperature may explain a gain. "
-            "`pdlm compare` gives it for any two."
-        )
     for entry in (rival, kl):
         if diverged := len(entry.runs) - len(entry.finished):
             yield f"{diverged} of the {len(entry.runs)} seeds of {entry.objective} diverged."
@@ -117,7 +170,7 @@ def _at_edges(contest: Contest, entry: Entry, is_behind_kl: bool) -> Iterator[st
     """Yields a warning for each field whose best value has no tried value beyond it."""
     loss = entry.config.loss
     tried = {
-        name: {one.value(name) for one in contest.entries if one.objective == entry.objective}
+        name: {one.value(name) for one in contest.of_objective(entry.objective)}
         for name in contest.tuned
     }
     if not entry.is_kl:
@@ -125,6 +178,7 @@ def _at_edges(contest: Contest, entry: Entry, is_behind_kl: bool) -> Iterator[st
             one for one in contest.entries if one.config.loss.divergence == loss.divergence
         ]
         tried["loss.power"] = {one.config.loss.power for one in of_family}
+        tried["loss.second_power"] = {one.config.loss.second_power for one in of_family}
         if Family.named(loss.divergence).is_kl_at_one:
             # Behind kl, the family's best power is 1, and going further from it would not help.
             tried["loss.power"] = set() if is_behind_kl else tried["loss.power"] | {1.0}
@@ -144,9 +198,10 @@ def table(contest: Contest, name: str) -> Table:
     splits = ["valid", "test"] if contest.split == "test" else ["valid"]
     rows = []
     for objective in dict.fromkeys(x.objective for x in contest.baselines + contest.challengers):
-        own = [entry for entry in contest.entries if entry.objective == objective]
+        own = contest.of_objective(objective)
         if (entry := best(own, fair)) is None:
-            rows.append([objective, str(len(own)), "diverged", *[cells.NONE] * (len(splits) + 1)])
+            cause = "diverged" if fair.can_judge(own[0].config) else "not judged"
+            rows.append([objective, str(len(own)), cause, *[cells.NONE] * (len(splits) + 1)])
             continue
         row = [contest.label(entry), str(len(own)), str(len(entry.finished))]
         row += [_over_seeds(entry, fair, split) for split in splits]

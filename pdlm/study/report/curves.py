@@ -11,7 +11,7 @@ from matplotlib.typing import ColorType
 
 from pdlm.study import scores
 from pdlm.study.report import style
-from pdlm.study.report.groups import Group, Measure, Setting, families
+from pdlm.study.report.groups import Group, Measure, Setting, variants
 from pdlm.study.report.runs import Run
 from pdlm.study.report.style import Plot
 from pdlm.study.statistics import estimate
@@ -31,7 +31,7 @@ def learning(setting: Setting, estimator: str) -> Plot:
     has_differences = bool(kl and setting.buckets and setting.challengers(estimator))
     if has_differences:
         labels.append("rarest bucket minus kl")
-    figure, grid = style.panels(labels, families(setting.groups_of(estimator)), unit)
+    figure, grid = style.panels(labels, _titles(setting, estimator), unit)
 
     for column, group, colour, label in _lines(setting, estimator):
         draw(grid[0, column], series(group, scores.overall, unit), colour, label)
@@ -56,7 +56,8 @@ def learning(setting: Setting, estimator: str) -> Plot:
 
 def counterpart(setting: Setting, estimator: str) -> Plot:
     """Draws the paper's Figure 5: each objective's counterpart perplexity, and its raw one."""
-    columns, unit = families(setting.groups_of(estimator)), unit_for(setting.runs)
+    columns = _titles(setting, estimator)
+    unit = unit_for(setting.runs)
     figure, grid = style.panels(["counterpart perplexity"], columns, unit, share_y="none")
     for column, group, colour, label in _lines(setting, estimator):
         axes = grid[0, column]
@@ -110,12 +111,16 @@ def draw(axes: Axes, by_seed: Series, colour: ColorType, label: str) -> None:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
+def _titles(setting: Setting, estimator: str) -> list[str]:
+    return [variant.label for variant in variants(setting.groups_of(estimator))]
+
+
 def _lines(setting: Setting, estimator: str) -> Iterator[tuple[int, Group, ColorType, str]]:
     """Yields the column, group, colour and label of each line: a family's powers, then kl."""
     colours = style.power_colours(setting.powers(estimator))
-    for column, family in enumerate(families(setting.groups_of(estimator))):
+    for column, variant in enumerate(variants(setting.groups_of(estimator))):
         for group in setting.challengers(estimator):
-            if group.objective.family == family:
+            if group.objective.variant == variant:
                 power = group.objective.power
                 yield column, group, colours[power], f"power {power:g}"
         for group in setting.baselines(estimator):

@@ -11,7 +11,7 @@ from matplotlib.typing import ColorType
 from pdlm.losses import Family
 from pdlm.study import scores
 from pdlm.study.report import curves, style
-from pdlm.study.report.groups import Group, Setting, families
+from pdlm.study.report.groups import Group, Setting, Variant, variants
 from pdlm.study.report.style import BARS_CAPTION, WIDEST, Plot
 from pdlm.study.report.trade_off import frequent_against_rare
 from pdlm.study.scores import CALIBRATED, RAW
@@ -46,11 +46,13 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
     figure, grid = style.panels(labels, estimators, "power", share_y="none")
     for (row, column), axes in np.ndenumerate(grid):
         split, estimator = setting.splits[row], estimators[column]
-        for family in families(setting.with_results(estimator)):
-            line = _groups_on_line(setting, estimator, family)
-            _draw_family(axes, line, family, RAW, split)
-            if Family.named(family).calibration:
-                _draw_family(axes, line, family, CALIBRATED, split)
+        shown = variants(setting.with_results(estimator))
+        for variant in shown:
+            line = _groups_on_line(setting, estimator, variant)
+            look = style.family_style(variant.family, _place_in_family(variant, shown))
+            _draw_family(axes, line, variant.label, look, RAW, split)
+            if Family.named(variant.family).calibration:
+                _draw_family(axes, line, variant.label, look, CALIBRATED, split)
         if kl := setting.kl(estimator):
             level = kl.over_seeds(scores.perplexity, split).mean
             axes.axhline(level, color=style.KL_COLOUR, linewidth=0.8, label="kl")
@@ -63,19 +65,25 @@ def power(setting: Setting, estimators: list[str]) -> Plot:
     return Plot("power", "Perplexity against power", caption, figure)
 
 
-def _groups_on_line(setting: Setting, estimator: str, family: str) -> list[Group]:
+def _place_in_family(variant: Variant, shown: list[Variant]) -> int:
+    return [other for other in shown if other.family == variant.family].index(variant)
+
+
+def _groups_on_line(setting: Setting, estimator: str, variant: Variant) -> list[Group]:
     """Returns a family's groups in the order of their powers. kl may stand for power 1."""
-    line = [group for group in setting.with_results(estimator) if group.objective.family == family]
+    line = [one for one in setting.with_results(estimator) if one.objective.variant == variant]
     has_power_one = any(group.objective.power == 1 for group in line)
     kl = setting.kl(estimator)
-    if kl and Family.named(family).is_kl_at_one and not has_power_one:
+    if kl and Family.named(variant.family).is_kl_at_one and not has_power_one:
         line.append(kl)
     return sorted(line, key=lambda group: group.objective.power)
 
 
-def _draw_family(axes: Axes, groups: list[Group], family: str, kind: str, split: str) -> None:
+def _draw_family(
+    axes: Axes, groups: list[Group], label: str, look: tuple[str, str], kind: str, split: str
+) -> None:
     estimates = [group.over_seeds(partial(scores.perplexity, kind=kind), split) for group in groups]
-    colour, marker = style.family_style(family)
+    colour, marker = look
     axes.errorbar(
         [group.objective.power for group in groups],
         np.nan_to_num([found.mean for found in estimates], nan=np.nan, posinf=np.nan),
@@ -86,22 +94,22 @@ def _draw_family(axes: Axes, groups: list[Group], family: str, kind: str, split:
         markerfacecolor=colour if kind == RAW else "white",
         linestyle="-" if kind == RAW else "--",
         elinewidth=0.8,
-        label=family if kind == RAW else f"{family}, calibrated",
+        label=label if kind == RAW else f"{label}, calibrated",
     )
 
 
 def buckets(setting: Setting, estimator: str) -> Plot:
     """Draws the paper's Figures 2, 3 and 6 to 9, as differences from kl."""
     groups = setting.with_results(estimator)
-    columns = families(groups)
+    columns = variants(groups)
     has_challengers = any(not group.objective.is_kl for group in groups)
     kl = setting.kl(estimator) if has_challengers else None
     labels = [f"{name} minus kl, nats" if kl else f"{name}, nats" for name in ("raw", "calibrated")]
     x_label = "bucket, from frequent to rare words"
-    figure, grid = style.panels(labels, columns, x_label, share_y="all")
+    figure, grid = style.panels(labels, [one.label for one in columns], x_label, share_y="all")
     colours = style.power_colours(setting.powers(estimator))
     for (row, column), axes in np.ndenumerate(grid):
-        of_family = [group for group in groups if group.objective.family == columns[column]]
+        of_family = [group for group in groups if group.objective.variant == columns[column]]
         _draw_bars(axes, of_family, kl, setting.buckets, (RAW, CALIBRATED)[row], colours)
         axes.axhline(0, color=style.KL_COLOUR, linewidth=0.8)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,50 +1,64 @@
 """Sorting runs into what may be compared.
 
-A *setting* holds the runs that differ only in objective, seed and learning rate. Within it, a
-*group* holds the runs of one objective.
+A *setting* holds the runs that differ only in objective, seed and tuning. Within it, a *group*
+holds the runs of one objective.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from functools import partial
-from pathlib import PurePath
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from pdlm import losses, registry
-from pdlm.config import Config, find
 from pdlm.losses import KL, Estimator, Family
-from pdlm.objective import family_label
 from pdlm.study import points, scores
+from pdlm.study.fair import Yardstick
+from pdlm.study.report import contests
+from pdlm.study.report.contests import Entry
 from pdlm.study.report.runs import Run
 from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate, estimate
-from pdlm.training import monitored_key
 
 Measure = Callable[[Result], float]  # picks a figure from a result
-RunsByRate = dict[float, list[Run]]
-_Item = TypeVar("_Item")
 
-# The fields that vary within a setting. With these values, the configs of its runs are equal.
-ANY_OBJECTIVE: dict[str, points.Value] = {
-    "loss.estimator": "exact",
-    "loss.divergence": "kl",
-    "loss.power": 1,
-    "seed": 0,
-    points.RATE: 1,
-}
+IN_SETTING = ("loss.estimator", *contests.IN_CONTEST)  # the fields that vary within a setting
+
+
+class Variant(NamedTuple):
+    """A family at one second power, so that only its power is left to vary."""
+
+    family: str
+    second_power: float = 0.0
+
+    @property
+    def label(self) -> str:
+        if Family.named(self.family).has_second_power:
+            return f"{self.family}, second power {self.second_power:g}"
+        return self.family
 
 
 class Objective(NamedTuple):
     estimator: str
     family: str
     power: float
+    second_power: float = 0.0
+
+    @classmethod
+    def of(cls, run: Run) -> "Objective":
+        loss = run.config.loss
+        has_second_power = Family.named(loss.divergence).has_second_power
+        second_power = loss.second_power if has_second_power else 0.0
+        return cls(loss.estimator, loss.divergence, loss.power, second_power)
 
     @property
     def label(self) -> str:
-        """The family and its power, such as "gamma 1.5"."""
-        return family_label(self.family, self.power)
+        """The family and its powers, such as "gamma 1.5"."""
+        return points.objective_label(self.family, self.power, self.second_power)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.family, self.second_power)
 
     @property
     def is_kl(self) -> bool:
@@ -61,14 +75,14 @@ class Group:
     """The runs of one objective in one setting."""
 
     objective: Objective
-    by_rate: RunsByRate
-    rate: float  # the best on validation
-    counted: list[Run]  # the runs at that rate whose results are averaged
+    entries: list[Entry]  # one for each tuning
+    chosen: Entry  # the best of them on validation
+    counted: list[Run]  # its runs whose results are averaged
 
     @property
     def runs(self) -> list[Run]:
-        """All runs at the best rate."""
-        return self.by_rate[self.rate]
+        """All runs at the best tuning."""
+        return self.chosen.runs
 
     def by_seed(self, measure: Measure, split: str = "valid") -> dict[int, float]:
         """Returns each counted run's figure, by its seed."""
@@ -87,18 +101,26 @@ class Group:
 
 @dataclasses.dataclass
 class Setting:
-    """Runs that differ only in objective, seed and learning rate."""
+    """Runs that differ only in objective, seed and tuning."""
 
     title: str  # the fields that tell it from the other settings
     groups: dict[Objective, Group]
     provisional: bool  # No run has finished, so each counts with its best result so far.
+    fair: Yardstick  # picks each group's tuning, and the best group
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups.values() for entry in group.entries]
 
     @property
     def runs(self) -> list[Run]:
-        """All runs, at every rate."""
-        return [
-            run for group in self.groups.values() for runs in group.by_rate.values() for run in runs
-        ]
+        """All runs, at every tuning."""
+        return [run for entry in self.entries for run in entry.runs]
+
+    @property
+    def tuned(self) -> list[str]:
+        """The fields of tuning that vary, other than the learning rate."""
+        return [name for name in contests.tuned_fields(self.entries) if name != points.RATE]
 
     @property
     def example(self) -> Run:
@@ -126,10 +148,13 @@ class Setting:
 
     @property
     def best(self) -> Group | None:
-        """The group with the lowest mean of the monitored perplexity."""
-        monitored = partial(scores.perplexity, kind=monitored_key(self.example.config))
-        counted = [group for group in self.groups.values() if group.counted]
-        return min(counted, key=lambda group: group.over_seeds(monitored).mean, default=None)
+        """The group that is best on validation, by the fair figure."""
+        judged = [
+            group
+            for group in self.groups.values()
+            if group.counted and self.fair.can_judge(group.chosen.config)
+        ]
+        return min(judged, key=lambda group: group.over_seeds(self.fair.loss).mean, default=None)
 
     def groups_of(self, estimator: str) -> list[Group]:
         """Returns the groups of an estimator."""
@@ -156,88 +181,61 @@ class Setting:
         return next((group for group in self.baselines(estimator) if group.counted), None)
 
 
-def families(groups: Iterable[Group]) -> list[str]:
-    """Returns the families other than kl among the groups, or else just kl."""
-    present = {group.objective.family for group in groups if not group.objective.is_kl}
-    return sorted(present, key=registry.names(Family.field).index) or [KL.name]
+def variants(groups: Iterable[Group]) -> list[Variant]:
+    """Returns the variants other than kl among the groups, or else just kl."""
+    present = {group.objective.variant for group in groups if not group.objective.is_kl}
+    order = registry.names(Family.field)
+    return sorted(present, key=lambda x: (order.index(x.family), x)) or [Variant(KL.name)]
 
 
 def settings(runs: Iterable[Run]) -> list[Setting]:
     """Sorts runs into settings."""
-    alike = by_shared_config(runs, lambda run: run.config, ANY_OBJECTIVE)
+    alike = contests.by_shared_config(runs, lambda run: run.config, IN_SETTING)
     return [_setting(title, members) for title, members in alike]
-
-
-def by_shared_config(
-    items: Iterable[_Item], config_of: Callable[[_Item], Config], ignored: points.Fields
-) -> list[tuple[str, list[_Item]]]:
-    """Gathers the items whose configs differ only in the `ignored` fields.
-
-    Returns:
-        For each set of such items, a title and the items. The title gives the fields that tell
-        the set from the others.
-    """
-    configs: dict[str, Config] = {}
-    members: dict[str, list[_Item]] = {}
-    for item in items:
-        shared = points.changed(config_of(item), ignored)
-        key = repr(shared)
-        configs.setdefault(key, shared)
-        members.setdefault(key, []).append(item)
-    return list(zip(_titles(list(configs.values())), members.values(), strict=True))
-
-
-def _titles(configs: list[Config]) -> list[str]:
-    """Returns, for each config, its values of the fields that vary among the configs."""
-    varied = dict.fromkeys(
-        name for config in configs for name in points.differences(configs[0], config)
-    )
-    sources = {config.data.source for config in configs}
-    can_shorten_sources = len({PurePath(source).name for source in sources}) == len(sources)
-
-    def field_text(config: Config, name: str) -> str:
-        value = find(config, name).value
-        if name == "data.source" and can_shorten_sources:
-            value = PurePath(value).name
-        return f"{name}={value}"
-
-    return [", ".join(field_text(config, name) for name in varied) for config in configs]
 
 
 def _setting(title: str, runs: list[Run]) -> Setting:
     provisional = not any(run.status == "finished" for run in runs)
-    counted_statuses = ("started", "pruned") if provisional else ("finished",)
-    by_objective: dict[Objective, RunsByRate] = {}
+    statuses = ("started", "pruned") if provisional else ("finished",)
+
+    def counted(runs: Sequence[Run]) -> list[Run]:
+        return [run for run in runs if run.status in statuses and run.valid]
+
+    fair = contests.fair_figure(runs[0].config, counted(runs))
+    by_objective: dict[Objective, list[Run]] = {}
     for run in sorted(runs, key=_table_order):
-        loss, rate = run.config.loss, run.config.optimizer.learning_rate
-        objective = Objective(loss.estimator, loss.divergence, loss.power)
-        by_objective.setdefault(objective, {}).setdefault(rate, []).append(run)
+        by_objective.setdefault(Objective.of(run), []).append(run)
     groups = {}
-    for objective, by_rate in by_objective.items():
-        rate = _best_rate(by_rate)
-        counted = [run for run in by_rate[rate] if run.status in counted_statuses and run.valid]
-        groups[objective] = Group(objective, by_rate, rate, counted)
-    return Setting(title, groups, provisional)
+    for objective, own in by_objective.items():
+        entries = contests.entries_of(own)
+        chosen = contests.best(entries, fair) or max(entries, key=_validations)
+        groups[objective] = Group(objective, entries, chosen, counted(chosen.runs))
+    return Setting(title, groups, provisional, fair)
+
+
+def _validations(entry: Entry) -> int:
+    return sum(len(run.rows) for run in entry.runs)
 
 
 def _table_order(run: Run) -> tuple[float, ...]:
-    loss = run.config.loss
+    objective = Objective.of(run)
     return (
-        losses.ESTIMATORS.index(loss.estimator),
-        registry.names(Family.field).index(loss.divergence),
-        loss.power,
+        losses.ESTIMATORS.index(objective.estimator),
+        registry.names(Family.field).index(objective.family),
+        objective.second_power,
+        objective.power,
         run.config.optimizer.learning_rate,
         run.config.seed,
     )
 
 
-def rate_scores(by_rate: RunsByRate) -> dict[float, float]:
-    """Returns the mean monitored perplexity of each rate, on the seeds that all rates have.
+def rate_scores(entries: Sequence[Entry], fair: Yardstick) -> dict[float, float]:
+    """Returns the mean validation figure of entries that differ in their rate, on shared seeds.
 
     Rates without a seed in common cannot be compared. So only those count that have ended on the
     seed which most rates have ended on.
     """
-    ended = {rate: _ended_by_seed(runs) for rate, runs in by_rate.items()}
+    ended = {entry.value(points.RATE): _ended_by_seed(entry, fair) for entry in entries}
     rates_per_seed = collections.Counter(seed for by_seed in ended.values() for seed in by_seed)
     if not rates_per_seed:
         return {}
@@ -250,19 +248,12 @@ def rate_scores(by_rate: RunsByRate) -> dict[float, float]:
     }
 
 
-def _ended_by_seed(runs: list[Run]) -> dict[int, float]:
-    """Returns the monitored perplexity of each run that has ended. It is infinite if diverged."""
+def _ended_by_seed(entry: Entry, fair: Yardstick) -> dict[int, float]:
+    """Returns the validation figure of each run that has ended. It is infinite if diverged."""
     by_seed = {}
-    for run in runs:
+    for run in entry.runs:
         if run.status == "finished" and run.valid:
-            by_seed[run.config.seed] = scores.perplexity(run.valid, monitored_key(run.config))
+            by_seed[run.config.seed] = fair.value(run.valid)
         elif run.status in ("finished", "diverged"):
             by_seed[run.config.seed] = math.inf
     return by_seed
-
-
-def _best_rate(by_rate: RunsByRate) -> float:
-    """Returns the best rate on validation or, while no run has ended, the most advanced one."""
-    if means := rate_scores(by_rate):
-        return min(means, key=lambda rate: means[rate])
-    return max(by_rate, key=lambda rate: sum(len(run.rows) for run in by_rate[rate]))

@@ -15,20 +15,15 @@ from pdlm.losses import Estimator
 from pdlm.noise import NoiseKind
 from pdlm.objective import noise_label
 from pdlm.study import scores
-from pdlm.study.report import cells, curves, groups, paper, style
+from pdlm.study.report import cells, contests, curves, groups, paper, style
 from pdlm.study.report.formats import Table, headings
 from pdlm.study.report.groups import Group, Setting
 from pdlm.study.report.style import Plot
 from pdlm.study.scores import CALIBRATED
 from pdlm.training import Kind
 
-# The fields that vary within a comparison. With these values, the configs of its runs are equal.
-_ANY_NOISE = {
-    "loss.noise": "unigram",
-    "loss.distortion": 1,
-    "loss.samples": 1,
-    "loss.replacement": True,
-}
+# The fields that vary among the settings of a comparison.
+_NOISE = ("loss.noise", "loss.distortion", "loss.samples", "loss.replacement")
 
 
 class _Published(NamedTuple):
@@ -81,8 +76,8 @@ class Comparison(NamedTuple):
 
 def comparisons(settings: Sequence[Setting]) -> list[Comparison]:
     """Returns the comparisons that can be made among the settings, and that have results."""
-    alike = groups.by_shared_config(
-        settings, lambda setting: setting.example.config, groups.ANY_OBJECTIVE | _ANY_NOISE
+    alike = contests.by_shared_config(
+        settings, lambda setting: setting.example.config, (*groups.IN_SETTING, *_NOISE)
     )
     return [
         Comparison(title, members)

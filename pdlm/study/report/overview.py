@@ -1,14 +1,14 @@
 """What a report says of all its runs together."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from pdlm import kinds, registry
 from pdlm.config import settings
 from pdlm.losses import Family
 from pdlm.study import corpora, scores
-from pdlm.study.fair import Yardstick
+from pdlm.study.fair import UNTRAINED_UNK, Yardstick, comparison_key
 from pdlm.study.report import cells
 from pdlm.study.report.formats import Table, headings
 from pdlm.study.report.groups import Setting
@@ -19,7 +19,9 @@ from pdlm.training import Kind
 _OTHER_FIGURES = (
     *("temperature", "tempered_perplexity", "accuracy", "bits_per_byte"),
     *("cross_entropy", "calibrated_cross_entropy"),
+    *("known_perplexity", "tempered_known_perplexity"),
 )
+_Item = TypeVar("_Item")
 
 
 def summary(contents: Contents) -> Iterator[str]:
@@ -32,6 +34,11 @@ def summary(contents: Contents) -> Iterator[str]:
         yield warning
     if not all(kinds.has_perplexity(run.config) for run in contents.runs):
         return
+    if any(run.untrained_unk for run in contents.runs):
+        yield (
+            f"{UNTRAINED_UNK}. Objectives and rates are therefore chosen on the known words. A "
+            "perplexity that does not say so counts all words."
+        )
     if contents.kind == "search":
         yield "The results below the search's own tables are those of the trials' one seed."
     if contents.studies:
@@ -65,19 +72,26 @@ def other_text_warning(contents: Contents) -> str | None:
 
 def description(setting: Setting, with_noise: bool = True) -> str:
     """Returns a paragraph on a setting's corpus, model and length."""
-    config, corpus = setting.example.config, setting.example.corpus
+    config = setting.example.as_trained
+    corpus = setting.example.corpus
     source = config.data.source
     if corpus.get("checksum") in corpora.BENCHMARKS:
         source += f" ({corpora.BENCHMARKS[corpus['checksum']]})"
     if "tokens" in corpus and "vocabulary" in corpus:
         tokens, words = corpus["tokens"]["train"], corpus["vocabulary"]
         source += f", {tokens:,} training tokens of {words:,} words"
-    sentences = [f"Corpus: {source}.", f"Model: {config.model.kind}."]
-    if Kind.of(config).reads("model.layers"):
-        sentences.append(f"Layers: {config.model.layers}.")
-    else:
-        sentences.append(f"Window: {config.window}.")
-    sentences.append(f"Features: {config.model.features}.")
+    sentences = [f"Corpus: {source}."]
+    if config.init_from:
+        sentences.append(f"Starts from: {config.init_from}.")
+    if setting.example.has_shape:
+        sentences.append(f"Model: {config.model.kind}.")
+        if Kind.of(config).reads("model.layers"):
+            sentences.append(f"Layers: {config.model.layers}.")
+        else:
+            sentences.append(f"Window: {config.window}.")
+        sentences.append(f"Features: {config.model.features}.")
+    if config.distill.teacher:
+        sentences.append(f"Teacher: {config.distill.teacher}.")
     if config.max_steps:
         sentences.append(f"Steps: at most {config.max_steps}.")
     sentences.append(f"Epochs: {'at most ' if config.early_stopping else ''}{config.epochs}.")
@@ -94,24 +108,51 @@ def description(setting: Setting, with_noise: bool = True) -> str:
     return " ".join(sentences)
 
 
-def settings_table(all_settings: Sequence[Setting]) -> Table:
-    """Returns a table of each setting's best objective."""
-    rows = []
-    for number, setting in enumerate(all_settings, 1):
-        best = setting.best
-        title = f"{setting.title} (so far)" if setting.provisional else setting.title
-        label = f"{best.objective.estimator}, {best.objective.label}" if best else cells.NONE
-        row = [str(number), title, label]
-        for kind in (RAW, CALIBRATED):
-            row.append(cells.mean(best, partial(scores.perplexity, kind=kind), 1))
-        rows.append(row)
-    columns = headings("no.", "setting", "best objective", "raw", "calibrated")
-    caption = "Validation perplexity. Runs are compared only within a setting."
-    return Table("settings", "Settings", caption, columns, rows, labels=3)
+def settings_tables(all_settings: Sequence[Setting]) -> Iterator[Table]:
+    """Yields each setting's best objective, in one table for each text and vocabulary."""
+    numbered = list(enumerate(all_settings, 1))
+    for suffix, title, members in _by_corpus(numbered, lambda pair: pair[1].example):
+        # Figures that the settings do not share get columns of their own.
+        figures = list(dict.fromkeys(setting.fair.name for _, setting in members))
+        rows = []
+        for number, setting in members:
+            best = setting.best
+            name = f"{setting.title} (so far)" if setting.provisional else setting.title
+            label = f"{best.objective.estimator}, {best.objective.label}" if best else cells.NONE
+            values = dict.fromkeys(figures, cells.NONE)
+            values[setting.fair.name] = cells.mean(best, setting.fair.value, 1)
+            rows.append([str(number), name, label, *values.values()])
+        columns = headings("no.", "setting", "best objective", *figures)
+        caption = "On validation. Objectives are compared only within a setting."
+        yield Table(f"settings{suffix}", f"Settings{title}", caption, columns, rows, labels=3)
 
 
-def runs_table(runs: Sequence[Run]) -> Table:
-    """Returns a table of each run's status and validation figures."""
+def runs_tables(runs: Sequence[Run]) -> Iterator[Table]:
+    """Yields each run's status and figures, in one table for each text and vocabulary."""
+    for suffix, title, members in _by_corpus(runs, lambda run: run):
+        yield _runs_table(members, f"runs{suffix}", f"Runs{title}")
+
+
+def _by_corpus(
+    items: Sequence[_Item], run_of: Callable[[_Item], Run]
+) -> Iterator[tuple[str, str, list[_Item]]]:
+    """Yields the items whose figures compare, with the ends of their table's name and title."""
+    parts: dict[str, list[_Item]] = {}
+    for item in items:
+        run = run_of(item)
+        parts.setdefault(comparison_key(run.config, run.checksum), []).append(item)
+    for number, members in enumerate(parts.values(), 1):
+        if len(parts) == 1:
+            yield "", "", members
+            continue
+        title = f" on corpus {number} of {len(parts)}"
+        sizes = [run_of(item).corpus.get("vocabulary") for item in members]
+        if size := next(filter(None, sizes), None):
+            title += f", with a vocabulary of {size:,}"
+        yield str(number), title, members
+
+
+def _runs_table(runs: Sequence[Run], name: str, title: str) -> Table:
     figures = {key: figure for run in runs for key, figure in _figures(run).items()}
     rows = []
     for run in runs:
@@ -122,12 +163,12 @@ def runs_table(runs: Sequence[Run]) -> Table:
             row.append(cells.plain(value, yardstick.figure.digits))
         rows.append(row)
     columns = headings("run", "status", "steps", *(one.name for one in figures.values()))
-    return Table("runs", "Runs", "The best on validation so far.", columns, rows, labels=2)
+    return Table(name, title, "The best on validation so far.", columns, rows, labels=2)
 
 
 def _figures(run: Run) -> dict[str, Yardstick]:
     """Returns the raw, calibrated and tempered figure, of those that the run's kind has."""
-    fair = Yardstick.fair(run.config)
+    fair = Yardstick.fair(run.as_trained)
     keys = [fair.figure.key("raw"), fair.figure.key("calibrated"), fair.key]
     return {key: fair._replace(key=key) for key in keys}
 
@@ -145,9 +186,11 @@ def csv_record(run: Run) -> dict[str, object]:
         if kinds.has_perplexity(run.config):
             for kind in (RAW, CALIBRATED, COUNTERPART):
                 record[f"{split}_{kind}"] = scores.perplexity(result, kind) if result else None
-    for field in settings(run.config):
-        is_list = isinstance(field.value, tuple)
-        record[field.name] = ",".join(map(str, field.value)) if is_list else field.value
+    record["vocabulary"] = run.corpus.get("vocabulary")
+    record["corpus"] = run.checksum
+    for field in settings(run.as_trained):
+        value = None if field.facts.is_inherited and not run.has_shape else field.value
+        record[field.name] = ",".join(map(str, value)) if isinstance(value, tuple) else value
     for split, result in results.items():
         for index, bucket in enumerate(result.get("buckets", []) if result else []):
             for key in ("cross_entropy", "calibrated_cross_entropy", "accuracy"):

@@ -42,8 +42,14 @@ class Page:
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
+        self._verdicts: list[Image] = []
         self._leading: list[Table] = []
         self._sections: list[Section] = []
+
+    def add_verdicts(self, plots: Iterable[Plot | None]) -> None:
+        """Adds the figures that follow the conclusions. They must be drawn as they are taken."""
+        with drawing.styled():
+            self._verdicts += [self._add_figure(plot.name, plot) for plot in plots if plot]
 
     def add_leading(self, tables: Iterable[Table]) -> None:
         """Adds tables that come before all sections."""
@@ -83,7 +89,7 @@ class Page:
         title: str,
         conclusions: Sequence[Conclusion],
         summary: Sequence[str],
-        runs: Table,
+        runs: Sequence[Table],
         problems: Sequence[str],
     ) -> str:
         """Returns the page, which holds its figures and needs no other file."""
@@ -96,6 +102,7 @@ class Page:
             title=title,
             conclusions=conclusions,
             summary=summary,
+            verdicts=self._verdicts,
             leading=self._leading,
             sections=self._sections,
             runs=runs,

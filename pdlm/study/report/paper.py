@@ -33,9 +33,10 @@ class Paper(NamedTuple):
 
     def over_seeds(self, objective: Objective, split: str) -> float | None:
         """Returns an objective's mean perplexity over five seeds, if the paper gives it."""
-        if objective not in self.seeds:
+        key = (objective.estimator, objective.family, objective.power)
+        if key not in self.seeds:
             return None
-        valid, test = self.seeds[objective]
+        valid, test = self.seeds[key]
         return valid if split == "valid" else test
 
 
@@ -144,9 +145,10 @@ def matching(setting: Setting) -> Paper | None:
     """Returns the paper's results, if the setting has its corpus and its preset."""
     run = setting.example
     paper = _of_corpus(run)
-    if paper and all(map(_is_free, points.differences(load_config(paper.preset), run.config))):
-        return paper
-    return None
+    if paper is None or setting.tuned:
+        return None
+    changes = points.differences(load_config(paper.preset), run.config)
+    return paper if all(map(_is_free, changes)) else None
 
 
 def is_ptb(run: Run) -> bool:

@@ -1,16 +1,17 @@
 """Reading what a run, a sweep or a search has stored so far."""
 
+import copy
 import dataclasses
 import os
 from typing import Literal
 
 from pdlm import kinds
-from pdlm.config import Config
+from pdlm.config import Config, settings
 from pdlm.errors import UserError
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points, scores, temperature
 from pdlm.study.corpora import corpus_key
-from pdlm.study.fair import Yardstick
+from pdlm.study.fair import Yardstick, has_untrained_unk
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject
 from pdlm.study.scores import Result
@@ -18,6 +19,7 @@ from pdlm.study.search_file import SearchFile
 from pdlm.training import Kind
 
 OTHER_TEXT = "on other text"  # the status of a run that cannot be compared with the rest
+_AS_PLANNED = ("optimizer.horizon", "data.keep_blank_lines")  # shown as the user left them
 
 
 @dataclasses.dataclass
@@ -25,7 +27,7 @@ class Run:
     """One run, finished or not."""
 
     name: str
-    config: Config
+    config: Config  # as it was asked for, which decides what it is compared with
     folder: RunFolder
     status: str  # a point's status, or "pruned", "damaged" or `OTHER_TEXT`
     error: str = ""
@@ -34,6 +36,18 @@ class Run:
     valid: Result | None = None  # the best so far
     test: Result | None = None
     curve: temperature.Curve | None = None
+    launched: Config | None = None  # with what its launch decided, such as the shape of `init_from`
+    untrained_unk: bool = False
+    checksum: str = ""  # of the corpus that it has read, or else that it will read
+
+    @property
+    def as_trained(self) -> Config:
+        return self.launched or self.config
+
+    @property
+    def has_shape(self) -> bool:
+        """Whether `as_trained` gives the model's shape. That of `init_from` takes a launch."""
+        return self.launched is not None or self.config.init_from is None
 
 
 @dataclasses.dataclass
@@ -71,7 +85,8 @@ def read(workdir: str | os.PathLike[str]) -> Contents:
         config = plan.config(point)
         planned_checksum = checksums[corpus_key(point.fields)]
         run = _run_of_point(folder, point, config, is_pruned=point.name in pruned)
-        if run.corpus and run.corpus["checksum"] != planned_checksum:
+        run.checksum = run.checksum or point.corpus
+        if run.corpus and run.checksum != planned_checksum:
             run.status = OTHER_TEXT
             run.error = (
                 f"It was not trained on the text that {Kind.of(config).describe_inputs(config)} "
@@ -112,13 +127,17 @@ def _read_results(run: Run) -> None:
     """Fills in what the run's folder holds."""
     if run.status == "pending" or not (record := run.folder.find_record()):
         return
-    run.corpus, run.rows = record.corpus, run.folder.metrics()
+    run.corpus = record.corpus
+    run.checksum = record.corpus_checksum
+    run.rows = run.folder.metrics()
     points.simplify_family(run.config.loss)
+    run.launched = _as_launched(run.config, record.config)
+    run.untrained_unk = has_untrained_unk(run.folder)
     if Kind.of(run.config).figure is None:
         return
     if run.rows:
         with reading(run.folder.path / "metrics.jsonl"):
-            run.valid = scores.best_validation(run.config, run.rows)
+            run.valid = scores.best_validation(run.launched, run.rows)
             for row in run.rows:
                 _check(run.config, scores.validation(row))
     # Once a sweep's `epochs` is raised, a run's results are those of a shorter run.
@@ -130,6 +149,16 @@ def _read_results(run: Run) -> None:
                     _check(run.config, result)
     if run.valid:
         run.curve = temperature.find_curve(run.folder, run.valid["step"])
+
+
+def _as_launched(planned: Config, recorded: Config) -> Config:
+    """Returns a run's own config, but with the plan's limits and paths."""
+    config = copy.deepcopy(planned)
+    for own, stored in zip(settings(config), settings(recorded), strict=True):
+        if own.facts.on_resume == "fixed" and own.name not in _AS_PLANNED:
+            own.assign(stored.value)
+    points.simplify_family(config.loss)
+    return config
 
 
 def _check(config: Config, result: Result) -> None:

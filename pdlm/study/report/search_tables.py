@@ -47,12 +47,9 @@ def _trials(state: JsonObject, is_bucket: bool) -> Table:
         "trial", "status", *(key.replace("_", " ") for key in tuning), "steps", state["target"]
     )
     columns += headings(*(_heading(key, state) for key in differences))
-    caption = (
-        f"In order, on validation and one seed. A whole run takes {state['steps_per_run']:,} "
-        "steps. A pruned trial is compared with kl at the step where it was stopped."
-    )
-    if tuning:
-        caption += " Differences are from the first row."
+    caption = "In order, on validation and one seed. Differences are from the first row."
+    if any(trial["status"] == "pruned" for trial in state["trials"]):
+        caption += " A pruned trial was stopped early, and is compared at that step, untempered."
     return Table("trials", "Trials", caption, columns, rows, labels=2)
 
 

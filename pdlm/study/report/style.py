@@ -62,9 +62,9 @@ def panels(
     return figure, grid
 
 
-def family_style(family: str) -> tuple[str, str]:
-    """Returns a family's colour and marker."""
-    place = registry.names(losses.Family.field).index(family)
+def family_style(family: str, variant: int = 0) -> tuple[str, str]:
+    """Returns a family's colour and marker. Its further variants take those that follow."""
+    place = registry.names(losses.Family.field).index(family) + variant
     return _FAMILY_STYLES[place % len(_FAMILY_STYLES)]
 
 

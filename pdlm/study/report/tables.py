@@ -10,9 +10,11 @@ from pdlm.config import load_config
 from pdlm.errors import UserError
 from pdlm.losses import KL, Estimator, Family
 from pdlm.study import scores, temperature
+from pdlm.study.points import RATE
 from pdlm.study.report import cells
+from pdlm.study.report.contests import Entry
 from pdlm.study.report.formats import Heading, Table, headings
-from pdlm.study.report.groups import Group, Objective, Setting, families, rate_scores
+from pdlm.study.report.groups import Group, Objective, Setting, rate_scores, variants
 from pdlm.study.report.paper import Paper, matching
 from pdlm.study.scores import CALIBRATED, COUNTERPART, RAW
 from pdlm.study.statistics import Estimate, estimate
@@ -57,7 +59,11 @@ def _objectives(setting: Setting, paper: Paper | None) -> Table:
         for name, kind in _KINDS.items():
             columns[f"{split} minus kl", name] = partial(_minus_kl, setting, kind, split)
     rows = [
-        [*_names(group), str(len(group.counted)), *(column(group) for column in columns.values())]
+        [
+            *_names(setting, group),
+            str(len(group.counted)),
+            *(column(group) for column in columns.values()),
+        ]
         for group in setting.groups.values()
     ]
     caption = (
@@ -98,19 +104,16 @@ def _counterpart(setting: Setting, paper: Paper | None) -> Table:
 
 def _buckets(setting: Setting) -> Table:
     """Returns each objective's cross-entropy on each bucket."""
-    measures = {
-        (f"bucket {index}", name): partial(scores.bucket, index=index, kind=kind)
-        for index in setting.buckets
-        for name, kind in _KINDS.items()
-    }
-    rows = [
-        [*_names(group), *(cells.mean(group, measure, 3) for measure in measures.values())]
-        for group in setting.groups.values()
-        if group.counted
-    ]
-    header = [*_OBJECTIVE_HEADINGS, *measures]
+    rows = []
+    for group in setting.groups.values():
+        for name, kind in _KINDS.items() if group.counted else ():
+            measures = [partial(scores.bucket, index=x, kind=kind) for x in setting.buckets]
+            figures = [cells.mean(group, measure, 3) for measure in measures]
+            rows.append([*_names(setting, group), name, *figures])
+    header = [*_OBJECTIVE_HEADINGS, *headings("reading")]
+    header += [("bucket", str(index)) for index in setting.buckets]
     caption = f"In nats, on validation. Bucket 0 holds the most frequent words. {_SPREAD}"
-    return Table("buckets", "Cross-entropy by word frequency", caption, header, rows, labels=2)
+    return Table("buckets", "Cross-entropy by word frequency", caption, header, rows, labels=3)
 
 
 def _temperature(setting: Setting) -> Table | None:
@@ -126,7 +129,7 @@ def _temperature(setting: Setting) -> Table | None:
         matched_temperature, minus_tempered = _against_tempered_kl(group, kl, rarest)
         rows.append(
             [
-                *_names(group),
+                *_names(setting, group),
                 cells.difference(group.minus(kl, partial(scores.bucket, index=rarest)), 3),
                 cells.difference(group.minus(kl, scores.overall), 3),
                 cells.plain(matched_temperature.mean, 2),
@@ -165,25 +168,32 @@ def _against_tempered_kl(group: Group, kl: Group, bucket: int) -> tuple[Estimate
 
 
 def _rates(setting: Setting) -> Table | None:
-    """Returns each objective's validation perplexity at each learning rate."""
-    rates = sorted({rate for group in setting.groups.values() for rate in group.by_rate})
-    if len(rates) < 2:
+    """Returns each objective's validation figure at each tuning, with a column for each rate."""
+    rates = sorted({entry.value(RATE) for entry in setting.entries})
+    tuned = setting.tuned
+    if len(rates) < 2 and not tuned:
         return None
     rows = []
     for group in setting.groups.values():
-        means = rate_scores(group.by_rate)
-        row = [*_names(group), f"{group.rate:g}"]
-        for rate in rates:
-            mean = means.get(rate)
-            row.append("diverged" if mean == math.inf else cells.plain(mean, 1))
-        rows.append(row)
+        by_label: dict[str, list[Entry]] = {}
+        for entry in group.entries:
+            by_label.setdefault(entry.label(tuned), []).append(entry)
+        for label, entries in by_label.items():
+            means = rate_scores(entries, setting.fair)
+            is_chosen = label == group.chosen.label(tuned)
+            chosen = f"{group.chosen.value(RATE):g}" if is_chosen else cells.NONE
+            row = [group.objective.estimator, label, chosen]
+            for rate in rates:
+                mean = means.get(rate)
+                row.append("diverged" if mean == math.inf else cells.plain(mean, 1))
+            rows.append(row)
     header = [*_OBJECTIVE_HEADINGS, *headings("chosen")]
     header += [("learning rate", f"{rate:g}") for rate in rates]
     caption = (
-        f"The {setting.example.config.monitor} perplexity, on the seeds that all of a row's rates "
-        "have. Every other table and figure shows each objective at its chosen rate."
+        f"The {setting.fair.name}, on the seeds that all of a row's rates have. Every other table "
+        "and figure shows each objective at its chosen tuning."
     )
-    return Table("rates", "Validation perplexity by learning rate", caption, header, rows, labels=2)
+    return Table("rates", "Validation perplexity by tuning", caption, header, rows, labels=2)
 
 
 def _words(setting: Setting) -> Table | None:
@@ -215,22 +225,24 @@ def _by_power(
     setting: Setting, estimators: Sequence[str], columns: dict[str, Column]
 ) -> tuple[list[Heading], list[list[str]]]:
     """Returns a header with `columns` for each family, and a row for each estimator and power."""
-    shown = families(group for estimator in estimators for group in setting.groups_of(estimator))
+    shown = variants(group for estimator in estimators for group in setting.groups_of(estimator))
     rows = []
     for estimator in estimators:
         objectives = [group.objective for group in setting.groups_of(estimator)]
         # At power 1, kl comes before a family that has a limit of its own.
         row_keys = {(objective.power, not objective.is_kl) for objective in objectives}
         # Unless kl is some family's power 1, it is a baseline apart, and comes first.
-        is_apart = not any(Family.named(family).is_kl_at_one for family in shown)
+        is_apart = not any(Family.named(one.family).is_kl_at_one for one in shown)
         for power, has_power in sorted(row_keys, key=lambda key: (is_apart and key[1], key)):
             row = [estimator, f"{power:g}" if has_power else "kl"]
-            for family in shown:
-                objective = Objective(estimator, family if has_power else KL.name, power)
+            for family, second_power in shown:
+                objective = Objective(estimator, KL.name, power)
+                if has_power:
+                    objective = Objective(estimator, family, power, second_power)
                 row += [column(setting.groups.get(objective)) for column in columns.values()]
             rows.append(row)
     header = headings("estimator", "power")
-    header += [(family, name) for family in shown for name in columns]
+    header += [(variant.label, name) for variant in shown for name in columns]
     return header, rows
 
 
@@ -261,5 +273,5 @@ def _paper_caption(setting: Setting, paper: Paper | None, table: int | None = No
     return f"{sentence}."
 
 
-def _names(group: Group) -> list[str]:
-    return [group.objective.estimator, group.objective.label]
+def _names(setting: Setting, group: Group) -> list[str]:
+    return [group.objective.estimator, group.chosen.label(setting.tuned)]

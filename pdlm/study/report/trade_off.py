@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from pdlm.losses import Family
 from pdlm.study import scores, temperature
 from pdlm.study.report import style
 from pdlm.study.report.groups import Group, Setting
@@ -66,8 +65,8 @@ def _draw_objectives(axes: Axes, groups: list[Group], outer_buckets: list[int]) 
             label=objective.family,
             zorder=4 if objective.is_kl else 3,
         )
-        if Family.named(objective.family).has_power:
-            labels.append(_Label(f"{objective.power:g}", (x.mean, y.mean), colour))
+        if powers := objective.label.removeprefix(objective.family).strip():
+            labels.append(_Label(powers, (x.mean, y.mean), colour))
     return labels
 
 

@@ -5,18 +5,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pdlm import kinds
-from pdlm.config import find
 from pdlm.errors import UserError, os_errors
 from pdlm.objective import is_kl
 from pdlm.study import temperature
-from pdlm.study.fair import TUNING
 from pdlm.study.own_files import OwnFiles, note_kept
-from pdlm.study.report import figures, formats, groups, noise, overview, runs
+from pdlm.study.report import figures, formats, groups, noise, overview, runs, verdict_figure
 from pdlm.study.report.conclusion import Conclusion, conclude, table
 from pdlm.study.report.contests import Contest, contests
 from pdlm.study.report.groups import Setting
 from pdlm.study.report.page import Page
 from pdlm.study.report.search_tables import search_tables
+from pdlm.study.report.style import Plot
 from pdlm.study.report.tables import tables
 from pdlm.system import files, say, visible
 
@@ -99,12 +98,13 @@ def _report_files(
     problems += [f"{run.name} ({run.status}): {run.error}" for run in contents.runs if run.error]
 
     page = Page()
+    page.add_verdicts(_verdict_plots(contents, found))
     if contents.kind == "sweep":
         for number, contest in enumerate(found, 1):
             if len(contest.entries) > 1:
                 page.add_leading([table(contest, f"fair{number}" if found[1:] else "fair")])
     if len(settings) > 1:
-        page.add_leading([overview.settings_table(settings)])
+        page.add_leading(overview.settings_tables(settings))
     if contents.search:
         page.add_leading(search_tables(contents.search))
     for number, comparison in enumerate(comparisons, 1):
@@ -121,11 +121,19 @@ def _report_files(
         title=f"pdlm {contents.kind}: {contents.name}",
         conclusions=conclusions,
         summary=list(overview.summary(contents)),
-        runs=overview.runs_table(contents.runs),
+        runs=list(overview.runs_tables(contents.runs)),
         problems=problems,
     )
     csv = formats.csv_text([overview.csv_record(run) for run in contents.runs])
     return page.files | {"runs.csv": csv.encode(), "index.html": html.encode()}
+
+
+def _verdict_plots(contents: runs.Contents, found: Sequence[Contest]) -> Iterator[Plot | None]:
+    if contents.kind == "search":
+        yield verdict_figure.of_search(contents.search or {})
+        return
+    for number, contest in enumerate(found, 1):
+        yield verdict_figure.of_contest(contest, f"verdict{number}" if found[1:] else "verdict")
 
 
 def _compared_runs(contents: runs.Contents) -> list[runs.Run]:
@@ -133,12 +141,7 @@ def _compared_runs(contents: runs.Contents) -> list[runs.Run]:
     if contents.kind != "search":
         return compared
     # Only a search's first seed has every objective. The others are in its confirmation.
-    # Its trials of a rate or a scale are in its own table.
-    base = contents.runs[0].config
-    fields = ("seed", *TUNING)
-    return [
-        x for x in compared if all(find(x.config, f).value == find(base, f).value for f in fields)
-    ]
+    return [run for run in compared if run.config.seed == contents.runs[0].config.seed]
 
 
 def _add_comparison(

@@ -7,9 +7,10 @@ import numpy as np
 
 from pdlm.objective import family_label, is_scaled_kl
 from pdlm.study import temperature
-from pdlm.study.points import Point
+from pdlm.study.fair import UNTRAINED_UNK
 from pdlm.study.search.exploration import best_trial, is_of_kl
 from pdlm.study.search.records import Comparison, Conclusion, SeedRecord, TrialRecord
+from pdlm.study.search.sampler import Trial
 from pdlm.study.search.target import Target
 from pdlm.study.search.trials import Trials
 from pdlm.study.search.tuning import Tuning
@@ -26,6 +27,18 @@ def confirm(
     trials: Trials, target: Target, explored: Sequence[TrialRecord], seeds: int
 ) -> Conclusion:
     """Trains the best trial and the best kl on that many fresh seeds, and returns the verdict."""
+    conclusion = _conclude(trials, target, explored, seeds)
+    if target.yardstick.doubt and conclusion["verdict"] != "diverged":
+        conclusion["verdict"] = "no_fair_figure"
+        conclusion["summary"] = f"No winner can be named. {target.yardstick.doubt}"
+    elif target.yardstick.known_only:
+        conclusion["summary"] += f" {UNTRAINED_UNK}, so those words are left out."
+    return conclusion
+
+
+def _conclude(
+    trials: Trials, target: Target, explored: Sequence[TrialRecord], seeds: int
+) -> Conclusion:
     winner = best_trial(explored, target)
     baseline = best_trial((one for one in explored if is_of_kl(one)), target)
     if winner is baseline:
@@ -33,14 +46,11 @@ def confirm(
     label = _label(winner, trials)
     records = []
     fresh = range(trials.seed + 1, trials.seed + 1 + seeds)
-    if trials.have_company:
-        trials.train_together(
-            [_point(trials, one, seed) for seed in fresh for one in (baseline, winner)]
-        )
-    for seed in fresh:
-        kl_point = _point(trials, baseline, seed)
+    points = trials.add([_trial(baseline), _trial(winner)], fresh)
+    trials.train_together(points)
+    for seed, kl_point, point in zip(fresh, points[::2], points[1::2], strict=True):
         kl_result = trials.result(kl_point)
-        result = trials.result(_point(trials, winner, seed))
+        result = trials.result(point)
         if result is None or kl_result is None:
             diverged = label if result is None else "kl"
             summary = (
@@ -62,33 +72,30 @@ def confirm(
         records.append(record)
     conclusion = _judge(label, _label(baseline, trials), target, records)
     loss = dataclasses.replace(trials.loss, divergence=winner["family"], power=winner["power"])
-    is_only_scale = "output_scale" in winner and target.bucket is None and is_scaled_kl(loss)
-    if conclusion["verdict"] == "better" and is_only_scale and not trials.has_teacher:
+    is_only_scale = target.bucket is None and not trials.has_teacher and is_scaled_kl(loss)
+    if conclusion["verdict"] == "better" and is_only_scale:
         conclusion["verdict"], scale = "only_scale", loss.power * winner["output_scale"]
         conclusion["summary"] += (
             f" But {winner['family']} is kl with its logits multiplied by the power, so a scale "
             f"explains that. Keep kl, with model.output_scale={scale:g}."
         )
     else:
-        conclusion["summary"] += f" {_advice(conclusion, winner)}"
+        conclusion["summary"] += f" {_advice(conclusion, explored)}"
     return conclusion
 
 
-def _point(trials: Trials, record: TrialRecord, seed: int) -> Point:
-    tuning = None
-    if "learning_rate" in record:
-        tuning = Tuning(record["learning_rate"], record["output_scale"])
-    return trials.point(record["family"], record["power"], seed, tuning)
+def _trial(record: TrialRecord) -> Trial:
+    tuning = Tuning(record["learning_rate"], record["output_scale"])
+    return Trial(record["family"], record["power"], tuning)
 
 
 def _label(record: TrialRecord, trials: Trials) -> str:
     """Returns a trial's objective, and its tuning where that is not the config's."""
-    fields = {"optimizer.learning_rate": "learning_rate", "model.output_scale": "output_scale"}
-    changes = [
-        f"{field}={record.get(key):g}"
-        for (field, key), own in zip(fields.items(), trials.tuning, strict=True)
-        if record.get(key, own) != own
-    ]
+    changes = []
+    if record["learning_rate"] != trials.tuning.rate:
+        changes.append(f"optimizer.learning_rate={record['learning_rate']:g}")
+    if record["output_scale"] != trials.tuning.scale:
+        changes.append(f"model.output_scale={record['output_scale']:g}")
     objective = family_label(record["family"], record["power"])
     return f"{objective} with {' and '.join(changes)}" if changes else objective
 
@@ -122,14 +129,13 @@ def _judge(label: str, kl_label: str, target: Target, records: list[SeedRecord])
     return conclusion
 
 
-def _advice(conclusion: Conclusion, winner: TrialRecord) -> str:
+def _advice(conclusion: Conclusion, explored: Sequence[TrialRecord]) -> str:
     if conclusion["verdict"] != "better":
         return "Keep kl."
     if conclusion.get("temperature_verdict", "better") != "better":
         return "Keep kl, and read it at that temperature."
-    if "learning_rate" in winner:
-        return "Kl had as many trials as its challengers."
-    return "Both had one learning rate; `pdlm sweep --rates` gives each its own best."
+    of_kl = sum(map(is_of_kl, explored))
+    return f"Kl had {of_kl} of the {len(explored)} trials."
 
 
 def _nothing_found(
@@ -148,7 +154,7 @@ def _nothing_found(
             f" On the trials' one seed, that tuning changes kl by {of_kl}. So it explains the "
             f"{of_rival} of {_label(rival, trials)}."
         )
-    kl_point = _point(trials, kl, trials.seed)
+    (kl_point,) = trials.add([_trial(kl)], [trials.seed])
     if target.bucket is not None and (kl_result := trials.result(kl_point)):
         best, tempered_kl = _best_temperature(trials.curve(kl_point, kl_result), target)
         summary += (
@@ -161,7 +167,7 @@ def _nothing_found(
 def _best_temperature(curve: temperature.Curve, target: Target) -> tuple[float, float]:
     """Returns the best temperature for the bucket under the cap, and the bucket's loss there."""
     temperatures = np.concatenate([[1.0], temperature.FINE])
-    overall, buckets = temperature.interpolate(curve, temperatures)
+    overall, buckets = temperature.interpolate(target.along(curve), temperatures)
     is_under_cap = overall <= overall[0] + target.cap
     losses = np.where(is_under_cap, buckets[:, target.bucket], np.inf)
     return float(temperatures[losses.argmin()]), float(losses.min())

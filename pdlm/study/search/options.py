@@ -29,7 +29,6 @@ class Options:
     cap: float = 0.02
     seeds: int = 5
     round_size: int = 1  # trials that are chosen at once: `together` at the first launch
-    tunes: bool = False  # whether rates and scales are searched; pdlm 0.1 did not
 
     def check(self, first_seed: int, stored: "Options | None") -> None:
         """Refuses options that are not valid.

@@ -3,11 +3,13 @@
 from typing import Literal, NotRequired, TypedDict
 
 Comparison = Literal["better", "worse", "within_noise"]
-Verdict = Comparison | Literal["nothing_found", "only_scale", "over_cap", "diverged"]
+Verdict = (
+    Comparison | Literal["nothing_found", "only_scale", "over_cap", "diverged", "no_fair_figure"]
+)
 
 
 class TrialRecord(TypedDict):
-    """One trial. Its differences are in nats, from kl at the same step."""
+    """One trial. Its differences are in nats, from the first trial."""
 
     name: str  # of its run folder
     family: str
@@ -17,9 +19,8 @@ class TrialRecord(TypedDict):
     value: float | None  # the target, in the unit of its name; `None` if the run diverged
     minus_kl: float
     overall_minus_kl: float
-    # A search of pdlm 0.1 varies neither.
-    learning_rate: NotRequired[float]
-    output_scale: NotRequired[float]
+    learning_rate: float
+    output_scale: float
 
 
 class SeedRecord(TypedDict):

@@ -12,12 +12,6 @@ from pdlm.study.search.tuning import Tuning, next_tuning, rounded
 _RATE_EVERY = 3  # Of so many challengers' trials, one is of a learning rate.
 
 
-def of_powers(sampler: PowerSampler, ended: Sequence[Trial], size: int) -> list[Trial]:
-    """Returns trials of a family and a power, at the config's own tuning."""
-    untuned = [trial for trial in ended if trial.tuning is None]
-    return [Trial(family, power, {}) for family, power in sampler.propose_round(untuned, size)]
-
-
 def of_challengers(
     sampler: PowerSampler,
     ended: Sequence[Trial],
@@ -27,8 +21,9 @@ def of_challengers(
     cap: float,
 ) -> list[Trial]:
     """Returns trials of powers and, for the best power so far, of learning rates."""
-    powers = of_powers(sampler, ended, size)
-    leader = _best([trial for trial in ended if trial.tuning is None], cap)
+    untuned = [trial for trial in ended if trial.tuning is None]
+    powers = [Trial(family, power) for family, power in sampler.propose_round(untuned, size)]
+    leader = _best(untuned, cap)
     # A rate that has served another objective is the likeliest to serve this one.
     hints = [base._replace(rate=_best_tuning(side, base, cap).rate) for side in (ended, of_kl)]
     chosen: list[Trial] = []
@@ -39,7 +34,7 @@ def of_challengers(
             ]
             tried = {trial.tuning or base for trial in own}
             if tuning := next_tuning(_best_tuning(own, base, cap), tried, hints, with_scale=False):
-                chosen.append(Trial(leader.family, leader.power, {}, tuning))
+                chosen.append(Trial(leader.family, leader.power, tuning))
                 continue
         if powers:
             chosen.append(powers.pop(0))
@@ -60,18 +55,16 @@ def of_kl(
     chosen: list[Trial] = []
     while len(chosen) < size and (tuning := next_tuning(best, tried, hints, with_scale=True)):
         tried.add(tuning)
-        chosen.append(Trial(KL.name, 1.0, {}, tuning))
+        chosen.append(Trial(KL.name, 1.0, tuning))
     return chosen
 
 
 def _best(trials: Sequence[Trial], cap: float) -> Trial | None:
-    """Returns the best trial under the cap. One that ran to its end beats any that was pruned."""
+    """Returns the best trial under the cap. One that has finished beats any other."""
     allowed = [
         trial
         for trial in trials
-        if trial.observations
-        and trial.outcome.overall <= cap
-        and math.isfinite(trial.outcome.target)
+        if trial.outcome.overall <= cap and math.isfinite(trial.outcome.target)
     ]
     return min(allowed, key=lambda x: (not x.outcome.complete, x.outcome.target), default=None)
 

@@ -14,6 +14,7 @@ from pdlm.losses import KL
 from pdlm.objective import is_kl
 from pdlm.study import agreement, named
 from pdlm.study.company import Company
+from pdlm.study.fair import has_untrained_unk
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.search.confirmation import confirm
@@ -47,8 +48,8 @@ def search(
     Args:
         config: All but the family and the power: a `Config`, or a name that `load_config` takes.
         workdir: The search's folder. A second call continues it.
-        budget: The training steps to spend on the first run of kl and on the challengers, in
-            whole runs. The default is 10.
+        budget: The number of runs to spend on the first kl and on the challengers. The default
+            is 10.
         families: Those to try, a plug-in's too. The default is alpha, beta and gamma.
         powers: The lowest and the highest to try. The default is 0.5 and 2.
         bucket: Minimises this bucket's raw cross-entropy, not the tempered perplexity.
@@ -94,12 +95,11 @@ def _start(
         raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
     base = stored.base if stored and config is None else named.base_config(config)
     kinds.require_figure(base, "A search")
-    base.loss.divergence, base.loss.power = KL.name, 1.0
+    base.loss.divergence = KL.name
+    base.loss.power = 1.0
 
     kept = Options(**stored.search) if stored and stored.search else None
-    options = dataclasses.replace(
-        kept or Options(round_size=company.together or 1, tunes=True), **given
-    )
+    options = dataclasses.replace(kept or Options(round_size=company.together or 1), **given)
     options.check(base.seed, kept)
     if kept:
         options.check_extends(kept, str(folder.path))
@@ -110,51 +110,69 @@ def _start(
 
     plan = copy.deepcopy(stored) or Plan(base)
     plan.adopt(base, f"the search in {folder.path}")
-    plan.search = dataclasses.asdict(options)
+    plan.search = _as_stored(options)
     plan.add([{}])  # kl on the config's seed, which every search starts with
     agreement.check_folder(folder, plan, stored)
-    trials = Trials(folder, plan, company)
+    search_file = SearchFile(folder)
+    earlier = search_file.try_to_read() if stored else None
+    trials = Trials(folder, plan, company, earlier)
     target = Target.of(base, options, trials.bucket_tokens)
     with _lock(folder):
         if stored is None:
-            SearchFile(folder).start()
+            search_file.start()
+        has_ended = earlier is not None and "verdict" in earlier
+        if earlier and has_ended and plan.search != _as_stored(kept):
+            has_ended = False  # The old verdict goes first, so that no crash leaves it standing.
+            search_file.write({key: earlier[key] for key in ("target", "steps_per_run", "trials")})
         with folder.editing_plan(plan) as saved:
-            saved.base, saved.search = plan.base, plan.search
+            saved.base = plan.base
+            saved.search = plan.search
+        is_settled = all(folder.is_settled(x) or x.name in trials.pruned for x in plan.points)
+        if earlier and has_ended and is_settled:
+            state.update(earlier)
+            return
         try:
-            _search(folder, trials, target, options, base.loss.estimator, state)
+            _search(folder, trials, target, options, state)
         except time_box.OutOfTime:
-            # A trial's own message would give its next pause as its end.
             raise time_box.OutOfTime(f"Trials that have ended: {len(state['trials'])}.") from None
 
 
+def _as_stored(options: Options | None) -> JsonObject | None:
+    return json.loads(json.dumps(dataclasses.asdict(options))) if options else None
+
+
 def _search(
-    folder: StudyFolder,
-    trials: Trials,
-    target: Target,
-    options: Options,
-    estimator: str,
-    state: JsonObject,
+    folder: StudyFolder, trials: Trials, target: Target, options: Options, state: JsonObject
 ) -> None:
     """Runs the trials and the confirmation. It fills `state`, and stores it after each trial."""
-    for_kl = "Kl gets as many trials on top. " if options.tunes else ""
     say(
-        f"Searching for the best validation {target.name} in {options.budget:g} runs' steps. "
-        f"{for_kl}Confirming a winner then takes {2 * options.seeds} runs."
+        f"Searching for the best validation {target.name} in {options.budget:g} runs. Kl gets as "
+        f"many trials on top. Confirming a winner then takes {2 * options.seeds} runs."
     )
+    records: list[TrialRecord] = []
+    state.update(target=target.name, steps_per_run=trials.steps, trials=records)
+    first = folder.plan().points[0]
+    result = trials.result(first)
+    if result is None:
+        raise UserError(
+            "kl itself diverged, so there is nothing to compare with. Lower "
+            "optimizer.learning_rate, and search in a new --workdir."
+        )
+    untrained_unk = has_untrained_unk(folder.run(first))
+    target = target.after(result, untrained_unk)
+    state.update(target=target.name, untrained_unk=untrained_unk)
+
     apart_from_kl = [
         family
         for family in options.families
-        if not is_kl(LossConfig(divergence=family, power=1.0, estimator=estimator))
+        if not is_kl(LossConfig(divergence=family, power=1.0, estimator=trials.loss.estimator))
     ]
     search_file = SearchFile(folder)
-    records: list[TrialRecord] = []
-    state.update(target=target.name, steps_per_run=trials.steps, trials=records)
     for record in explore(trials, target, options, apart_from_kl):
         records.append(record)
         search_file.write(state)
     state["steps"] = trials.steps + budgeted_steps(records)
-    if options.tunes:
-        state["kl_steps"] = sum(record["steps"] for record in records) - state["steps"]
+    state["kl_steps"] = sum(record["steps"] for record in records) - state["steps"]
     state["winner"] = best_trial(records, target)
     state.update(confirm(trials, target, records, options.seeds))
     tried = {record["family"] for record in records}

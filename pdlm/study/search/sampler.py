@@ -6,6 +6,7 @@ loss, in nats above kl's, as a Gaussian process over the log of the power.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ _RAW_SCALE = 3
 
 # The standard deviations of an observation.
 _COMPLETE_NOISE = 0.003
-_PRUNED_NOISE = 0.015
+_ROUGH_NOISE = 0.015  # of one that is not complete
 _RELATIVE_NOISE = 0.15  # Large losses are the least like the model, so they are trusted least.
 _WORST_LOSS = 0.3  # A collapse says no more about its neighbours than this loss would.
 
@@ -38,29 +39,25 @@ _NEAREST = 0.05
 _FURTHEST = 0.3
 
 
-@dataclasses.dataclass(frozen=True)
-class Observation:
-    """A trial's cross-entropies minus kl's at the same step."""
+class Observation(NamedTuple):
+    """A trial's cross-entropies minus kl's."""
 
     target: float
     overall: float
-    complete: bool  # whether that step is the run's last
+    complete: bool  # whether it is a finished run's, and no guess
+
+
+NO_RESULT = Observation(math.inf, math.inf, complete=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A family and a power that were tried."""
+    """A family and a power to try, and what came of them."""
 
     family: str
     power: float
-    # By the step where it was judged, with `None` for the run's end. The earliest comes first.
-    observations: dict[int | None, Observation]
     tuning: Tuning | None = None  # if it is not the config's
-
-    @property
-    def outcome(self) -> Observation:
-        """The last observation."""
-        return list(self.observations.values())[-1]
+    outcome: Observation = NO_RESULT
 
 
 class _Belief(NamedTuple):
@@ -99,7 +96,7 @@ class PowerSampler:
             family, power = proposal
             target, overall = self._predict(believed, family, np.array([power]))
             expected = Observation(target.mean[0], overall.mean[0], complete=False)
-            believed.append(Trial(family, power, {None: expected}))
+            believed.append(Trial(family, power, outcome=expected))
         return proposals
 
     def propose(self, ended: Sequence[Trial]) -> tuple[str, float] | None:
@@ -124,7 +121,7 @@ class PowerSampler:
         """Returns a family's target loss and its overall loss at each power."""
         tried = {trial.power: trial.outcome for trial in ended if trial.family == family}
         outcomes, meets_kl = list(tried.values()), family not in self._apart_from_kl
-        noise = np.array([_COMPLETE_NOISE if seen.complete else _PRUNED_NOISE for seen in outcomes])
+        noise = np.array([_COMPLETE_NOISE if seen.complete else _ROUGH_NOISE for seen in outcomes])
 
         def predict(losses: list[float], scale: float) -> _Belief:
             known, asked = np.log(list(tried)), np.log(powers)

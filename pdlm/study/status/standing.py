@@ -4,13 +4,13 @@ import dataclasses
 import math
 from typing import NamedTuple, Self
 
-from pdlm import kinds
 from pdlm.config import Config
-from pdlm.runs import MetricsRow, Record, RunFolder, reading
+from pdlm.runs import Record, RunFolder, reading
 from pdlm.study import scores
+from pdlm.study.fair import Yardstick, has_untrained_unk
 from pdlm.study.plan import JsonObject
 from pdlm.study.points import Fields
-from pdlm.training import Kind, monitored, monitored_key
+from pdlm.training import Kind
 
 UNFINISHED = ("running", "stopped", "pending")  # the statuses of runs that have steps to take
 
@@ -29,16 +29,6 @@ class Pace(NamedTuple):
         if all(isinstance(x, int | float) and 0 < x < math.inf for x in values):
             return cls._make(values)
         return None
-
-    @classmethod
-    def of_row(cls, row: MetricsRow, record: Record) -> Self | None:
-        """Returns a language model's pace from its last row, since pdlm 0.1 left no other word."""
-        config, speed = record.config, row.get("tokens_per_second")
-        ends_epoch = config.eval.every is None and row["step"] != config.max_steps
-        if not (kinds.has_perplexity(config) and ends_epoch and speed and row["epoch"]):
-            return None
-        steps = row["step"] / row["epoch"]
-        return cls(record.corpus["tokens"]["train"] / speed / max(steps, 1), steps, together=1)
 
     def last_step(self, config: Config) -> int:
         """Returns the step at which a run with this many steps an epoch reaches its limits."""
@@ -65,10 +55,11 @@ class Standing:
     fields: Fields = dataclasses.field(default_factory=dict)  # that a study's point changes
     error: str | None = None
     process: str | None = None  # the one that trains it
-    corpus: str | None = None  # its checksum
+    corpus: str | None = None  # runs that share it have figures that compare
     step: int = 0
     pace: Pace | None = None
     best: Best | None = None
+    can_rank: bool = True  # whether its best figure says how good it is beside other runs
     seconds_left: float | None = None
 
     def read(self, folder: RunFolder, record: Record) -> None:
@@ -78,11 +69,13 @@ class Standing:
         if rows := folder.metrics():
             with reading(folder.path / "metrics.jsonl"):
                 self.step = int(rows[-1]["step"])
-                self.best = _best(self.config, [scores.validation(row) for row in rows])
-                self.pace = self.pace or Pace.of_row(rows[-1], record)
+                self.best = _best(record.config, rows, None)
         if self.status == "finished" and (results := folder.find_results(["valid"])):
             with reading(folder.path / "results.json"):
-                self.best = _best(self.config, [results["valid"]])
+                self.best = _best(record.config, [], results["valid"])
+        if self.best:
+            can_judge = Yardstick.untempered(record.config).can_judge(record.config)
+            self.can_rank = can_judge and not has_untrained_unk(folder)
         # A run that is not running has lost the steps since its checkpoint.
         self.step = max([self.step, *folder.checkpoints.steps()])
         if self.status == "running" and progress:
@@ -96,9 +89,13 @@ class Standing:
         return max(self.pace.last_step(self.config), self.step) if self.pace else None
 
 
-def _best(config: Config, results: list[scores.Result]) -> Best | None:
+def _best(config: Config, rows: list[JsonObject], final: scores.Result | None) -> Best | None:
+    """Returns the figure of a run's final result, or else that of the best of its rows."""
     if Kind.of(config).figure is None:
         return None
-    best = min(results, key=lambda result: monitored(config, dict(result)))
-    key, loss = monitored_key(config), monitored(config, dict(best))
-    return Best(key, best[key], int(best["step"]), loss) if math.isfinite(loss) else None
+    result = final or scores.best_validation(config, rows)
+    yardstick = Yardstick.untempered(config)
+    loss = yardstick.loss(result)
+    if not math.isfinite(loss):
+        return None
+    return Best(yardstick.key, yardstick.value(result), int(result["step"]), loss)

@@ -9,6 +9,7 @@ from pdlm.errors import UserError, os_errors
 from pdlm.objective import is_kl
 from pdlm.runs import STUDY_FILE, RunFolder, reading
 from pdlm.study import points
+from pdlm.study.fair import comparison_key
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.search_file import SearchFile
@@ -80,7 +81,6 @@ def _of_search(folder: StudyFolder, plan: Plan) -> JsonObject:
     for run in runs:
         if run.status == "stopped" and run.name in pruned:
             run.status = "pruned"
-    # A search with a larger budget keeps its old verdict while it goes on.
     has_runs_left = any(run.status in UNFINISHED for run in runs)
     if "verdict" in state and not is_running and not has_runs_left:
         verdict = {"verdict": state["verdict"], "summary": state.get("summary")}
@@ -107,9 +107,8 @@ def _runs_to_come(plan: Plan, state: JsonObject, runs: Sequence[Standing]) -> in
     # Kl's trials, but for the first, come on top of the budget: one for each challenger's.
     budgeted = [run for run in trials if run is trials[0] or not is_kl(run.config.loss)]
     budget_left = plan.search["budget"] - sum(spent.get(run.name, 1) for run in budgeted)
-    sides = 2 if plan.search.get("tunes") else 1
     confirmations_left = 2 * plan.search["seeds"] - (len(runs) - len(trials))
-    return sides * max(math.floor(budget_left), 0) + max(confirmations_left, 0)
+    return 2 * max(math.floor(budget_left), 0) + max(confirmations_left, 0)
 
 
 def _runs_of_points(folder: StudyFolder, plan: Plan) -> list[Standing]:
@@ -121,7 +120,9 @@ def _runs_of_points(folder: StudyFolder, plan: Plan) -> list[Standing]:
     alive = holders(lock for pair in locks.values() for lock in pair)
     runs = []
     for point in plan.points:
-        run = Standing(point.name, plan.config(point), "pending", point.fields, corpus=point.corpus)
+        config = plan.config(point)
+        run = Standing(point.name, config, "pending", point.fields)
+        run.corpus = comparison_key(config, point.corpus)
         process = next((alive[lock] for lock in locks[point.name] if lock in alive), None)
         try:
             stored = folder.status(point)
@@ -165,6 +166,7 @@ def _entry(run: Standing) -> JsonObject:
         "best": _best_of([run]),
         "seconds_left": run.seconds_left,
         "error": run.error,
+        "corpus": run.corpus,
     }
 
 
@@ -172,6 +174,8 @@ def _best_of(runs: Sequence[Standing]) -> JsonObject | None:
     """Returns the best figure of the runs. Those of other texts or measures cannot be compared."""
     found = [(run.best, run) for run in runs if run.best]
     if len({(best.figure, run.corpus) for best, run in found}) != 1:
+        return None
+    if len(found) > 1 and not all(run.can_rank for _, run in found):
         return None
     best, run = min(found, key=lambda pair: pair[0].loss)
     return {"run": run.name, "figure": best.figure, "value": best.value, "step": best.step}

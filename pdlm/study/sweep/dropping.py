@@ -9,7 +9,7 @@ from pdlm.study.claims import Claim
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.study.points import Point
-from pdlm.system import say
+from pdlm.system import holders, say
 
 
 def names(folder: StudyFolder, stored: Plan | None, given: Sequence[str]) -> set[str]:
@@ -37,6 +37,8 @@ def checked_points(folder: StudyFolder, plan: Plan, wanted: Collection[str]) -> 
                 f"--drop={name} names a run that has {status}. That is a result, so it stays in "
                 "the sweep. Leave out this --drop."
             )
+        if status != "dropped" and holders([folder.claims.lock_path(name)]):
+            raise _being_trained(name)
         found.append(by_name[name])
     return found
 
@@ -50,9 +52,13 @@ def drop(folder: StudyFolder, points: Iterable[Point]) -> None:
             if folder.status(point) == "dropped":  # by a worker with the same command
                 continue
             if claim is Claim.HELD:
-                raise UserError(
-                    f"--drop={point.name} names a run that a worker is training. Stop that "
-                    "worker, and run the same command again."
-                )
+                raise _being_trained(point.name)
             folder.record_drop(point)
         say(f"Dropped {point.name}.")
+
+
+def _being_trained(name: str) -> UserError:
+    return UserError(
+        f"--drop={name} names a run that a worker is training. Stop that worker, and run the same "
+        "command again."
+    )

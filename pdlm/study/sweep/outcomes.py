@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pdlm.errors import UserError
 from pdlm.runs import RunFolder
 from pdlm.study import points
+from pdlm.study.fair import comparison_key
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import JsonObject, Plan
 from pdlm.study.sweep.timing import Timer
@@ -12,7 +13,7 @@ from pdlm.system import say
 
 
 def outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
-    """Returns each point's `name`, `fields`, `status`, `results` and `error`."""
+    """Returns each point's `name`, `fields`, `corpus`, `status`, `results` and `error`."""
     entries = []
     for point in plan.points:
         status, failure = folder.status(point), folder.failure(point)
@@ -20,6 +21,7 @@ def outcomes(folder: StudyFolder, plan: Plan) -> list[JsonObject]:
             {
                 "name": point.name,
                 "fields": point.fields,
+                "corpus": comparison_key(plan.config(point), point.corpus),
                 "status": status,
                 "results": folder.run(point).find_results([]) if status == "finished" else None,
                 "error": failure.message if failure and status != "finished" else None,
@@ -57,6 +59,7 @@ def estimated_outcomes(
         entry = {
             "name": f"{name} at the best rate",
             "fields": run.fields,
+            "corpus": None,
             "status": "pending",
             "results": None,
             "error": None,

@@ -2,10 +2,10 @@
 
 import math
 
+from pdlm.study.fair import Yardstick, has_untrained_unk
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import PendingRun, Plan
 from pdlm.study.points import RATE, Point
-from pdlm.training import monitored
 
 
 def release_pending(folder: StudyFolder) -> Plan:
@@ -22,7 +22,7 @@ def release_pending(folder: StudyFolder) -> Plan:
             trials = [point for point in plan.points if point.name in run.trials]
             finished = [trial for trial in trials if folder.status(trial) == "finished"]
             if finished:
-                best = min(finished, key=lambda trial: _validation_loss(folder, plan, trial))
+                best = _best_trial(folder, plan, finished)
                 wanted.append(run.fields | {RATE: plan.config(best).optimizer.learning_rate})
                 plan.released.append(run)
             plan.pending.remove(run)
@@ -44,6 +44,11 @@ def _ready(folder: StudyFolder, plan: Plan) -> list[PendingRun]:
     return [run for run in plan.pending if open_trials.isdisjoint(run.trials)]
 
 
-def _validation_loss(folder: StudyFolder, plan: Plan, point: Point) -> float:
-    results = folder.run(point).find_results()
-    return monitored(plan.config(point), results["valid"]) if results else math.inf
+def _best_trial(folder: StudyFolder, plan: Plan, finished: list[Point]) -> Point:
+    """Returns the trial that is best on validation, by the figure of a report's verdict."""
+    runs = [folder.run(trial) for trial in finished]
+    results = [(run.find_results(["valid"]) or {}).get("valid") for run in runs]
+    untrained_unk = any(map(has_untrained_unk, runs))
+    fair = Yardstick.fair(plan.config(finished[0]), filter(None, results), untrained_unk)
+    losses = [fair.loss(result) if result else math.inf for result in results]
+    return finished[losses.index(min(losses))]

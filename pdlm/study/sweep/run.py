@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pdlm import kinds
 from pdlm.config import Config, Rule, require
 from pdlm.errors import UserError
-from pdlm.losses import KL, Family
+from pdlm.losses import Family
 from pdlm.study import agreement, corpora, named, points
 from pdlm.study.company import Company
+from pdlm.study.fair import Yardstick
 from pdlm.study.folder import StudyFolder
 from pdlm.study.grid import Grid, check_size, combinations
 from pdlm.study.plan import JsonObject, Plan
@@ -19,7 +20,7 @@ from pdlm.study.sweep.outcomes import estimated_outcomes, outcomes
 from pdlm.study.sweep.pool import require_importable, run_workers
 from pdlm.study.sweep.raising import describe_raise, raise_limits
 from pdlm.study.sweep.rates import release_pending
-from pdlm.study.sweep.worker import work
+from pdlm.study.sweep.worker import sharing_workers, work
 from pdlm.system import say, time_box
 from pdlm.training import can_have_company
 
@@ -50,6 +51,7 @@ def sweep(
         grid: Values by dotted field name. Every combination is a point.
         study: A named study, or a Python file. Each of its points meets each of the grid's.
         rates: Learning rates that each point tries on its first seed. The others take the best.
+            The folder keeps them, for the points that are added later.
         workers: The most processes to start, each with a GPU or a share of the cores.
         retry: Runs the points that failed again; not those that diverged.
         drop: The names of runs that are to be left undone. Nothing of them is deleted.
@@ -61,6 +63,7 @@ def sweep(
     Returns:
         For each run in the folder its `name`, the `fields` that it changes, its `status`
         (finished, diverged, failed, dropped, started or pending), and its `results` or `error`.
+        Only runs with the same `corpus` have figures that compare.
     """
     require("workers", workers, _WORKERS)
     started = time_box.start(max_minutes)
@@ -71,17 +74,16 @@ def sweep(
     base = stored.base if stored and config is None else named.base_config(config, study)
     loaded = None if study is None else named.load_study(study)
     wanted = _wanted_points(base, grid or {}, loaded)
+    _check_powers(base, wanted)
     if rates:
         _check_tunable(base, wanted, rates)
     dropped = dropping.names(folder, stored, drop)
 
     def extend(plan: Plan) -> None:
         plan.adopt(raise_limits(folder, plan, base), f"the sweep in {folder.path}", dropped)
-        if rates:
-            plan.add_tuned(wanted, rates)
-        else:
-            plan.add(wanted)
+        _add_points(plan, wanted, rates)
         if loaded and loaded.name not in plan.studies:
+            _check_rare_words(plan, loaded)
             plan.studies.append(loaded.name)
 
     # A draft comes first, so that a mistake leaves no folder behind.
@@ -89,9 +91,10 @@ def sweep(
     extend(draft)
     to_drop = dropping.checked_points(folder, draft, dropped)
     agreement.check_folder(folder, draft, stored, dropped)
+    sharing_workers()  # It refuses a bad value before the plan is stored.
     if workers > 1:
         require_importable(draft)
-    _describe(draft, wanted, rates)
+    _describe(draft)
     if stored:
         describe_raise(stored, draft)
     if (
@@ -155,29 +158,67 @@ def _check_tunable(base: Config, wanted: Sequence[points.Fields], rates: Sequenc
     first_seeds = len(points.by_point(wanted, lambda fields: fields))
     check_size(first_seeds * len(rates) + len(wanted) - first_seeds)
     for fields in wanted:
-        kinds.require_figure(points.canonical(base, fields), "--rates")
+        config = points.canonical(base, fields)
+        kinds.require_figure(config, "--rates")
+        if not Yardstick.fair(config).can_judge(config):
+            raise UserError(
+                f"Nothing calibrates loss.divergence={config.loss.divergence} at loss.power="
+                f"{config.loss.power:g}, and model.kind={config.model.kind} has no tempered "
+                f"figure, so --rates cannot choose for it. Use --grid={points.RATE}=R1,R2."
+            )
 
 
-def _describe(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:
-    """Prints the plan's size, and a note wherever it may not be what the user meant."""
-    configs = [plan.config(point) for point in plan.points]
-    sources = ", ".join(sorted({config.data.source for config in configs}))
-    models = ", ".join(sorted({config.model.kind for config in configs}))
-    runs = "1 run" if plan.size == 1 else f"{plan.size} runs"
-    say(f"The sweep has {runs} of model.kind={models} on {sources}.")
+def _check_powers(base: Config, wanted: Sequence[points.Fields]) -> None:
+    """Refuses points that name a family or a power, and yet would train plain kl."""
+    for fields in wanted:
+        if ("loss.divergence" in fields) == ("loss.power" in fields):
+            continue
+        loss = points.changed(base, fields).loss
+        has_power = Family.named(loss.divergence).has_power
+        if "loss.power" in fields and not has_power and loss.power != 1:
+            raise UserError(
+                f"The sweep sets loss.power={loss.power:g}, but loss.divergence={loss.divergence} "
+                "has no power. Name the families too, as in --grid=loss.divergence=kl,alpha,beta."
+            )
+        is_new_family = loss.divergence != base.loss.divergence
+        if is_new_family and has_power and loss.power == 1:
+            raise UserError(
+                f"The sweep sets loss.divergence={loss.divergence}, but gives it no power. Add "
+                "one, as in --grid=loss.power=0.9,1.1."
+            )
 
-    if len({config.init_from or config.data.tokenizer for config in configs}) > 1:
-        say(
-            "Note: runs with different tokenizers have perplexities that cannot be compared. Use "
-            "the bits per byte that `pdlm evaluate` gives for each."
+
+def _add_points(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:
+    """Adds the points. Once a sweep has tuned a rate, every new point gets the same tuning."""
+    if rates:
+        plan.rates = [float(rate) for rate in rates]
+        plan.add_tuned(wanted, rates)
+        return
+    if plan.rates:
+        new = [x for x, is_known in zip(wanted, plan.has(wanted), strict=True) if not is_known]
+        if tunable := [fields for fields in new if points.RATE not in fields]:
+            _check_tunable(plan.base, tunable, plan.rates)
+            plan.add_tuned(tunable, plan.rates)
+        wanted = [fields for fields in new if points.RATE in fields]
+    plan.add(wanted)
+
+
+def _check_rare_words(plan: Plan, study: named.Study) -> None:
+    if study.needs_rare_words and all(point.corpus in corpora.BENCHMARKS for point in plan.points):
+        raise UserError(
+            f"--study={study.name} is about rare words, and those of data.source="
+            f"{plan.base.data.source} were cut before it was published. Give another data.source."
         )
-    varies_power = len({str(fields.get("loss.power")) for fields in wanted}) > 1
-    if varies_power and not plan.has_powers:
-        say("Note: kl has no power, so it runs once. Add --grid=loss.divergence=alpha,beta,gamma.")
-    families = {Family.named(fields.get("loss.divergence", KL.name)) for fields in wanted}
-    if not all(family.is_kl for family in families) and not plan.has_powers:
-        say("Note: a family at power 1 is kl, which runs once. Add --grid=loss.power=0.9,1.1.")
-    if "figure1" in plan.studies and all(p.corpus in corpora.BENCHMARKS for p in plan.points):
-        say(f"Note: figure1 is about rare words, which {sources} lacks. Try another data.source.")
-    if wanted and not rates and (plan.pending or plan.released):
-        say(f"Note: new points take {points.RATE} as it is set. To tune it, give --rates again.")
+
+
+def _describe(plan: Plan) -> None:
+    configs = [plan.config(point) for point in plan.points]
+    sources = sorted({config.data.source for config in configs})
+    models = sorted(
+        {
+            f"init_from={x.init_from}" if x.init_from else f"model.kind={x.model.kind}"
+            for x in configs
+        }
+    )
+    runs = "1 run" if plan.size == 1 else f"{plan.size} runs"
+    say(f"The sweep has {runs} of {', '.join(models)} on {', '.join(sources)}.")

@@ -26,7 +26,7 @@ def score_sweep(
     finished = [point for point in plan.points if folder.status(point) == "finished"]
     if not finished:
         raise UserError(f"No run in {folder.path} has finished. Let `pdlm sweep` go on.")
-    agreement.check_corpora(folder, plan, finished)
+    agreement.check_inputs(folder, plan, finished)
     groups = []
     for seeds in points.by_point(finished, lambda point: point.fields):
         results = {}

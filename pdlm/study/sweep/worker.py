@@ -67,7 +67,8 @@ def _run_next(folder: StudyFolder, plan: Plan, left: list[Point], company: Compa
             if claim is Claim.MINE:
                 if not folder.is_settled(point):
                     parallel.require_time()
-                    most = min(company.most(plan.config(point)), _fair_share(len(left)))
+                    share = math.ceil(len(left) / sharing_workers())
+                    most = min(company.most(plan.config(point)), share)
                     group = gather(
                         plan, queue[index:], most, functools.partial(_take, folder, held)
                     )
@@ -87,11 +88,12 @@ def _take(folder: StudyFolder, held: contextlib.ExitStack, point: Point) -> bool
     return _claim(folder, point, held) is Claim.MINE and not folder.is_settled(point)
 
 
-def _fair_share(runs_left: int) -> int:
+def sharing_workers() -> int:
+    """Returns how many workers share the sweep."""
     workers = os.environ.get(WORKERS_VARIABLE, "1")
     if not workers.isdecimal() or not int(workers):
         raise UserError(f"{WORKERS_VARIABLE}={workers} is not valid: give a whole number above 0.")
-    return math.ceil(runs_left / int(workers))
+    return int(workers)
 
 
 def _run(folder: StudyFolder, plan: Plan, group: list[Point], company: Company) -> None:
@@ -123,7 +125,7 @@ def _end(folder: StudyFolder, plan: Plan, point: Point, outcome: Results | Excep
         except Exception as error:
             outcome = error
         else:
-            agreement.check_corpora(folder, plan, [point])  # The text may have changed as it began.
+            agreement.check_inputs(folder, plan, [point])  # The text may have changed as it began.
             return
     _raise_unless_own_failure(folder, plan, point, outcome)
     if not isinstance(outcome, UserError):  # It may lead into a user's plug-in.
@@ -140,7 +142,7 @@ def _raise_unless_own_failure(
     causes.raise_machine_error(error, folder.path)
     causes.raise_if_locked(folder.run(point))
     plan.check_source(point, f"the sweep in {folder.path}")
-    agreement.check_corpora(folder, plan, [point])
+    agreement.check_inputs(folder, plan, [point])
 
 
 def _measure_temperatures(folder: StudyFolder, plan: Plan, point: Point, results: Results) -> None:

@@ -32,13 +32,18 @@ def planted(fields, tempered, calibrated=None, seeds=3, luck=LUCK):
     return runs
 
 
+def at_two_rates(fields, tempered, **options):
+    """The runs of `planted`, and worse ones at a higher rate."""
+    return planted(fields, tempered, **options) + planted(fields | {RATE: 1}, 1, **options)
+
+
 def concluded(*runs):
     (contest,) = contests(run for seeds in runs for run in seeds)
     return conclude(contest)
 
 
 def test_a_real_gain():
-    found = concluded(planted(KL, 0), planted({SCALE: 1.5}, -0.005), planted(BETA, -0.055))
+    found = concluded(at_two_rates(KL, 0), planted({SCALE: 1.5}, -0.005), planted(BETA, -0.055))
     assert found.verdict == "better" and found.text.startswith("The winner is beta 1.2.")
     # By hand: the differences have a mean of -0.05, and t(2) times their standard error is 0.0043.
     assert "-4.88% (95% interval -5.29% to -4.47%)" in found.text
@@ -53,7 +58,7 @@ def test_gamma_is_a_scale_even_if_kl_has_not_tried_one_unless_it_is_binary():
     found = concluded(planted(KL, 0), planted(GAMMA, -0.03))
     assert found.verdict == "only_scale" and f"Give kl {SCALE}=1.5" in found.text
     nce = {"loss.estimator": "nce"}
-    assert concluded(planted(nce, 0), planted(nce | GAMMA, -0.03)).verdict == "better"
+    assert concluded(at_two_rates(nce, 0), planted(nce | GAMMA, -0.03)).verdict == "better"
 
 
 def test_a_gain_that_is_only_a_temperature():
@@ -63,8 +68,44 @@ def test_a_gain_that_is_only_a_temperature():
 
 def test_luck_and_a_loss():
     assert concluded(planted(KL, 0), planted(BETA, -0.003)).verdict == "within_noise"
-    assert concluded(planted(KL, 0), planted(BETA, 0.03)).verdict == "worse"
+    assert concluded(planted(KL, 0), at_two_rates(BETA, 0.03)).verdict == "worse"
     assert concluded(planted(KL, 0, seeds=2)).verdict is None
+
+
+@pytest.mark.parametrize(
+    ("loss", "leader", "loser"), [(-0.05, "beta 1.2", "kl"), (0.05, "kl", "beta")]
+)
+def test_at_one_rate_an_objective_only_leads(loss, leader, loser):
+    found = concluded(planted(KL, 0), planted(BETA, loss))
+    assert found.verdict == "one_rate" and "The winner is" not in found.text
+    assert f"{leader} leads at {RATE}=0.01, but {loser}" in found.text
+    assert "--rates=0.005,0.01,0.02" in found.text
+
+
+def test_tuning_the_leader_alone_makes_no_winner():
+    assert concluded(planted(KL, 0), at_two_rates(BETA, -0.05)).verdict == "one_rate"
+
+
+@pytest.mark.parametrize("loss", [-0.02, 0.02])
+def test_gamma_and_kl_at_its_scale_are_one_objective(loss):
+    found = concluded(at_two_rates({SCALE: 1.5}, 0), at_two_rates(GAMMA, loss))
+    assert found.verdict == "only_scale" and "one objective" in found.text
+
+
+def test_no_winner_is_named_without_temperatures():
+    older = at_two_rates(KL, 0)
+    del older[0].valid["tempered_perplexity"]
+    found = concluded(older, planted(BETA, -0.05))
+    assert found.verdict == "no_fair_figure" and "no tempered perplexity" in found.text
+
+
+def test_a_family_without_calibration_is_judged_only_tempered():
+    dynamic = planted({"loss.divergence": "gce", "loss.power": 0}, -0.05, calibrated=3)
+    kl = at_two_rates(KL, 0)
+    assert concluded(kl, dynamic).verdict == "better"
+    del kl[0].valid["tempered_perplexity"]
+    found = concluded(kl, dynamic)
+    assert found.verdict is None and "Nothing calibrates gce 0" in found.text
 
 
 def test_the_winner_is_chosen_on_validation():
@@ -90,9 +131,6 @@ def test_warnings():
     assert not warnings(*rates, beta(1.1, -0.05), beta(1.2, -0.02))
     assert f"{RATE}=0.01 is at the edge" in warnings(*rates[:2], beta(1.1, -0.05), beta(1.2, 0))
 
-    older = planted(KL, 0)
-    del older[0].valid["tempered_perplexity"]
-    assert "no tempered figure" in warnings(older, beta(1.1, -0.05))
     unstable = beta(1.1, -0.05)
     unstable[2].status = "diverged"
     assert "1 of the 3 seeds of beta 1.1 diverged" in warnings(planted(KL, 0), unstable)

@@ -11,11 +11,13 @@ import subprocess
 import pytest
 
 import pdlm
+from pdlm import kinds
 from pdlm.study import corpora
-from pdlm.study.report import curves, figures, groups, paper, runs
+from pdlm.study.report import contests, curves, figures, groups, paper, runs, verdict_figure
 from pdlm.study.report.groups import Objective
 from pdlm.study.report.tables import tables
 from tests import support
+from tests.study import pretend
 from tests.support import small_config
 
 GRID = {"loss.divergence": ["gamma"], "loss.power": [1, 1.1], "seed": [0, 2]}
@@ -97,7 +99,7 @@ def test_the_page_needs_no_other_file_and_its_links_lead_somewhere(swept, cli):
     folder, page = swept / "report", Page(swept / "report" / "index.html")
     assert (status, out) == (0, f"{folder / 'index.html'}\n")
     sources = [tag["src"] for _, tag in page.tags if "src" in tag]
-    assert len(sources) == 5 and all(
+    assert len(sources) == 6 and all(
         src.startswith("data:image/png;base64,iVBOR") for src in sources
     )
     ids = {f"#{tag['id']}" for _, tag in page.tags if "id" in tag}
@@ -218,3 +220,64 @@ def test_hostile_words_and_names_stay_text(tmp_path, pretended, no_figures):
         command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True)
         assert re.search(rb"Output written on all.pdf", done.stdout), done.stdout[-999:]
+
+
+def test_the_page_opens_with_the_pair_of_its_verdict(corpus, tmp_path, pretended, monkeypatch):
+    """The tutorial's sweep: kl and gamma, and then kl with a scale, which is best here."""
+
+    def train(config, workdir):
+        results = pretend.fit(config, workdir)
+        for result in results.values():
+            result["tempered_perplexity"] -= 3 * (config.model.output_scale == 1.5)
+        (workdir / "results.json").write_text(json.dumps(results))
+        return results
+
+    monkeypatch.setattr(kinds, "train", train)
+    pdlm.sweep(small_config(corpus), tmp_path, grid=GRID, rates=[0.01, 0.02])
+    scaled = {"model.output_scale": [1.5], "seed": [0, 2]}
+    pdlm.sweep(None, tmp_path, grid=scaled, rates=[0.01, 0.02])
+    page = Page(pdlm.report(tmp_path))
+    assert "Setting 2" not in page.text and "kl (output_scale=1.5)" in page.text
+    shown = [attributes.get("alt") for tag, attributes in page.tags if tag in ("img", "table")]
+    assert shown[:3] == ["Verdict", None, "Perplexity against power"]
+
+    (contest,) = contests.contests(runs.read(tmp_path).runs)
+    pair, differences = verdict_figure.of_contest(contest, "verdict").figure.axes
+    assert {line.get_label(): line.get_ydata().tolist() for line in pair.lines} == {
+        "kl (learning_rate=0.01, output_scale=1.5)": [90, 92],
+        "gamma 1.1 (learning_rate=0.02, output_scale=1)": [89, 91],
+    }
+    expected = [math.log(89 / 90), math.log(91 / 92)]
+    assert differences.lines[0].get_xdata() == pytest.approx(expected)
+
+
+def test_each_bucket_is_one_column(swept):
+    assert [row[1:4] for row in cells(swept)["buckets"]][:2] == [
+        ["kl", name, f"{(math.log(100 * 102) / 2 - 1):.3f} ± 0.014"]
+        for name in ("raw", "calibrated")
+    ]
+
+
+def test_two_powers_meet_kl_in_one_contest(corpus, trained, tmp_path, pretended):
+    grid = {
+        "loss.divergence": ["kl", "alpha_beta"],
+        "loss.power": [0.2],
+        "loss.second_power": [0.5, 0.7],
+    }
+    pdlm.sweep(small_config(corpus, {"distill.teacher": trained}), tmp_path, grid=grid)
+    page = Page(pdlm.report(tmp_path))
+    assert page.text.count("On one seed") == 1 and "No run of kl" not in page.text
+    fair = (tmp_path / "report" / "tables" / "fair.tex").read_text()
+    assert all(rf"alpha\_beta 0.2 and {beta} &" in fair for beta in (0.5, 0.7))
+    assert [len(row) for row in cells(tmp_path)["perplexity"]] == [6, 6]
+
+
+def test_a_sweep_from_a_model_has_its_shape(corpus, trained, tmp_path, pretended, no_figures):
+    config = pdlm.Config(init_from=str(trained))
+    config.data.source = str(corpus)
+    pdlm.sweep(config, tmp_path, grid={"seed": [0, 1]})
+    shutil.rmtree(tmp_path / "runs" / "exact-kl,seed=1")
+    page = pdlm.report(tmp_path)
+    assert "Features: 16." in Page(page).text
+    with page.with_name("runs.csv").open(encoding="utf-8") as file:
+        assert [row["model.features"] for row in csv.DictReader(file)] == ["16", ""]

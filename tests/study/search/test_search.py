@@ -16,6 +16,7 @@ from pdlm.study import temperature
 from pdlm.study.search.confirmation import confirm
 from pdlm.study.search.exploration import best_trial, explore
 from pdlm.study.search.options import FAMILIES, Options
+from pdlm.study.search.sampler import Trial
 from pdlm.study.search.target import Target
 from pdlm.study.search.tuning import Tuning
 from pdlm.study.statistics import estimate
@@ -25,31 +26,46 @@ from tests.study import pretend
 
 CONFIG = pdlm.load_config("tiny", {"monitor": "raw"})
 PERPLEXITY, RAREST = (Target.of(CONFIG, Options(bucket=one), [1, 1]) for one in (None, 1))
-TEMPERED = Target.of(CONFIG, Options(tunes=True), [1, 1])
 
 
 class Landscape:
-    """Trials whose loss above kl's is `loss(family, log power, seed)`, and less so early on."""
+    """Trials whose loss above kl's is `loss(family, log power, seed)`. No tuning helps."""
 
-    seed, steps, pauses = 0, 30, (10, 20)
-    have_company, tuning, loss = False, Tuning(0.01, 1.0), CONFIG.loss
+    seed = 0
+    steps = 30
+    tuning = Tuning(0.01, 1.0)
+    loss = CONFIG.loss
+    has_teacher = False
 
     def __init__(self, loss, shift=lambda family, x: 0):
-        self._loss, self._shift = loss, shift
+        self._loss = loss
+        self._shift = shift
+        self.pruned = {}
 
-    def point(self, family, power, seed, tuning=None):
-        return types.SimpleNamespace(name=family, x=math.log(power), seed=seed, tuning=tuning)
+    def planned(self):
+        first = Trial("kl", 1.0)
+        return [(first, *self.add([first], [0]))]
 
-    def train_together(self, points, pause):
+    def has_begun_confirming(self):
+        return False
+
+    def add(self, trials, seeds):
+        return [
+            types.SimpleNamespace(name=x.family, x=math.log(x.power), seed=seed, tuning=x.tuning)
+            for seed in seeds
+            for x in trials
+        ]
+
+    def train_together(self, points):
         pass  # `result` needs no training.
 
-    def result(self, point, pause=None):
-        share = (pause or self.steps) / self.steps
+    def result(self, point, step=None):
         loss = 0 if point.name == "kl" else self._loss(point.name, point.x, point.seed)
         if math.isnan(loss):
             return None
-        perplexity = math.exp(6 - share + point.seed + loss * (1 + share) / 2)
-        return pretend.result(perplexity, perplexity, self._shift(point.name, point.x))
+        perplexity = math.exp(5 + point.seed + loss)
+        shift = self._shift(point.name, point.x)
+        return pretend.final(pretend.result(perplexity, perplexity, shift))
 
     def curve(self, point, result):
         logs = np.log(temperature.TEMPERATURES)
@@ -62,6 +78,10 @@ def run(landscape, target=PERPLEXITY, **options):
     return trials, best_trial(trials, target)
 
 
+def challengers(trials):
+    return [trial for trial in trials if trial["family"] != "kl"]
+
+
 @given(
     st.sampled_from(FAMILIES),
     st.floats(0.15, 0.65),
@@ -69,15 +89,15 @@ def run(landscape, target=PERPLEXITY, **options):
     st.floats(0.02, 0.08),
     st.floats(-0.04, 0.04),
 )
-def test_it_comes_within_half_a_percent_in_ten_runs(best, distance, side, depth, slope):
+def test_it_comes_within_half_a_percent_in_fourteen_runs(best, distance, side, depth, slope):
     def loss(family, x, seed):
         if family == best:
             return depth * ((x / (side * distance) - 1) ** 2 - 1)
         return slope * x + 0.2 * x**2
 
-    trials, winner = run(Landscape(loss))
+    trials, winner = run(Landscape(loss), budget=14)
     assert winner["minus_kl"] <= -depth + 0.005
-    assert sum(trial["steps"] for trial in trials) <= 10 * Landscape.steps
+    assert len(challengers(trials)) == 13
 
 
 @pytest.mark.parametrize("best", FAMILIES)
@@ -85,24 +105,25 @@ def test_rounds_find_the_best_too_and_a_larger_budget_only_adds_trials(best):
     landscape = Landscape(lambda f, x, s: 0.05 * ((x / 0.4 - 1) ** 2 - 1) if f == best else x**2)
     trials, winner = run(landscape, round_size=4, budget=16)
     assert winner["minus_kl"] <= -0.045
-    assert len({(trial["family"], trial["power"]) for trial in trials}) == len(trials)
+    rivals = challengers(trials)
+    assert len({(x["family"], x["power"], x["learning_rate"]) for x in rivals}) == len(rivals)
     for budget in range(2, 10):
         fewer, _ = run(landscape, round_size=4, budget=budget)
-        assert fewer == trials[: len(fewer)]
-        assert sum(trial["steps"] for trial in fewer) <= budget * Landscape.steps
+        assert challengers(fewer) == rivals[: budget - 1]
 
 
-def test_poor_trials_stop_early_and_diverged_ones_do_not_end_the_search():
+def test_diverged_trials_do_not_end_the_search():
     landscape = Landscape(lambda family, x, seed: math.nan if family == "alpha" else abs(x))
     trials, _ = run(landscape)
-    assert {(t["status"], t["steps"]) for t in trials[1:]} == {("diverged", 10), ("pruned", 10)}
+    assert all((t["status"] == "diverged") == (t["family"] == "alpha") for t in trials)
+    assert {t["family"] for t in trials} == {"kl", *FAMILIES}
     outcome = confirm(landscape, PERPLEXITY, trials, 5)
     assert outcome["verdict"] == "nothing_found" and "nothing to gain" in outcome["summary"]
 
 
 def test_it_keeps_to_the_families_and_powers_given():
     trials, winner = run(Landscape(lambda f, x, s: -0.1 * x), families=["beta"], powers=[1.6, 2.5])
-    assert all(t["family"] == "beta" and 1.6 <= t["power"] <= 2.5 for t in trials[1:])
+    assert all(t["family"] == "beta" and 1.6 <= t["power"] <= 2.5 for t in challengers(trials))
     assert winner["power"] > 2.4
 
 
@@ -139,13 +160,13 @@ def test_a_bucket_stays_under_the_cap_and_meets_a_temperature(strength, verdict)
 class Tunable(Landscape):
     """The best rate is 0.04. `loss(family, log power, log scale)` gives tempered and raw nats."""
 
-    def result(self, point, pause=None):
+    def result(self, point, step=None):
         rate, scale = point.tuning or self.tuning
         level = 5 + point.seed + 0.02 * math.log(rate / 0.04) ** 2
         level += 1e-4 * point.seed * (point.name != "kl")
         tempered, raw = self._loss(point.name, point.x, math.log(scale))
         result = pretend.result(math.exp(level + raw), 1)
-        return result if pause else result | {"tempered_perplexity": math.exp(level + tempered)}
+        return result | {"tempered_perplexity": math.exp(level + tempered)}
 
 
 def dip(x):
@@ -154,8 +175,8 @@ def dip(x):
 
 def fair_search(loss, **options):
     landscape = Tunable(loss)
-    trials, winner = run(landscape, TEMPERED, tunes=True, **options)
-    return trials, winner, confirm(landscape, TEMPERED, trials, 3)
+    trials, winner = run(landscape, **options)
+    return trials, winner, confirm(landscape, PERPLEXITY, trials, 3)
 
 
 @pytest.mark.parametrize("round_size", [1, 4])
@@ -165,9 +186,7 @@ def test_kl_gets_as_many_trials_and_both_sides_find_their_rates(round_size):
 
     trials, winner, outcome = fair_search(loss, budget=16, round_size=round_size)
     of_kl = [trial for trial in trials[1:] if trial["family"] == "kl"]
-    challengers = [trial for trial in trials if trial["family"] != "kl"]
-    assert len(of_kl) == len(challengers) >= 15
-    assert sum(trial["steps"] for trial in challengers) <= 15 * Landscape.steps
+    assert len(of_kl) == len(challengers(trials)) == 15
     assert min(of_kl, key=lambda trial: trial["minus_kl"])["learning_rate"] == 0.04
     assert (winner["family"], winner["learning_rate"]) == ("beta", 0.04)
     assert (
@@ -203,7 +222,7 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
 
     def spy(readout, weights, ids, name):
         splits.append(name)
-        if len(splits) == 5:
+        if len(splits) == 2:
             raise KeyboardInterrupt
         return measure(readout, weights, ids, name)
 
@@ -222,7 +241,7 @@ def test_a_real_search_resumes_and_never_scores_the_test_split(corpus, tmp_path,
     assert len(splits) == before and found["steps"] == 2 * 24 and found["kl_steps"] > 0
     assert [pair["seed"] for pair in found["confirmation"]] == [1, 2]
     run = tmp_path / "runs" / found["winner"]["name"]
-    assert [row["step"] for row in support.metrics(run)] == [8, 16, 24]
+    assert [row["step"] for row in support.metrics(run)] == [24]
     results = json.loads((run / "results.json").read_text())
     assert list(results) == ["valid"]
     assert results["valid"]["buckets"][-1]["cross_entropy"] == found["winner"]["value"]

@@ -102,7 +102,7 @@ def test_a_run_that_has_not_caught_up_is_not_finished(corpus, tmp_path, pretende
 def test_the_best_rate_is_chosen_again(corpus, tmp_path, pretended, monkeypatch):
     def favour_the_higher_rate(config, workdir, **options):
         results = pretend.fit(config, workdir)
-        results["valid"]["calibrated_perplexity"] = 1 / config.optimizer.learning_rate
+        results["valid"]["tempered_perplexity"] = 1 / config.optimizer.learning_rate
         (workdir / "results.json").write_text(json.dumps(results))
         return results
 
