@@ -7,7 +7,7 @@ from absl.flags import FlagValues
 
 import pdlm
 from pdlm.cli import tables
-from pdlm.cli.command import JSON, Command, Flag
+from pdlm.cli.command import CHECKPOINT, JSON, Command, Flag
 from pdlm.cli.tables import Result
 from pdlm.system import number, to_json, visible
 
@@ -15,7 +15,9 @@ _LINE_WIDTH = 100
 
 
 def _compare(flags: FlagValues) -> None:
-    found = pdlm.compare(flags.workdir, flags.against, split=flags.split)
+    found = pdlm.compare(
+        flags.workdir, flags.against, split=flags.split, checkpoint=flags.checkpoint
+    )
     print(to_json(found) if flags.json else _text(found))
 
 
@@ -76,6 +78,7 @@ COMPARE = Command(
         Flag("workdir", str, None, "the folder of run A", "FOLDER", required=True),
         Flag("against", str, None, "the folder of run B", "FOLDER", required=True),
         Flag("split", str, "valid", "valid or test", "NAME"),
+        CHECKPOINT,
         JSON,
     ],
 )

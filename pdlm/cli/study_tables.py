@@ -54,8 +54,13 @@ def sweep(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
         known = {"tempered, known words": "tempered_known_perplexity"}
         layout = layout._replace(columns=layout.columns | known)
 
+    if any("start" in _valid(run) for run in runs):
+        layout = layout._replace(columns=layout.columns | {"tempered, before training": "before"})
+
     def row(run: Result) -> list[str]:
-        valid = _valid(run)
+        valid = dict(_valid(run))
+        if "start" in valid:
+            valid["before"] = valid["start"]["tempered_perplexity"]
         figures = [layout.to_text(valid[x]) if x in valid else "-" for x in layout.columns.values()]
         return [run["name"], run["status"], *figures]
 

@@ -1,4 +1,4 @@
-"""Checks that all runs of a sweep or a search are what its plan says, on the same corpus."""
+"""Checks that all runs of a sweep or a search are what its plan says, on the same inputs."""
 
 import contextlib
 from collections.abc import Collection, Iterable
@@ -34,7 +34,7 @@ def check_folder(
 
 
 def check_inputs(folder: StudyFolder, plan: Plan, among: Iterable[Point]) -> None:
-    """Refuses these points' run folders if one was trained on another corpus than the plan's."""
+    """Refuses these points' run folders if one had another corpus or model than the plan's."""
     for point in among:
         run = folder.run(point)
         record = _find_record(run)
@@ -44,6 +44,12 @@ def check_inputs(folder: StudyFolder, plan: Plan, among: Iterable[Point]) -> Non
                 f"{_inputs(plan.config(point))} gives the other runs, so they cannot "
                 f"be compared. {_MOVE_IT}"
             )
+        for field, checksum in record.sources.items() if record else ():
+            if checksum != point.sources.get(field, checksum):
+                raise UserError(
+                    f"The run in {run.path} had other weights for {field} than the other runs, so "
+                    f"they cannot be compared. {_MOVE_IT}"
+                )
 
 
 def check_settings(folder: StudyFolder, plan: Plan, point: Point) -> None:
@@ -52,7 +58,7 @@ def check_settings(folder: StudyFolder, plan: Plan, point: Point) -> None:
     record = _find_record(run)
     if record is None:
         return
-    config = resuming.settle(resolved(plan.config(point)), record.config)
+    config = resuming.settle(resolved(plan.config(point), run), record.config)
     if not run.find_results([]):
         config.max_steps = record.config.max_steps  # It can go on to a later step.
     if changes := points.fixed_changes(record.config, config):

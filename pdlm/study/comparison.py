@@ -30,7 +30,11 @@ _FEW_LINES = 30  # Below that, resampling gives too narrow an interval.
 
 
 def compare(
-    workdir: str | os.PathLike[str], against: str | os.PathLike[str], *, split: str = "valid"
+    workdir: str | os.PathLike[str],
+    against: str | os.PathLike[str],
+    *,
+    split: str = "valid",
+    checkpoint: str = "best",
 ) -> JsonObject:
     """Compares two finished language models, each at its own best temperature.
 
@@ -40,13 +44,14 @@ def compare(
         workdir: The folder of run A.
         against: The folder of run B. Both must have been trained on one corpus.
         split: "valid" or "test".
+        checkpoint: "best" or "last", of both runs.
 
     Returns:
         The `difference`, which is A minus B in nats a token, and its paired 95% `interval`, overall
         and in each of `buckets`. Also the `fields` in which the runs differ, the words that A
         `gained` and `lost` most on, a `verdict` and a `summary`. `docs/evaluation.md` has all keys.
     """
-    models = [(str(path), _finished(path)) for path in (workdir, against)]
+    models = [(str(path), _finished(path, checkpoint)) for path in (workdir, against)]
     a, b = (Side(name, model.config, scored_split(model, split)) for name, model in models)
     comparable.require_same_text(a, b, split)
     ids, vocabulary = a.text.ids, a.text.vocabulary
@@ -83,7 +88,7 @@ def compare(
     return json.loads(to_json(found | {"summary": _summary(found)}))
 
 
-def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
+def _finished(workdir: str | os.PathLike[str], checkpoint: str) -> LanguageModel:
     folder = RunFolder(workdir)
     if (folder.path / STUDY_FILE).exists():
         raise UserError(
@@ -96,7 +101,7 @@ def _finished(workdir: str | os.PathLike[str]) -> LanguageModel:
             f"The run in {folder.path} has not finished. Continue it with the command that "
             "started it."
         )
-    return LanguageModel(workdir)
+    return LanguageModel(workdir, checkpoint=checkpoint)
 
 
 def _describe(side: Side) -> JsonObject:

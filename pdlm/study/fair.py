@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pdlm.config import Config
 from pdlm.data import UNK
-from pdlm.losses import Family
+from pdlm.objective import lacks_calibration
 from pdlm.runs import HELD_OUT, RunFolder
 from pdlm.study import scores
 from pdlm.study.scores import Result
@@ -22,33 +22,40 @@ TUNING = (
     "optimizer.moment_floor",
     "loss.label_smoothing",
 )
-UNTRAINED_UNK = "The held-out text has unknown words, and training never saw <unk>"
+UNTRAINED_UNK = "The held-out text has unknown words, and <unk> was not trained"
 
+_TIMES_AS_OFTEN = 10  # as in the rule by which a launch turns word dropout on
 _TEMPERED_KNOWN = "tempered_known_perplexity"
 
 
 def has_untrained_unk(run: RunFolder) -> bool:
-    """Returns whether a run is scored on `<unk>`, though that was never a target in training.
+    """Returns whether a run is scored on `<unk>`, though training hardly had that as a target.
 
     Its loss on unknown words then shows only how far the optimiser let an unused row drift.
     """
     record = run.find_record()
-    if record is None or record.config.data.word_dropout is not False:
+    if record is None or record.config.data.word_dropout or not _has_loss(record.config):
         return False
-    figure = Kind.of(record.config).figure
-    predicts_words = figure is not None and figure.can_calibrate
-    unknown = record.corpus.get("unknown", {})
-    if not predicts_words or not any(unknown.get(split) for split in HELD_OUT):
+    unknown = sum(record.corpus.get("unknown", {}).get(split, 0) for split in HELD_OUT)
+    if not unknown:
         return False
+    share = unknown / sum(record.corpus["tokens"].get(split, 0) for split in HELD_OUT)
     vocabulary = run.vocabulary()
-    return UNK in vocabulary.words and not vocabulary.counts[vocabulary.unk]
+    if UNK not in vocabulary.words:
+        return False
+    counts = vocabulary.counts
+    return bool(share > _TIMES_AS_OFTEN * counts[vocabulary.unk] / counts.sum())
 
 
 def needs_temperature(config: Config) -> bool:
-    """Returns whether a run's loss says nothing untempered, as its best model is a point mass."""
+    """Returns whether a run's loss says nothing of it until a temperature is fitted."""
+    return _has_loss(config) and lacks_calibration(config)
+
+
+def _has_loss(config: Config) -> bool:
+    """Returns whether a run's figure is a loss on the words of a text, and not an accuracy."""
     figure = Kind.of(config).figure
-    is_point_mass = Family.named(config.loss.divergence).calibration and config.loss.power <= 0
-    return bool(figure and figure.can_calibrate and is_point_mass)
+    return figure is not None and figure.can_calibrate
 
 
 def comparison_key(config: Config, checksum: str) -> str:
@@ -57,8 +64,7 @@ def comparison_key(config: Config, checksum: str) -> str:
     A loss is of one text in one vocabulary, which the corpus's `checksum` covers. An accuracy is
     of one treebank, however its words are read.
     """
-    figure = Kind.of(config).figure
-    return checksum if figure and figure.can_calibrate else config.data.source
+    return checksum if _has_loss(config) else config.data.source
 
 
 class Yardstick(NamedTuple):
@@ -75,7 +81,7 @@ class Yardstick(NamedTuple):
         figure = Kind.of(config).figure
         assert figure, "only a run that holds text out has results to compare"
         key = figure.key("raw" if config.monitor == "raw" else "calibrated")
-        if untrained_unk and not figure.can_temper:  # An encoder has no figures by word.
+        if untrained_unk and not figure.can_skip_unknown:
             return cls(figure, key, doubt=f"{UNTRAINED_UNK}. Set data.word_dropout=true.")
         return cls(figure, key, known_only=untrained_unk)
 

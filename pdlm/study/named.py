@@ -10,6 +10,7 @@ from pathlib import Path
 from pdlm.config import PRESETS, Config, checked, load_config, running
 from pdlm.data import sources
 from pdlm.errors import UserError, did_you_mean
+from pdlm.study.plan import Plan
 from pdlm.study.points import Fields
 from pdlm.training import locate_sources, located
 
@@ -67,6 +68,15 @@ def config_for(study: str | os.PathLike[str] | None, name: str | None, overrides
     if loaded and loaded.source and name in PRESETS:
         overrides = {"data.source": loaded.source, **overrides}
     return load_config(name, overrides)
+
+
+def base_for(
+    stored: Plan | None, config: Config | str | None, study: str | os.PathLike[str] | None = None
+) -> Config:
+    """Returns what a command's runs share: its config, or else that of the `stored` plan."""
+    if stored is None:
+        return base_config(config, study)
+    return stored.base if config is None else stored.as_begun(base_config(config, study))
 
 
 def base_config(config: Config | str | None, study: str | os.PathLike[str] | None = None) -> Config:

@@ -4,11 +4,13 @@ import copy
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+from pdlm import __version__
 from pdlm.config import Config, DataConfig, from_dict
 from pdlm.errors import UserError
 from pdlm.losses import Family
 from pdlm.study.corpora import corpus_key
 from pdlm.study.points import (
+    MODELS,
     RATE,
     Fields,
     Point,
@@ -18,11 +20,13 @@ from pdlm.study.points import (
     changed,
     differences,
     fixed_changes,
+    is_gone,
     limits,
+    models_of,
     name_for,
 )
 from pdlm.system import files
-from pdlm.training import Kind, corpus_for
+from pdlm.training import Kind, check_sources, corpus_for, resuming, source_checksums
 
 JsonObject = dict[str, files.Json]
 
@@ -47,6 +51,7 @@ class Plan:
     # The runs that were pending. They have their rate now, and are among the points.
     released: list[PendingRun] = dataclasses.field(default_factory=list)
     rates: list[float] = dataclasses.field(default_factory=list)  # those that new points try
+    begun_with: str = __version__  # the release of the first command
 
     def __post_init__(self) -> None:
         self._give_limits()
@@ -65,6 +70,7 @@ class Plan:
             pending=[PendingRun(**run) for run in stored["followers"]],
             released=[PendingRun(**run) for run in stored["released"]],
             rates=stored["rates"],
+            begun_with=stored["begun_with"],
         )
 
     def to_dict(self) -> JsonObject:
@@ -101,6 +107,33 @@ class Plan:
         """Returns a point's whole config."""
         return changed(self.base, point.fields)
 
+    def as_begun(self, base: Config) -> Config:
+        """Returns a command's config, with its preset as that was when the plan began."""
+        return resuming.as_begun(base, self.base, self.begun_with)
+
+    def models(self, point: Point) -> dict[str, str]:
+        """Returns the models that a point starts from or learns from, by their field."""
+        shared = models_of(self.base)
+        names = {field: point.fields.get(field, shared.get(field)) for field in MODELS}
+        return {field: name for field, name in names.items() if name}
+
+    def model_checksums(self) -> dict[tuple[str, str], str]:
+        """Returns the checksum that each model had when it entered the plan, by field and name."""
+        return {
+            (field, name): point.sources[field]
+            for point in self.points
+            if point.sources
+            for field, name in self.models(point).items()
+            if field in point.sources
+        }
+
+    def give_sources(self, checksums: dict[tuple[str, str], str]) -> None:
+        """Gives each point those of these checksums that are of its models, if it lacks them."""
+        for point in self.points if checksums else ():
+            for model in self.models(point).items():
+                if model in checksums:
+                    point.sources.setdefault(model[0], checksums[model])
+
     def checksums(self) -> dict[str, str]:
         """Returns the checksum that each corpus had when it entered the plan, by `corpus_key`."""
         found: dict[str, str] = {}
@@ -112,11 +145,13 @@ class Plan:
         """Returns a point for each of `wanted`, and adds those that the plan lacks.
 
         A corpus that is new to the plan is read now, so a bad source is found before any run
-        starts. A known one keeps its checksum, whatever has happened to its files since.
+        starts. A known one keeps its checksum, whatever has happened to its files since. The same
+        goes for a model.
         """
         by_config = {repr(self.config(point)): point for point in self.points}
         taken = {point.name.lower() for point in self.points}
         checksums = self.checksums()
+        of_models = self.model_checksums()
         found = []
         for fields in wanted:
             config = canonical(self.base, fields)
@@ -127,12 +162,17 @@ class Plan:
                 corpus = corpus_key(own_fields)
                 if corpus not in checksums:
                     checksums[corpus] = corpus_for(config).checksum
+                models = models_of(config)
+                if not of_models.keys() >= set(models.items()):
+                    for field, checksum in source_checksums(config).items():
+                        of_models.setdefault((field, models[field]), checksum)
                 name = name_for(config, shown, taken)
                 point = Point(name, own_fields, checksums[corpus], limits=limits(config))
                 by_config[key] = point
                 taken.add(point.name.lower())
                 self.points.append(point)
             found.append(by_config[key])
+        self.give_sources(of_models)
         return found
 
     def add_tuned(self, wanted: Sequence[Fields], rates: Sequence[float]) -> None:
@@ -209,12 +249,16 @@ class Plan:
                 f"{where} was started with other settings: {changes}. Choose a new --workdir, or "
                 "leave out the --config flags to keep the stored ones."
             )
-        stored_format = self.base.data.format
+        stored = self.base
         self.base = copy.deepcopy(base)
         if base.data.format == DataConfig.format:
-            self.base.data.format = stored_format
+            self.base.data.format = stored.data.format
         self.base.data.read_as = None  # Only a stored point's checksum chooses an older reading.
         kept = [point for point in self.points if point.name not in dropped]
+        for point in {repr(self.models(point)): point for point in kept}.values():
+            check_sources(self.config(point), changed(stored, point.fields), point.sources, where)
+        # A corpus is read in its model's tokens, so without that model it cannot be checked.
+        kept = [point for point in kept if not any(map(is_gone, self.models(point).values()))]
         one_per_corpus = {(corpus_key(p.fields), p.corpus): p for p in kept}.values()
         for point in one_per_corpus:
             # A plan keeps the reading of its files that it began with, for new runs too.
@@ -225,10 +269,23 @@ class Plan:
             self.base.data.read_as = as_planned.data.read_as
 
     def check_source(self, point: Point, where: str) -> None:
-        """Reads a point's corpus, and refuses it if it has changed since it was planned."""
+        """Refuses a point whose corpus or models have changed since it was planned."""
+        self.check_models(point, where)
         config = self.config(point)
         if corpus_for(config).checksum != point.corpus:
             raise _changed_source(config, where)
+
+    def check_models(self, point: Point, where: str) -> None:
+        """Reads the weights of a point's models, and refuses them if they have changed."""
+        if not point.sources:
+            return
+        checksums = source_checksums(self.config(point))
+        for field, name in self.models(point).items():
+            if checksums[field] != point.sources.get(field, checksums[field]):
+                raise UserError(
+                    f"The weights of {field}={name} have changed since {where} began. Restore "
+                    "them, or choose a new --workdir."
+                )
 
     def _give_limits(self) -> None:
         shared = limits(self.base)

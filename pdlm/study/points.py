@@ -6,7 +6,7 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, TypeAlias, TypeVar
 
 from pdlm.config import Config, LossConfig, checked, find, settings
@@ -21,6 +21,8 @@ _Run = TypeVar("_Run")
 
 RATE = "optimizer.learning_rate"
 OBJECTIVE = ("loss.estimator", "loss.divergence", "loss.power")
+TEACHER = "distill.teacher"
+MODELS = ("init_from", TEACHER)  # the fields that name a model whose weights a run reads
 _LONGEST_NAME = 120
 
 
@@ -42,6 +44,7 @@ def changed(base: Config, fields: Fields) -> Config:
     config = copy.deepcopy(base)
     for name, value in fields.items():
         find(config, name).assign(value)
+    config.origin = config.origin._replace(given=config.origin.given.union(fields))
     return checked(config)
 
 
@@ -93,6 +96,16 @@ def raised_limits(old: Fields, new: Fields) -> dict[str, Value]:
     return {
         name: value for name, value in new.items() if (value or math.inf) > (old[name] or math.inf)
     }
+
+
+def models_of(config: Config) -> dict[str, str]:
+    """Returns the models that a run starts from or learns from, by their field."""
+    return {field: name for field in MODELS if (name := find(config, field).value)}
+
+
+def is_gone(model: str) -> bool:
+    """Returns whether a located model is a folder that does not exist."""
+    return Path(model).is_absolute() and not Path(model).exists()
 
 
 def without_seed(fields: Fields) -> dict[str, Value]:

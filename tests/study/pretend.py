@@ -44,7 +44,9 @@ def fit(config, workdir):
 
     A rate of 0.01 is best for kl and 0.02 for the others; each 0.01 away adds 5.
     """
-    config = resuming.settle(resolved(config), None)
+    config = resolved(config, RunFolder(workdir))
+    corpus = corpus_for(config)
+    config = resuming.settle(config, None, corpus)
     power, rate = config.loss.power, config.optimizer.learning_rate
     if rate > 1:
         raise Diverged("The loss turned NaN at step 1, so training stopped.")
@@ -52,7 +54,7 @@ def fit(config, workdir):
     base -= 5 * (config.loss.divergence != "kl")
     valid = result(base + 100 * (power - 1), base + 10 * (power - 1), power - 1)
     early = result(2 * base, 2 * base)
-    folder, corpus = RunFolder(workdir), corpus_for(config)
+    folder = RunFolder(workdir)
     folder.start(config, corpus.summary(), corpus.vocabulary)
     rows = [
         {"epoch": epoch, "step": 10 * epoch} | {f"valid_{k}": v for k, v in own.items()}

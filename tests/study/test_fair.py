@@ -116,7 +116,7 @@ def test_older_results_are_read_by_their_buckets_and_name_no_winner(new_words, t
     runs = pdlm.sweep(config, tmp_path / "sweep", grid=KL_AND_ALPHA, rates=RATES)
     assert later_rates(runs) == {0.01}
     text = conclusion(tmp_path / "sweep")
-    assert text.startswith("No winner can be named") and "never saw &lt;unk&gt;" in text
+    assert text.startswith("No winner can be named") and "&lt;unk&gt; was not trained" in text
     assert f"by +{100 * math.expm1(0.021):.2f}%" in text  # the mean of 0.02, 0.021 and 0.022
 
 
@@ -140,7 +140,7 @@ def test_a_stored_verdict_that_counted_an_untrained_unk_is_withdrawn(new_words, 
     state.pop("untrained_unk", None)
     files.write_json(workdir / "search.json", state | {"verdict": "better", "summary": "Alpha!"})
     for found in (pdlm.search(None, workdir), pdlm.status(workdir)):
-        assert found["verdict"] == "no_fair_figure" and "never saw <unk>" in found["summary"]
+        assert found["verdict"] == "no_fair_figure" and "<unk> was not trained" in found["summary"]
     assert conclusion(workdir).startswith("No winner can be named")
 
 
@@ -198,3 +198,18 @@ def test_a_family_or_a_power_alone_never_trains_kl(corpus, tmp_path, pretended, 
     with pytest.raises(pdlm.UserError, match=cause):
         pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid=grid)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_shared_family_needs_its_power_too(corpus, tmp_path, pretended):
+    config = small_config(corpus, {"loss.divergence": "beta"})
+    with pytest.raises(pdlm.UserError, match=r"beta.* power"):
+        pdlm.sweep(config, tmp_path, grid={"seed": [0]})
+
+
+def test_a_shared_power_serves_the_families_of_a_grid(corpus, tmp_path, pretended):
+    config = small_config(corpus, {"loss.power": 1.2})
+    runs = pdlm.sweep(config, tmp_path, grid={"loss.divergence": ["kl", "beta"]})
+    assert [run["name"] for run in runs if run["results"]] == [
+        "exact-kl,seed=0",
+        "exact-beta-1.2,seed=0",
+    ]

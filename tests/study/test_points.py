@@ -43,7 +43,9 @@ def test_what_counts_as_kl_has_kls_loss(estimator):
         list(options.items())[{"importance": 1, "negative_sampling": 2}.get(estimator, 0) :]
     )
     loss = getattr(losses, f"{estimator}_loss")
-    kl, gamma = (loss(0.5, np.array([1.0, -1]), divergence=d, **options) for d in ("kl", "gamma"))
+    kl, gamma = (
+        loss(0.5, np.array([1.0, -1]), divergence=d, power=1, **options) for d in ("kl", "gamma")
+    )
     same = points.is_kl(LossConfig(divergence="gamma", estimator=estimator))
     assert same == np.isclose(kl, gamma, rtol=1e-4)
 

@@ -1,11 +1,15 @@
 """The versions of `study.json`, and the other files that earlier releases left in a study."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from pdlm.errors import UserError
+from pdlm.runs.checkpoints import Checkpoints
 from pdlm.runs.migrations.format import Format, Stored
+from pdlm.runs.migrations.runs import with_values_of_0_2
 from pdlm.system import files, say
 
 _RATE = "optimizer.learning_rate"
@@ -13,23 +17,38 @@ _COPY_SECONDS = 0.1  # The files of a copied folder have nearly the same time, i
 
 
 def _to_version_2(stored: Stored) -> Stored:
-    """Adds the `rates` of a sweep and the `sources` of its points. Every search now tunes kl."""
+    """Adds the defaults of 0.2, a sweep's `rates`, and its points' `sources`."""
     search = stored["search"]
     if search is not None:
         search = {"round_size": 1} | search
-        search.pop("tunes", None)
+        search.pop("tunes", None)  # Every search now tunes.
     points = [point | {"sources": {}} for point in stored["points"]]
-    return stored | {"search": search, "points": points, "rates": _rates(stored)}
+    return stored | {
+        "base": with_values_of_0_2(stored["base"]),
+        "begun_with": "0.2",
+        "search": search,
+        "points": points,
+        "rates": _rates(stored),
+    }
 
 
 def _rates(stored: Stored) -> list[float]:
     """Returns the rates that `--rates` gave, which only the trials of waiting seeds show."""
     trials = {name for run in stored["followers"] + stored["released"] for name in run["trials"]}
-    usual = stored["base"]["optimizer"]["learning_rate"]
+    usual = stored["base"].get("optimizer", {}).get("learning_rate", 0.003)
     return sorted({x["fields"].get(_RATE, usual) for x in stored["points"] if x["name"] in trials})
 
 
 STUDY_FORMAT = Format(migrations=(_to_version_2,))
+
+
+def teacher_checksum(checkpoints: Checkpoints) -> str | None:
+    """Returns the checksum of a run's teacher, which 0.2 kept only in checkpoints."""
+    with contextlib.suppress(UserError):  # A damaged run is reported when it is run or read.
+        latest = checkpoints.latest()
+        if latest and "teacher_checksum" in latest.arrays:
+            return str(latest.arrays["teacher_checksum"])
+    return None
 
 
 def pruned_at(run: Path, max_steps: int | None, search: Stored | None) -> int | None:

@@ -1,11 +1,13 @@
 """The figures that Labeau and Cohen 2019 report, and which runs may be set beside them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from pdlm.config import load_config
-from pdlm.study import corpora, points
+from pdlm.study import comparable, corpora, points
 from pdlm.study.report.groups import Objective, Setting
 from pdlm.study.report.runs import Run
+from pdlm.training import resuming
 
 _COLUMNS = ("alpha", "beta", "gamma")
 _Rows = dict[float, tuple[float, float, float]]  # by power, with a value for each column
@@ -137,6 +139,7 @@ _FREE = {
     *points.OBJECTIVE,
     *(points.RATE, "seed", "dtype", "checkpoint_minutes", "eval.buckets", "eval.streams"),
     *("epochs", "max_steps", "optimizer.horizon", "early_stopping", "eval.every", "accumulate"),
+    "optimizer.warmup_share",  # The recipe has no warm-up.
     "model.second_bias",  # `ptb` and `wt2` lack it, and are the paper's model all the same.
 }
 
@@ -147,7 +150,9 @@ def matching(setting: Setting) -> Paper | None:
     paper = _of_corpus(run)
     if paper is None or setting.tuned:
         return None
-    changes = points.differences(load_config(paper.preset), run.config)
+    configs = (load_config(paper.preset), run.config)
+    settled = (resuming.settle(replace(config, dtype="float32"), None) for config in configs)
+    changes = comparable.differing_fields(*settled)
     return paper if all(map(_is_free, changes)) else None
 
 

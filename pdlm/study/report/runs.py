@@ -155,7 +155,8 @@ def _as_launched(planned: Config, recorded: Config) -> Config:
     """Returns a run's own config, but with the plan's limits and paths."""
     config = copy.deepcopy(planned)
     for own, stored in zip(settings(config), settings(recorded), strict=True):
-        if own.facts.on_resume == "fixed" and own.name not in _AS_PLANNED:
+        is_of_the_run = own.facts.on_resume == "fixed" or own.facts.is_inherited
+        if is_of_the_run and own.name not in _AS_PLANNED:
             own.assign(stored.value)
     points.simplify_family(config.loss)
     return config

@@ -12,7 +12,7 @@ from pdlm.config import Config, LossConfig
 from pdlm.errors import UserError
 from pdlm.losses import KL
 from pdlm.objective import is_kl
-from pdlm.study import agreement, named
+from pdlm.study import agreement, named, source_models
 from pdlm.study.company import Company
 from pdlm.study.fair import has_untrained_unk
 from pdlm.study.folder import StudyFolder
@@ -25,6 +25,7 @@ from pdlm.study.search.target import Target
 from pdlm.study.search.trials import Trials
 from pdlm.study.search_file import SearchFile
 from pdlm.system import files, say, time_box, to_json
+from pdlm.training import check_new_run
 
 
 def search(
@@ -93,7 +94,7 @@ def _start(
     stored = folder.find_plan()
     if stored and stored.search is None:
         raise UserError(f"--workdir={folder.path} holds a sweep. Choose another for a search.")
-    base = stored.base if stored and config is None else named.base_config(config)
+    base = named.base_for(stored, config)
     kinds.require_figure(base, "A search")
     base.loss.divergence = KL.name
     base.loss.power = 1.0
@@ -109,7 +110,10 @@ def _start(
         )
 
     plan = copy.deepcopy(stored) or Plan(base)
+    source_models.recall_teachers(folder, plan)
     plan.adopt(base, f"the search in {folder.path}")
+    if stored is None:
+        check_new_run(base)
     plan.search = _as_stored(options)
     plan.add([{}])  # kl on the config's seed, which every search starts with
     agreement.check_folder(folder, plan, stored)
@@ -127,6 +131,7 @@ def _start(
         with folder.editing_plan(plan) as saved:
             saved.base = plan.base
             saved.search = plan.search
+            saved.give_sources(plan.model_checksums())
         is_settled = all(folder.is_settled(x) or x.name in trials.pruned for x in plan.points)
         if earlier and has_ended and is_settled:
             state.update(earlier)

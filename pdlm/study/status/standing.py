@@ -74,8 +74,7 @@ class Standing:
             with reading(folder.path / "results.json"):
                 self.best = _best(record.config, [], results["valid"])
         if self.best:
-            can_judge = Yardstick.untempered(record.config).can_judge(record.config)
-            self.can_rank = can_judge and not has_untrained_unk(folder)
+            self.can_rank = record.config.monitor != "last" and not has_untrained_unk(folder)
         # A run that is not running has lost the steps since its checkpoint.
         self.step = max([self.step, *folder.checkpoints.steps()])
         if self.status == "running" and progress:

@@ -8,6 +8,7 @@ from pdlm.study import points
 from pdlm.study.folder import StudyFolder
 from pdlm.study.plan import Plan
 from pdlm.system import say
+from pdlm.training import Kind, check_within_schedule
 
 
 def raise_limits(folder: StudyFolder, plan: Plan, base: Config) -> Config:
@@ -23,6 +24,7 @@ def raise_limits(folder: StudyFolder, plan: Plan, base: Config) -> Config:
         raised["optimizer.horizon"] = plan.base.epochs
     if raised:
         plan.lengthen(raised)
+        _check_extensible(folder, plan, raised)
     base = copy.deepcopy(base)
     if base.optimizer.horizon is None:
         base.optimizer.horizon = plan.base.optimizer.horizon
@@ -30,18 +32,26 @@ def raise_limits(folder: StudyFolder, plan: Plan, base: Config) -> Config:
 
 
 def describe_raise(stored: Plan, plan: Plan) -> None:
-    """Says which limits `plan` has raised, and what that leaves as it was."""
+    """Says which limits `plan` has raised."""
     raised, old = _raised(stored.base, plan.base), points.limits(stored.base)
     for name, value in raised.items():
         say(f"Raising {name} from {old[name]} to {value or 'none'} for every run.")
-    optimizer = plan.base.optimizer
-    ends_early = "epochs" in raised and optimizer.horizon and optimizer.horizon < plan.base.epochs
-    if ends_early and optimizer.schedule != "constant":
-        say(
-            f"Note: the {optimizer.schedule} schedule still ends at epoch {optimizer.horizon} "
-            "(optimizer.horizon), so later epochs have 1% of the peak rate. For a schedule over "
-            "all epochs, choose a new --workdir."
-        )
+
+
+def _check_extensible(folder: StudyFolder, plan: Plan, raised: points.Fields) -> None:
+    """Refuses the raise if a run would, since that run's result would then be lost to the sweep."""
+    for point in plan.points:
+        config = plan.config(point)
+        run = folder.run(point)
+        if Kind.of(config).task is None or folder.failure(point):
+            continue
+        if "epochs" in raised:
+            check_within_schedule(config)
+        if run.find_results([]) and not run.checkpoints.steps():
+            raise UserError(
+                f"The run in {run.path} is finished, and has no checkpoint left to go on from. "
+                "Restore its checkpoints, or move that folder away to train it again."
+            )
 
 
 def _raised(old: Config, new: Config) -> dict[str, points.Value]:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 
 from pdlm import kinds
-from pdlm.config import Config, Rule, require
+from pdlm.config import Config, LossConfig, Rule, require
 from pdlm.errors import UserError
 from pdlm.losses import Family
-from pdlm.study import agreement, corpora, named, points
+from pdlm.study import agreement, corpora, named, points, source_models
 from pdlm.study.company import Company
 from pdlm.study.fair import Yardstick
 from pdlm.study.folder import StudyFolder
@@ -22,7 +22,7 @@ from pdlm.study.sweep.raising import describe_raise, raise_limits
 from pdlm.study.sweep.rates import release_pending
 from pdlm.study.sweep.worker import sharing_workers, work
 from pdlm.system import say, time_box
-from pdlm.training import can_have_company
+from pdlm.training import Kind, can_have_company, check_new_run, locate_sources, notes
 
 _WORKERS = Rule(lambda x: isinstance(x, numbers.Integral) and int(x) > 0, "a whole number above 0")
 
@@ -71,16 +71,19 @@ def sweep(
     company = Company(together, folder.path)
     stored = folder.find_plan()
     _check_request(folder, stored, has_points=bool(grid) or study is not None, rates=rates)
-    base = stored.base if stored and config is None else named.base_config(config, study)
+    base = named.base_for(stored, config, study)
     loaded = None if study is None else named.load_study(study)
     wanted = _wanted_points(base, grid or {}, loaded)
-    _check_powers(base, wanted)
     if rates:
         _check_tunable(base, wanted, rates)
     dropped = dropping.names(folder, stored, drop)
+    where = f"the sweep in {folder.path}"
 
     def extend(plan: Plan) -> None:
-        plan.adopt(raise_limits(folder, plan, base), f"the sweep in {folder.path}", dropped)
+        source_models.recall_teachers(folder, plan)
+        source_models.follow_moves(plan, wanted)
+        plan.adopt(raise_limits(folder, plan, base), where, dropped)
+        _check_new_points(plan, wanted)
         _add_points(plan, wanted, rates)
         if loaded and loaded.name not in plan.studies:
             _check_rare_words(plan, loaded)
@@ -91,6 +94,8 @@ def sweep(
     extend(draft)
     to_drop = dropping.checked_points(folder, draft, dropped)
     agreement.check_folder(folder, draft, stored, dropped)
+    to_train = [x for x in draft.points if draft.models(x) and x.name not in dropped]
+    source_models.check_unchanged(draft, (x for x in to_train if not folder.is_settled(x)), where)
     sharing_workers()  # It refuses a bad value before the plan is stored.
     if workers > 1:
         require_importable(draft)
@@ -168,24 +173,33 @@ def _check_tunable(base: Config, wanted: Sequence[points.Fields], rates: Sequenc
             )
 
 
-def _check_powers(base: Config, wanted: Sequence[points.Fields]) -> None:
-    """Refuses points that name a family or a power, and yet would train plain kl."""
-    for fields in wanted:
-        if ("loss.divergence" in fields) == ("loss.power" in fields):
-            continue
-        loss = points.changed(base, fields).loss
-        has_power = Family.named(loss.divergence).has_power
-        if "loss.power" in fields and not has_power and loss.power != 1:
-            raise UserError(
-                f"The sweep sets loss.power={loss.power:g}, but loss.divergence={loss.divergence} "
-                "has no power. Name the families too, as in --grid=loss.divergence=kl,alpha,beta."
-            )
-        is_new_family = loss.divergence != base.loss.divergence
-        if is_new_family and has_power and loss.power == 1:
+def _check_new_points(plan: Plan, wanted: Sequence[points.Fields]) -> None:
+    """Refuses what the launch of a new point's run would refuse, and a point that is kl unasked."""
+    with notes.without_repeats():
+        for fields, is_known in zip(wanted, plan.has(wanted), strict=True):
+            config = points.changed(plan.base, fields)
+            _check_power(config.loss, fields, plan.base.loss)
+            if not is_known:
+                locate_sources(config)
+                if not any(map(points.is_gone, points.models_of(config).values())):
+                    config = Kind.of(config).completed(config, None)
+                check_new_run(config)
+
+
+def _check_power(loss: LossConfig, fields: points.Fields, shared: LossConfig) -> None:
+    """Refuses a point that names a family without a power, or a power without a family."""
+    has_power = Family.named(loss.divergence).has_power
+    if "loss.power" not in fields:
+        if has_power and loss.power == 1 and loss.divergence != shared.divergence:
             raise UserError(
                 f"The sweep sets loss.divergence={loss.divergence}, but gives it no power. Add "
                 "one, as in --grid=loss.power=0.9,1.1."
             )
+    elif "loss.divergence" not in fields and not has_power and loss.power != 1:
+        raise UserError(
+            f"The sweep sets loss.power={loss.power:g}, but loss.divergence={loss.divergence} "
+            "has no power. Name the families too, as in --grid=loss.divergence=kl,alpha,beta."
+        )
 
 
 def _add_points(plan: Plan, wanted: Sequence[points.Fields], rates: Sequence[float]) -> None:

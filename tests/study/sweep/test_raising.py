@@ -25,14 +25,14 @@ def report_rows(workdir):
 
 @pytest.mark.slow
 def test_old_and_new_runs_end_like_runs_that_were_long_from_the_start(corpus, tmp_path):
-    fields = {"epochs": 1, "optimizer.schedule": "cosine"}
+    fields = {"epochs": 1, "optimizer.schedule": "cosine", "optimizer.horizon": 2}
     grid = {"loss.divergence": ["beta"], "loss.power": [1, 1.1]}
     pdlm.sweep(small_config(corpus, fields), tmp_path / "sweep", grid=grid)
     longer = small_config(corpus, fields | {"epochs": 2})
     runs = pdlm.sweep(longer, tmp_path / "sweep", grid=grid | SEEDS)
 
     for seed, run in [(0, runs[0]), (1, runs[2])]:
-        alone = small_config(corpus, fields | {"epochs": 2, "optimizer.horizon": 1, "seed": seed})
+        alone = small_config(corpus, fields | {"epochs": 2, "seed": seed})
         expected = pdlm.train(alone, tmp_path / f"alone-{seed}")
         assert run["results"]["valid"]["step"] == expected["valid"]["step"]
         for split in ("valid", "test"):
@@ -70,10 +70,9 @@ def test_a_sweep_of_the_first_release_can_be_raised(tmp_path, monkeypatch, cli):
 
 def test_the_same_command_raises_once(corpus, tmp_path, pretended, cli):
     flags = ["sweep", *support.train_flags(corpus, tmp_path)[1:], "--grid=seed=0,1"]
-    flags.append("--config.optimizer.schedule=linear")
     cli(*flags)
     status, _, err = cli(*flags, "--config.epochs=5")
-    assert status == 0 and "Raising epochs from 2 to 5" in err and "ends at epoch 2" in err
+    assert status == 0 and "Raising epochs from 2 to 5" in err
     status, _, err = cli(*flags, "--config.epochs=5")
     assert status == 0 and "Raising" not in err
     assert [(c.seed, c.epochs, c.optimizer.horizon) for c in pretended[2:]] == [
@@ -135,3 +134,17 @@ def test_a_refused_raise_changes_nothing(corpus, tmp_path, pretended, grid, fiel
     with pytest.raises(pdlm.UserError, match=message):
         pdlm.sweep(small_config(corpus, fields), tmp_path)
     assert (tmp_path / "study.json").read_bytes() == before and len(pretended) == 2
+
+
+@pytest.mark.parametrize(
+    ("schedule", "cause"), [("linear", "past the end"), ("constant", "no checkpoint")]
+)
+def test_a_raise_that_a_run_would_refuse_changes_nothing(
+    corpus, tmp_path, pretended, schedule, cause
+):
+    fields = {"optimizer.schedule": schedule}
+    runs = pdlm.sweep(small_config(corpus, fields), tmp_path, grid=SEEDS)
+    shutil.rmtree(tmp_path / "runs" / runs[1]["name"] / "checkpoints")
+    with pytest.raises(pdlm.UserError, match=cause):
+        pdlm.sweep(small_config(corpus, fields | {"epochs": 3}), tmp_path)
+    assert pdlm.sweep(None, tmp_path) == runs and len(pretended) == 2

@@ -10,11 +10,15 @@ import time
 import pytest
 
 import pdlm
+from pdlm import kinds
 from pdlm.study import named
 from pdlm.study.folder import StudyFolder
 from pdlm.study.sweep import hardware
 from tests import support
 from tests.conftest import GAMMA
+from tests.release import folders
+from tests.release.make_folders import LSTM
+from tests.study import pretend
 from tests.support import small_config
 
 POWERS = {"loss.divergence": ["beta"], "loss.power": [1, 1.1]}
@@ -190,7 +194,7 @@ def test_the_first_format_opens(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (json.dumps(FORMAT_1 | {"format_version": 2}), "Upgrade pdlm"),
+        (json.dumps(FORMAT_1 | {"format_version": 99}), "Upgrade pdlm"),
         (json.dumps(FORMAT_1)[:50], "is damaged"),
         (json.dumps(FORMAT_1 | {"base": []}), "is damaged"),
         (json.dumps(FORMAT_1).replace("exact-kl", "../kl"), "is damaged"),
@@ -224,3 +228,18 @@ def test_a_named_study_runs_at_tiny_size_and_its_report_is_complete(corpus, tmp_
     assert {path.name for path in folder.glob("figures/*")} == figures
     tables = {"objectives", "perplexity", "counterpart", "buckets", "temperature", "words"}
     assert {path.stem for path in folder.glob("tables/*.tex")} == tables
+
+
+@pytest.mark.parametrize("name", ["sweep", "search"])
+def test_the_command_that_began_a_stored_study_still_opens_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders.write_corpora()
+    folders.unpack(folders.STORED / "version-1" / name)
+    if name == "search":
+        config = pdlm.load_config("tiny", LSTM | {"optimizer.learning_rate": 0.05})
+        assert pdlm.search(config, name)["verdict"] == "within_noise"
+    else:
+        monkeypatch.setattr(kinds, "train", pretend.fit)
+        runs = pdlm.sweep(pdlm.load_config("tiny", LSTM), name, grid={"seed": [0, 2]})
+        assert runs[-1]["fields"] == {"optimizer.learning_rate": 0.05, "seed": 2}
+        assert StudyFolder(name).plan().base.optimizer.moment_floor == 0
