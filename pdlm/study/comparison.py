@@ -106,7 +106,7 @@ def _finished(workdir: str | os.PathLike[str], checkpoint: str) -> LanguageModel
 
 def _describe(side: Side) -> JsonObject:
     is_known = ~side.text.vocabulary.is_unknown(side.text.ids)
-    size = side.text.vocabulary.size_in_bytes(side.text.ids)
+    size = side.text.size
     bits = side.text.tempered.sum() / math.log(2)
     with np.errstate(over="ignore"):
         return {

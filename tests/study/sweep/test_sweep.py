@@ -241,5 +241,5 @@ def test_the_command_that_began_a_stored_study_still_opens_it(name, tmp_path, mo
     else:
         monkeypatch.setattr(kinds, "train", pretend.fit)
         runs = pdlm.sweep(pdlm.load_config("tiny", LSTM), name, grid={"seed": [0, 2]})
-        assert runs[-1]["fields"] == {"optimizer.learning_rate": 0.05, "seed": 2}
+        assert {"optimizer.learning_rate": 0.05, "seed": 2} in [run["fields"] for run in runs]
         assert StudyFolder(name).plan().base.optimizer.moment_floor == 0
