@@ -25,5 +25,6 @@ def get_config() -> Config:
         epochs=1,
         batch_size=8,
         window=256,
+        fit_window=True,
         dtype="auto",
     )

@@ -21,6 +21,7 @@ from pdlm.config.presets import running as running
 from pdlm.config.sections import BPE as BPE
 from pdlm.config.sections import BUCKETS as BUCKETS
 from pdlm.config.sections import SEED as SEED
+from pdlm.config.sections import TEMPERATURE as TEMPERATURE
 from pdlm.config.sections import WORDS as WORDS
 from pdlm.config.sections import (
     BertConfig,

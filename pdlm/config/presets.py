@@ -50,6 +50,8 @@ def load_config(
         if name == "loss.divergence" and value != field.value and "loss.power" not in overrides:
             config.loss.power = LossConfig.power  # One family's power says nothing of another's.
         field.assign(value)
+    if "window" in overrides and "fit_window" not in overrides:
+        config.fit_window = False
     config.origin = Origin(config.origin.preset, config.origin.given.union(overrides))
     return checked(config)
 

@@ -30,6 +30,8 @@ BUCKETS = Rule(
     f"a number from 1 to {limits.BUCKETS}, or distinct training counts above 0 such as 1000,100,10",
 )
 WORDS, BPE = "words", "bpe"  # the values of `data.tokenizer` that name no file and no model
+# Past these, scores that are divided by it leave float32's range.
+TEMPERATURE = Rule(lambda x: 1e-6 <= x <= 1e6, "from 1e-6 to 1e6")
 SEED = Rule(lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
 
 
@@ -96,6 +98,16 @@ class DataConfig(Section):
     )
     valid_share: float = setting(0.05, "share of a single file held out for validation", _SHARE)
     test_share: float = setting(0.05, "share of a single file held out for testing", _SHARE)
+    guard_splits: bool = setting(
+        True,
+        "keep held-out text out of train, and refuse a split that is tiny or a near copy",
+        on_resume="free",
+    )
+    long_records: str = setting(
+        "auto",
+        "a transformer's records that pass the window; auto: split, but refuse one with a prompt",
+        ("auto", "drop", "split"),
+    )
 
 
 @dataclass(kw_only=True)
@@ -536,6 +548,9 @@ class Config(Section):
         "tokens of a sequence in a step; for lbl and vectors, words of context",
         POSITIVE,
         is_size=True,
+    )
+    fit_window: bool = setting(
+        False, "a transformer's window grows to hold each record; giving `window` turns this off"
     )
     random_windows: bool = setting(False, "draw each window's length, and scale the rate with it")
     seed: int = setting(

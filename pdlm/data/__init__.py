@@ -63,6 +63,7 @@ __all__ = [
     "numbered_lines",
     "of_words",
     "open_inputs",
+    "overlap",
     "packing",
     "passages",
     "shards",

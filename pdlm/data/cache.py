@@ -20,7 +20,7 @@ _Entry = TypeVar("_Entry")
 def key_of(parts: Mapping[str, Part], data: DataConfig, *more: files.Json) -> str:
     """Returns the name of an entry that depends on this text, these options and `more`."""
     options = dataclasses.asdict(data)
-    del options["source"], options["word_dropout"]
+    del options["source"], options["word_dropout"], options["long_records"]
     options["tokenizer"] = data.tokenizer == WORDS  # The reader depends on no more than that.
     with os_errors(f"read data.source={data.source}", "Check its permissions."):
         contents = {

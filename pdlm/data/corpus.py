@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdlm.config import DataConfig
-from pdlm.data import cache, sources
+from pdlm.data import cache, named, overlap, sources
 from pdlm.data.examples import Examples
 from pdlm.data.numbering import Numbering
 from pdlm.data.sources import SPLITS, Part
@@ -18,7 +18,8 @@ from pdlm.data.vocabulary import Ids, Vocabulary, WordIds
 from pdlm.errors import UserError
 from pdlm.system import files, progress_bar
 
-_CHUNK = 2**22
+_CHUNK = 2**20
+_LONGEST_LINE = 256  # words
 ID = np.dtype("<i4")
 _UNKNOWN_FILE = "unknown.json"
 
@@ -40,6 +41,7 @@ class Corpus:
     folder: Path
     unknown_words: Sequence[str] = ()  # by id, from the vocabulary's end
     parts: Mapping[str, Part] = dataclasses.field(default_factory=dict)  # what it was read from
+    overlap: Sequence[str] = ()  # lines on the held-out text that `train` has too
 
     def examples(self, split: str) -> Examples:
         """Returns a split with its loss mask, and with the offset of each of its texts."""
@@ -68,6 +70,7 @@ class Corpus:
         lines, notes = self.describe_parts()
         if self.parts and (cut := [split for split in self.splits if split not in self.parts]):
             lines.append(f"{' and '.join(cut)}: held out of train")
+        lines += self.overlap
         sizes = [
             f"{split} {len(ids):,} ({self.unknown[split] / len(ids):.2%} unknown)"
             for split, ids in self.splits.items()
@@ -112,10 +115,15 @@ def load_in_words(data: DataConfig, words: Sequence[str], spelled: bool) -> Corp
     )
 
 
-def seal(folder: Path, vocabulary: Vocabulary, unknown: dict[str, int]) -> None:
+def is_guarded(data: DataConfig) -> bool:
+    """Returns whether a source's splits are checked. A benchmark's stay as all others use them."""
+    return data.guard_splits and data.source not in named.CORPORA
+
+
+def seal(folder: Path, vocabulary: Vocabulary, unknown: dict[str, int], overlap: list[str]) -> None:
     """Completes a folder that holds the ids of each split in `unknown`."""
     (folder / "vocabulary.json").write_bytes(vocabulary.to_json())
-    summary = {"checksum": _checksum(folder, list(unknown)), "unknown": unknown}
+    summary = {"checksum": _checksum(folder, list(unknown)), "unknown": unknown, "overlap": overlap}
     (folder / "corpus.json").write_bytes(json.dumps(summary).encode())
 
 
@@ -138,7 +146,10 @@ def open_encoded(folder: Path, splits: Sequence[str]) -> Corpus | None:
         ids: dict[str, Ids] = {s: np.memmap(folder / f"{s}.ids", ID, "r") for s in splits}
         spelled = folder / _UNKNOWN_FILE
         words = json.loads(spelled.read_bytes()) if spelled.exists() else ()
-        return Corpus(vocabulary, ids, stored["unknown"], stored["checksum"], folder, words)
+        checksum = stored["checksum"]
+        return Corpus(
+            vocabulary, ids, stored["unknown"], checksum, folder, words, overlap=stored["overlap"]
+        )
     except (OSError, ValueError, KeyError):
         return None
 
@@ -155,6 +166,7 @@ def _encode(
     spans = _write_draft(parts, seen, draft)
     if "valid" in splits:
         _hold_out(spans, data, draft, parts["train"].name)
+    about_overlap = _guard(spans, parts, draft) if is_guarded(data) else []
 
     words = seen.words
     del seen
@@ -182,7 +194,7 @@ def _encode(
                     ids = vocabulary.known(ids)
                 file.write(ids.astype(ID).tobytes())
     draft.unlink()
-    seal(folder, vocabulary, unknown)
+    seal(folder, vocabulary, unknown, about_overlap)
 
 
 def _write_draft(parts: dict[str, Part], seen: Numbering, draft: Path) -> dict[str, range]:
@@ -219,11 +231,56 @@ def _hold_out(spans: dict[str, range], data: DataConfig, draft: Path, name: str)
                 f"{name} is too short to split: data.{split}_share={share} of its {total} tokens "
                 "is less than 2. Add text, raise the share, or give a folder of splits."
             )
+        if data.guard_splits:
+            size = min(max(size, 2 * overlap.LEAST_TOKENS), stop // 3)
         cut = stop - size
         near = range(cut - 1, cut + min(size // 2, _CHUNK - 1) - 1)
         ends = np.flatnonzero(next(_chunks(draft, near)) == 0)  # <eos> was numbered first.
         cut += int(ends[0]) if len(ends) else 0
         spans["train"], spans[split] = range(cut), range(cut, stop)
+
+
+def _guard(spans: dict[str, range], parts: dict[str, Part], draft: Path) -> list[str]:
+    """Takes the text of the splits that were cut from `train` out of it, and checks given ones.
+
+    Returns:
+        Lines on what it found.
+    """
+    held_out = [split for split in SPLITS if split in spans and split != "train"]
+    for split in held_out:
+        overlap.check_size(split, len(spans[split]))
+    found = []
+    if cut := [spans[split] for split in held_out if split not in parts]:
+        held = (lines for span in cut for lines in _lines(draft, span))
+        repeats = overlap.Overlap(held, overlap.OF_WORDS)
+        dropped = [repeats.read(lines) for lines in _lines(draft, spans["train"])]
+        if count := sum(int(block.sum()) for block in dropped):
+            spans["train"] = _append_without(dropped, draft, spans["train"])
+            overlap.check_left(parts["train"].name, len(spans["train"]), min(map(len, cut)))
+            found.append(overlap.describe_dropped(count))
+    for split in filter(parts.__contains__, held_out):
+        train = _lines(draft, spans["train"])
+        found.append(overlap.measure(split, _lines(draft, spans[split]), train, overlap.OF_WORDS))
+    return found
+
+
+def _append_without(dropped: list[overlap.Mask], draft: Path, span: range) -> range:
+    """Copies a span to the draft's end without some of its lines, and returns where it lies."""
+    start = draft.stat().st_size // ID.itemsize
+    with draft.open("ab") as file:
+        for lines, own in zip(_lines(draft, span), dropped, strict=True):
+            file.write(lines.without(own).tobytes())
+    return range(start, draft.stat().st_size // ID.itemsize)
+
+
+def _lines(draft: Path, span: range) -> Iterator[overlap.Lines]:
+    """Yields a span's lines. A very long one counts as several, so that a part can be shared."""
+    for ids in _chunks(draft, span):
+        line_ends = np.flatnonzero(ids == 0) + 1  # <eos> was numbered first.
+        ends = np.union1d(line_ends, [0, len(ids)])
+        long = np.flatnonzero(np.diff(ends) > _LONGEST_LINE)
+        within = [np.arange(ends[line], ends[line + 1], _LONGEST_LINE) for line in long]
+        yield overlap.Lines(ids, np.diff(np.unique(np.concatenate([ends, *within]))))
 
 
 def _chunks(path: Path, span: range) -> Iterator[Ids]:

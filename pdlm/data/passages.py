@@ -1,14 +1,15 @@
 """Text with its white space kept, in passages of a bounded size, for sub-word tokenizers."""
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from pdlm.config import DataConfig
-from pdlm.data import conllu
+from pdlm.data import conllu, overlap
 from pdlm.data.decoding import numbered_lines
 from pdlm.data.documents import Document
 from pdlm.errors import UserError
@@ -18,6 +19,8 @@ _LINE = re.compile(r"[^\n]{1,2000}\S*\n?|\n")
 # The last place before a single space, where no usual tokenizer joins the two sides.
 _UP_TO_A_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 _JOINED_CHARACTERS = 2**15
+_COMPARED_AT_ONCE = 2048  # passages
+_LEAST_CHARACTERS = 10 * overlap.LEAST_TOKENS  # in a split that is held out
 
 
 class Passage(NamedTuple):
@@ -102,5 +105,54 @@ def with_held_out(
                 "give a folder of splits."
             )
         start = min(int(np.searchsorted(ends, ends[stop - 1] - share * ends[-1])) + 1, stop - 1)
+        if data.guard_splits:
+            long_enough = int(np.searchsorted(ends, ends[stop - 1] - _LEAST_CHARACTERS))
+            start = min(start, max(long_enough, 2 * stop // 3))
         found[split], stop = of_train(start, stop), start
     return found | {"train": of_train(0, stop)}
+
+
+def guarded(
+    texts: Mapping[str, ReadPassages], given: Collection[str], name: str
+) -> tuple[dict[str, ReadPassages], list[str]]:
+    """Takes the text of the splits that were cut from `train` out of it, and checks `given` ones.
+
+    Returns:
+        The splits, and lines on what it found.
+    """
+    texts = dict(texts)
+    found = []
+    if cut := [texts[split] for split in ("valid", "test") if split not in given]:
+        held = (lines for read in cut for lines in _as_bytes(read))
+        repeats = overlap.Overlap(held, overlap.OF_BYTES)
+        dropped = np.concatenate([repeats.read(lines) for lines in _as_bytes(texts["train"])])
+        if dropped.any():
+            texts["train"] = functools.partial(_without, dropped, texts["train"])
+            overlap.check_left(name, _characters(texts["train"]), min(map(_characters, cut)))
+            found.append(overlap.describe_dropped(int(dropped.sum())))
+    for split in ("valid", "test"):
+        if split in given:
+            train = _as_bytes(texts["train"])
+            found.append(overlap.measure(split, _as_bytes(texts[split]), train, overlap.OF_BYTES))
+    return texts, found
+
+
+def _as_bytes(read: ReadPassages) -> Iterator[overlap.Lines]:
+    for are_records, alike in itertools.groupby(read(), lambda passage: passage.is_record):
+        while block := list(itertools.islice(alike, _COMPARED_AT_ONCE)):
+            encoded = [(passage.prompt + passage.text).encode() for passage in block]
+            lengths = np.fromiter(map(len, encoded), np.int64)
+            yield overlap.Lines(np.frombuffer(b"".join(encoded), np.uint8), lengths, are_records)
+
+
+def _without(dropped: overlap.Mask, read: ReadPassages) -> Iterator[Passage]:
+    continues = False  # A file whose start is left out starts at its first passage that is kept.
+    for passage, is_dropped in zip(read(), dropped, strict=True):
+        continues = continues and passage.continues
+        if not is_dropped:
+            yield passage._replace(continues=continues)
+            continues = True
+
+
+def _characters(read: ReadPassages) -> int:
+    return sum(len(passage.text) for passage in read())

@@ -13,8 +13,8 @@ import numpy as np
 
 from pdlm import limits
 from pdlm.config import BPE, DataConfig
-from pdlm.data import cache, passages, sources
-from pdlm.data.corpus import ID, Corpus, open_encoded, seal
+from pdlm.data import cache, overlap, passages, sources
+from pdlm.data.corpus import ID, Corpus, is_guarded, open_encoded, seal
 from pdlm.data.examples import Example, Examples
 from pdlm.data.passages import Passage, ReadPassages
 from pdlm.data.sources import SPLITS, Part
@@ -38,6 +38,11 @@ class SubwordText(Corpus):
 
     vocabulary: SubwordVocabulary
     texts: Mapping[str, Examples] = dataclasses.field(kw_only=True)  # by split
+
+    @property
+    def has_records(self) -> bool:
+        """Whether its training text is records, and not plain files."""
+        return next(self.parts["train"].passages()).is_record
 
     def examples(self, split: str) -> Examples:
         return self.texts[split].head(len(self.splits[split]))  # It may have been shortened.
@@ -78,14 +83,24 @@ def load_subwords(
     for part in parts.values():
         _check_text(part, data)
     key = cache.key_of(parts, data)
+    name = parts["train"].name
 
     @functools.cache
-    def texts() -> dict[str, ReadPassages]:
+    def split_up() -> tuple[dict[str, ReadPassages], list[str]]:
         given = {split: part.passages for split, part in parts.items()}
-        return passages.with_held_out(given, data, parts["train"].name)
+        texts = passages.with_held_out(given, data, name)
+        return passages.guarded(texts, given, name) if is_guarded(data) else (texts, [])
+
+    def write(folder: Path) -> None:
+        texts, about_overlap = split_up()
+        vocabulary, unknown = _write(texts, chosen, encode, folder, name)
+        for split in SPLITS[1:] if is_guarded(data) else ():
+            overlap.check_size(split, (folder / f"{split}.ids").stat().st_size // ID.itemsize)
+        seal(folder, vocabulary, unknown, about_overlap)
 
     def learn(folder: Path) -> None:
-        learned = learn_bpe(texts()["train"](), _bpe_size(data), data.min_count)
+        texts, _ = split_up()
+        learned = learn_bpe(texts["train"](), _bpe_size(data), data.min_count)
         stored = {"content": learned.content, "bos": learned.bos, "eos": learned.eos}
         files.write_json(folder / "bpe.json", stored)
 
@@ -97,7 +112,7 @@ def load_subwords(
     found = cache.cached(
         hashlib.sha256(described.encode()).hexdigest()[:32],
         lambda folder: open_encoded(folder, SPLITS),
-        lambda folder: _write(texts(), chosen, encode, folder, parts["train"].name),
+        write,
     )
     return SubwordText(
         SubwordVocabulary(chosen.words, found.vocabulary.counts, chosen),
@@ -106,6 +121,7 @@ def load_subwords(
         found.checksum,
         found.folder,
         parts=parts,
+        overlap=found.overlap,
         texts={split: _read(found, split) for split in SPLITS},
     )
 
@@ -156,7 +172,8 @@ def _write(
     encode: Encode,
     folder: Path,
     name: str,
-) -> None:
+) -> tuple[SubwordVocabulary, dict[str, int]]:
+    """Writes the splits. Returns the vocabulary with its counts, and each one's unknown tokens."""
     vocabulary = SubwordVocabulary.of(tokenizer)
     unknown = {}
     for split in SPLITS:
@@ -166,7 +183,7 @@ def _write(
         unknown[split] = 0 if tokenizer.unk is None else int(counts[tokenizer.unk])
         if split == "train":
             vocabulary.counts[:] = counts
-    seal(folder, vocabulary, unknown)
+    return vocabulary, unknown
 
 
 def _write_split(examples: Iterator[Example], rows: int, stem: Path) -> np.ndarray:

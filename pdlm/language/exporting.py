@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pdlm.config import POSITIVE, Config, DataConfig, require
+from pdlm.config import TEMPERATURE, Config, DataConfig, require
 from pdlm.data import EOS, UNK, SubwordVocabulary, TextTokenizer, Vocabulary
 from pdlm.errors import UserError, os_errors
 from pdlm.language.sources import RunSource
@@ -43,7 +43,7 @@ def export(
     Returns:
         The folder.
     """
-    require("temperature", temperature, POSITIVE)
+    require("temperature", temperature, TEMPERATURE)
     folder, source = files.local_path(output, "--output"), RunSource(workdir, checkpoint)
     config = source.config
     if Kind.of(config) is not TRANSFORMER:
@@ -52,10 +52,8 @@ def export(
             "model.kind=transformer can be exported."
         )
     architecture_of(config)
-    with os_errors(f"write to --output={output}", "Free some space, or choose another folder."):
-        if not os.fspath(output) or (
-            folder.exists() and (folder.is_file() or any(folder.iterdir()))
-        ):
+    with os_errors(f"write to --output={output}", "Mend that, or choose another folder."):
+        if not os.fspath(output) or not files.is_empty(folder):
             raise UserError(f"--output={output} is not a new or empty folder. Name one that is.")
         weights, step = source.load()
         factor = config.model.output_scale / temperature
@@ -66,8 +64,7 @@ def export(
         last = jax.tree.map(lambda x: x * np.float32(factor), model["final_norm"])
         params = weights.params | {"model": model | {"final_norm": last}}
         tokenizer = _tokenizer(source.vocabulary(), config.data)
-        with files.atomically(folder.resolve()) as scratch:
-            scratch.mkdir()
+        with files.filling(folder, last="config.json") as scratch:
             save_model(scratch, config, params, tokenizer)
     folded = "" if factor == 1 else f", with a factor of {factor:.4g} on its logits folded in"
     say(f"Exported the checkpoint of step {step}{folded}.")

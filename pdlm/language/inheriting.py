@@ -42,7 +42,9 @@ def inherited(config: Config, stand_in: Path | None = None) -> Config:
     needed = 0
     if config.init_from is not None:
         source = open_source(stand_in or config.init_from, "init_from")
-        config = _with_shape_of(source.config, config)
+        config, overruled = _with_shape_of(source.config, config)
+        if overruled:
+            tell(f"Note: init_from decides the model and its tokenizer: {', '.join(overruled)}.")
         _check_estimator(source.config, config)
         if config.loss.calibrated is None and stand_in is None:
             config.loss.calibrated = _has_settled(source.config, config)
@@ -57,8 +59,10 @@ def inherited(config: Config, stand_in: Path | None = None) -> Config:
     return config
 
 
-def _with_shape_of(source: Config, config: Config) -> Config:
-    config, source = copy.deepcopy(config), copy.deepcopy(source)
+def _with_shape_of(source: Config, config: Config) -> tuple[Config, list[str]]:
+    """Returns a config with the source's shape, and the user's choices that this overrules."""
+    config = copy.deepcopy(config)
+    source = copy.deepcopy(source)
     kind = LanguageKind.of(source)
     if kind.reads("transformer.positions"):
         source.transformer.positions = source.transformer.positions or source.window
@@ -74,10 +78,7 @@ def _with_shape_of(source: Config, config: Config) -> Config:
         overruled.append("its whole vocabulary (not data.min_count or data.max_vocabulary)")
     if config.model.output_scale == 1:
         config.model.output_scale = source.model.output_scale
-    config = checked(config)
-    if overruled:
-        tell(f"Note: init_from decides the model and its tokenizer: {', '.join(overruled)}.")
-    return config
+    return checked(config), overruled
 
 
 def _check_estimator(source: Config, config: Config) -> None:
@@ -121,7 +122,7 @@ def language_corpus(config: Config) -> Corpus:
     sources: list[Source] = []
     if config.init_from is not None:
         sources.append(open_source(config.init_from, "init_from"))
-        config = _with_shape_of(sources[0].config, config)
+        config, _ = _with_shape_of(sources[0].config, config)
         vocabulary: Vocabulary | None = sources[0].vocabulary()
     else:
         vocabulary = _named_vocabulary(config.data.tokenizer)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from pdlm.config import Config
+from pdlm.data import Corpus
 from pdlm.models import CausalModel
 from pdlm.training import Commands, Figure, Kind
 
@@ -32,5 +33,6 @@ class LanguageKind(Kind):
     )
 
     model: Callable[[Config], CausalModel]
+    check_corpus: Callable[[Config, Corpus], object] = lambda config, corpus: None
     has_output_bias: bool = True
     also_inherits: tuple[str, ...] = ()  # fields that shape its weights, though not every kind's

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
 from pdlm import registry
 from pdlm.config import Config, settings
 from pdlm.data import Corpus
@@ -102,15 +100,6 @@ def _notes(config: Config, corpus: Corpus) -> Iterator[str]:
             f"Note: {estimator.name} normalises by itself, so model.learned_normalizer has no "
             "effect."
         )
-    if config.data.prompt_field is not None:
-        lengths = corpus.examples("train").lengths
-        if (count := np.sum(lengths > config.window)) and Kind.of(config).reads(
-            "transformer.heads"
-        ):
-            yield (
-                f"Note: {count:,} of {len(lengths):,} training records are longer than window="
-                f"{config.window}. They are read in parts, and a part does not see those before it."
-            )
 
 
 def _check_log_bilinear(config: Config) -> None:

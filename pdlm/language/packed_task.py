@@ -10,6 +10,7 @@ from jax import Array
 from pdlm.config import Config
 from pdlm.data import Corpus, Ids, packing
 from pdlm.language.kind import LanguageKind
+from pdlm.language.long_records import fit_records
 from pdlm.language.network import CausalNetwork
 from pdlm.language.task import LanguageModelTask
 from pdlm.language.teacher import Inputs
@@ -49,13 +50,17 @@ class PackedTask(LanguageModelTask):
         super().__init__(config, corpus)
         # The readout's network may multiply in another precision.
         self._network = CausalNetwork(LanguageKind.of(config), config, self._network.lexicon)
-        self.positions = config.batch_size * config.window
+        self._window, is_long = fit_records(config, corpus)
+        self.positions = config.batch_size * self._window
+        is_trained = self._train.mask
+        if config.data.long_records == "drop" and is_long.any():
+            is_trained = is_trained & np.repeat(~is_long, self._train.lengths)
         pieces = [
             piece
-            for piece in packing.pieces_of(self._train.streams(), config.window, config.window)
-            if self._train.mask[piece.start : piece.stop].any()
+            for piece in packing.pieces_of(self._train.streams(), self._window, self._window)
+            if is_trained[piece.start : piece.stop].any()
         ]
-        self._rows = packing.packed(pieces, config.window)
+        self._rows = packing.packed(pieces, self._window)
 
     def fresh_carry(self) -> ModelState:
         return ()
@@ -69,7 +74,7 @@ class PackedTask(LanguageModelTask):
         wrong = self._replacements(seed)
         for index in range(cursor, self.steps(seed, epoch)):
             rows = [self._rows[row] for row in order[index * size : (index + 1) * size]]
-            layout = packing.laid_out(rows, self._train.ids, (size, self._config.window))
+            layout = packing.laid_out(rows, self._train.ids, (size, self._window))
             counts = (layout.places != packing.NOWHERE) & self._train.mask[layout.places]
             targets = vocabulary.known(layout.targets)
             self._drop_words(targets, seed, epoch, index)
@@ -81,7 +86,7 @@ class PackedTask(LanguageModelTask):
             yield Batch(examples, np.ones(size, np.float32))
 
     def inputs(self, examples: Examples) -> Inputs:
-        return Inputs(examples.words, examples.lengths, examples.positions, self._config.window)
+        return Inputs(examples.words, examples.lengths, examples.positions, self._window)
 
     def apply(
         self,

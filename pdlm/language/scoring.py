@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pdlm.config import NOT_NEGATIVE, POSITIVE, require
+from pdlm.config import NOT_NEGATIVE, TEMPERATURE, require
 from pdlm.data import Example, Examples, Line
 from pdlm.language.readout import Readout
 from pdlm.training import Result, Weights
@@ -27,7 +27,7 @@ class LineScorer:
     unknown_penalty: float | None
 
     def __post_init__(self) -> None:
-        require("temperature", self.temperature, POSITIVE)
+        require("temperature", self.temperature, TEMPERATURE)
         require("unknown_penalty", self.unknown_penalty or 0, NOT_NEGATIVE)
 
     def __call__(self, lines: Iterator[Line]) -> Iterator[Result]:

@@ -10,7 +10,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from pdlm.config import NOT_NEGATIVE, POSITIVE, SEED, Config, Rule, checked, find, require
+from pdlm.config import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    TEMPERATURE,
+    Config,
+    Rule,
+    checked,
+    find,
+    require,
+)
 from pdlm.data import (
     Document,
     Examples,
@@ -154,7 +164,7 @@ class LanguageModel:
             prompt_field: The column of each record's prompt, if it differs from the run's
                 `data.prompt_field`; "" is none.
         """
-        require("temperature", temperature, POSITIVE)
+        require("temperature", temperature, TEMPERATURE)
         if adapt is not None:
             _check_adapt(adapt, temperature)
         config = self.config
@@ -190,7 +200,7 @@ class LanguageModel:
             For each, its `temperature`, `perplexity`, `buckets`, `unknown` and `step`.
         """
         for temperature in temperatures:
-            require("temperature", temperature, POSITIVE)
+            require("temperature", temperature, TEMPERATURE)
         curve = measure_tempered(
             self._readout, self._weights, self._text.held_out("valid"), temperatures
         )

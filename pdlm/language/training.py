@@ -114,6 +114,7 @@ def _prepared(
         check_devices(config)
         config, corpus = kind.corpus_in(config, folder)
         check_long_enough(config, corpus)
+        kind.check_corpus(config, corpus)
         if isinstance(corpus.vocabulary, SubwordVocabulary):
             folder.protect(TOKENIZER_FILE)
     return config, corpus, folder

@@ -1,11 +1,14 @@
 """The kind `transformer`, with the checks of its config."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from pdlm import limits
 from pdlm.config import Config
+from pdlm.data import Corpus
 from pdlm.errors import UserError
 from pdlm.language.kinds import language_kind
+from pdlm.language.long_records import describe_fit, fit_records
 from pdlm.language.packed_task import PackedTask
 from pdlm.models import SlidingTransformer
 
@@ -45,6 +48,10 @@ def _check(config: Config) -> None:
         )
 
 
+def _notes(config: Config, corpus: Corpus) -> Iterable[str]:
+    return [*_plain.notes(config, corpus), *describe_fit(config, corpus)]
+
+
 _plain = language_kind(
     "transformer",
     SlidingTransformer,
@@ -60,4 +67,6 @@ TRANSFORMER = dataclasses.replace(
     ignores=(*_plain.ignores, "model.unigram_bias", "random_windows", "eval.streams"),
     has_output_bias=False,
     check=_check,
+    check_corpus=fit_records,
+    notes=_notes,
 )

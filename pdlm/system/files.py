@@ -91,6 +91,38 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
+def is_empty(folder: Path) -> bool:
+    """Returns whether a folder is missing, or holds only what a killed `filling` has left."""
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {path.name for path in folder.iterdir()} - {"lost+found"}  # A new disk has that.
+    return all(map(_SCRATCH_NAME.fullmatch, names))
+
+
+@contextlib.contextmanager
+def filling(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a scratch folder. Its files move to an empty `folder` if the block succeeds.
+
+    The folder itself stays, since it may be a mount point or a shell's working folder. The file
+    named `last` moves last, so a folder that has it is whole.
+    """
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_partials(folder)
+    scratch = folder / f".files.{uuid.uuid4().hex[:8]}.partial"
+    scratch.mkdir()
+    try:
+        yield scratch
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name == last):
+            _flush(path)
+            path.rename(folder / path.name)
+        _flush(folder)
+    finally:
+        remove(scratch)
+        if is_new and is_empty(folder):
+            folder.rmdir()
+
+
 def unused_path(path: Path) -> Path:
     """Returns `path` if nothing is there, and otherwise a path like it with a number added."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))

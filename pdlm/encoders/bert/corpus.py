@@ -62,6 +62,7 @@ def subword_corpus(config: Config) -> SubwordCorpus:
         hashlib.sha256(corpus.checksum.encode() + vocabulary.to_json()).hexdigest(),
         corpus.folder,
         parts=corpus.parts,
+        overlap=corpus.overlap,
         pieces=pieces,
         starts={split: starts for split, (_, starts) in spelled.items()},
     )

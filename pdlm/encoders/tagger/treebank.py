@@ -20,6 +20,7 @@ from pdlm.data import (
     WordIds,
     WordTable,
     conllu,
+    overlap,
     shards,
     sources,
     text,
@@ -112,6 +113,7 @@ def treebank_for(config: Config) -> Treebank:
     )
     numbers = WordIds(vocabulary.words)
     splits = {split: numbers.encode(tokens[split]) for split in SPLITS}
+    about_overlap = _measure_overlap(splits, forms, parts) if config.data.guard_splits else []
     tags = tuple(sorted(set(given["train"]) - {"_"}))
     tag_ids = {tag: index for index, tag in enumerate(tags)} | {"_": UNTAGGED}
     gold = {s: np.array([tag_ids.get(t, len(tags)) for t in given[s]], np.int32) for s in SPLITS}
@@ -128,6 +130,7 @@ def treebank_for(config: Config) -> Treebank:
         digest.hexdigest(),
         Path(config.data.source),
         parts=parts,
+        overlap=about_overlap,
         sentences=forms,
         tags=tags,
         gold=gold,
@@ -137,6 +140,21 @@ def treebank_for(config: Config) -> Treebank:
         network=network,
         vectors=vectors,
     )
+
+
+def _measure_overlap(
+    splits: dict[str, Ids], forms: dict[str, list[list[str]]], parts: dict[str, sources.Part]
+) -> list[str]:
+    """Returns a line for each given split on the sentences that `train` has too."""
+    lines = {
+        split: overlap.Lines(ids, np.fromiter(map(len, forms[split]), np.int64))
+        for split, ids in splits.items()
+    }
+    return [
+        overlap.measure(split, [lines[split]], iter([lines["train"]]), overlap.OF_WORDS)
+        for split in parts
+        if split != "train"
+    ]
 
 
 def _parts(config: Config) -> dict[str, sources.Part]:
@@ -167,12 +185,24 @@ def _read_splits(parts: dict[str, sources.Part], config: Config) -> dict[str, _S
         is_held = np.diff(np.floor(np.arange(len(every) + 1) * share + 1e-9)) > 0
         parsed["train"] = [words for words, held in zip(every, is_held, strict=True) if not held]
         parsed["valid"] = [words for words, held in zip(every, is_held, strict=True) if held]
+        if config.data.guard_splits:
+            parsed["train"] = _without_repeats(parsed["train"], parsed["valid"])
     for split in SPLITS:
         if all(word.tag == "_" for words in parsed[split] for word in words):
             held_out = f"tagger.hold_out={share} of {parts['train'].name}"
             place = parts[split].name if split in parts else held_out
             raise UserError(f"{place} has no word with a UPOS tag. Give more tagged sentences.")
     return parsed
+
+
+def _without_repeats(train: _Sentences, held_out: _Sentences) -> _Sentences:
+    """Returns the training sentences, but for the long ones that are also held out."""
+
+    def forms(words: list[conllu.Word]) -> tuple[str, ...]:
+        return tuple(word.form for word in words)
+
+    held = {forms(words) for words in held_out if len(words) >= overlap.OF_WORDS.line}
+    return [words for words in train if forms(words) not in held]
 
 
 def _paths(config: Config, split: str) -> list[Path]:

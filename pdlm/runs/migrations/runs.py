@@ -9,12 +9,15 @@ _RELEASE_OF_VERSION_1 = "0.2"  # 0.1 had the same defaults and presets, as far a
 
 # The defaults of 0.2 that have changed, and what it did where it had no field yet.
 _DEFAULTS_OF_0_2: Values = {
+    "data.guard_splits": False,
+    "data.long_records": "split",
     "data.subword_encoding": "parts",
     "data.word_dropout": False,
     "model.unigram_bias": False,
     "optimizer.moment_floor": 0.0,
     "optimizer.warmup_share": None,
     "monitor": "calibrated",
+    "fit_window": False,
 }
 _QUICK_OF_0_2: Values = {
     "model.output_scale": 1.0,

@@ -1,0 +1,153 @@
+"""Finding the held-out text that the training text has too.
+
+A model that has trained on held-out text is judged by its memory. So pdlm takes such text out of
+`train` where it makes the split itself, and measures it where the user has.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdlm.errors import UserError
+
+Mask = NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+
+LEAST_TOKENS = 16  # in a held-out split
+_NEAR_COPY = 0.5  # of a split's tokens
+_BASE = 0x9E3779B97F4A7C15  # It is odd, so it has an inverse modulo 2**64.
+_UNGUARDED = "To use the text as it is, set data.guard_splits=false."
+
+
+class Lines(NamedTuple):
+    """Some consecutive lines or records, end to end."""
+
+    ids: np.ndarray  # words, or bytes
+    lengths: NDArray[np.int64]
+    are_records: bool = False  # Records often share a template, so only whole ones count.
+
+    def without(self, dropped: Mask) -> np.ndarray:
+        """Returns the ids of the other lines."""
+        return self.ids[np.repeat(~dropped, self.lengths)]
+
+
+class Sizes(NamedTuple):
+    """How many ids make a text too long to recur by chance."""
+
+    line: int  # if a whole line recurs
+    span: int  # otherwise
+
+
+OF_WORDS = Sizes(line=8, span=20)
+OF_BYTES = Sizes(line=40, span=100)
+
+
+class Overlap:
+    """Held-out text, against which the training text is read a block at a time.
+
+    A line is shared if it is long and the other text has it whole, or if it lies wholly within
+    long spans that the other text has.
+    """
+
+    def __init__(self, held_out: Iterable[Lines], sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._held_out = list(held_out)
+        parts = [part for lines in self._held_out for part in self._hashes(lines)]
+        self._known = np.unique(np.concatenate([np.zeros(1, np.uint64), *parts]))
+        self._is_in_train = np.zeros(len(self._known), bool)
+        # Most hashes of training text are not held out, and their first bits show it quickly.
+        bits = min(len(self._known).bit_length() + 4, 28)
+        self._shift = np.uint64(64 - bits)
+        self._may_be_known = np.zeros(2**bits, bool)
+        self._may_be_known[self._known >> self._shift] = True
+
+    def read(self, train: Lines) -> Mask:
+        """Returns which of these training lines the held-out text has."""
+        return self._shared(train, self._look_up)
+
+    def share(self) -> float:
+        """Returns the share of the held-out text that the training lines read so far have."""
+
+        def is_in_train(hashes: Hashes) -> Mask:
+            return self._is_in_train[np.searchsorted(self._known, hashes)]
+
+        shared = sum(x.lengths[self._shared(x, is_in_train)].sum() for x in self._held_out)
+        return float(shared / max(sum(len(x.ids) for x in self._held_out), 1))
+
+    def _look_up(self, hashes: Hashes) -> Mask:
+        candidates = np.flatnonzero(self._may_be_known[hashes >> self._shift])
+        places = np.searchsorted(self._known, hashes[candidates]) % len(self._known)
+        is_known = self._known[places] == hashes[candidates]
+        self._is_in_train[places[is_known]] = True
+        found = np.zeros(len(hashes), bool)
+        found[candidates[is_known]] = True
+        return found
+
+    def _shared(self, lines: Lines, is_in_other: Callable[[Hashes], Mask]) -> Mask:
+        of_lines, of_spans = self._hashes(lines)
+        is_whole = is_in_other(of_lines) & (lines.lengths >= self._sizes.line)
+        starts = np.flatnonzero(is_in_other(of_spans))
+        if not len(starts):
+            return is_whole
+        # The number of shared spans over each id is a running sum of their starts and ends.
+        changes = np.zeros(len(lines.ids) + 1, np.int32)
+        changes[starts] += 1
+        changes[starts + self._sizes.span] -= 1
+        uncovered = np.append(0, np.cumsum(np.cumsum(changes)[:-1] == 0))
+        ends = np.cumsum(lines.lengths)
+        return is_whole | (uncovered[ends] == uncovered[ends - lines.lengths])
+
+    def _hashes(self, lines: Lines) -> tuple[Hashes, Hashes]:
+        """Returns a polynomial hash of each line, and of the span from each id on."""
+        size = len(lines.ids)
+        terms = (lines.ids.astype(np.uint64) + np.uint64(1)) * _powers(_BASE, size)
+        sums = np.append(np.uint64(0), np.cumsum(terms))
+        inverses = _powers(pow(_BASE, -1, 2**64), size + 1) * np.uint64(_BASE)
+        ends = np.cumsum(lines.lengths)
+        starts = ends - lines.lengths
+        of_lines = (sums[ends] - sums[starts]) * inverses[starts]
+        spans = 0 if lines.are_records else max(size + 1 - self._sizes.span, 0)
+        return of_lines, (sums[size + 1 - spans :] - sums[:spans]) * inverses[:spans]
+
+
+def _powers(base: int, count: int) -> Hashes:
+    return np.cumprod(np.full(count, base, np.uint64), dtype=np.uint64)
+
+
+def measure(split: str, held_out: Iterable[Lines], train: Iterator[Lines], sizes: Sizes) -> str:
+    """Returns a line on how much of a given split `train` has too. Refuses a near copy."""
+    overlap = Overlap(held_out, sizes)
+    for lines in train:
+        overlap.read(lines)
+    share = overlap.share()
+    if share > _NEAR_COPY:
+        raise UserError(
+            f"The {split} split of data.source is a near copy: train has {share:.0%} of its text "
+            f"too, so its figures would measure memory. Give it text of its own. {_UNGUARDED}"
+        )
+    return f"{split}: {share:.2%} of its text is in train too"
+
+
+def check_left(name: str, left: int, held_out: int) -> None:
+    """Refuses a text of which little is `left` for training, once the repeats are out of it."""
+    if left < held_out:
+        raise UserError(
+            f"{name} repeats itself: little of it is left for training, once the text that is held "
+            f"out is taken out. Remove the repeats, or give a folder of splits. {_UNGUARDED}"
+        )
+
+
+def describe_dropped(count: int) -> str:
+    """Returns a line on the training lines that were left out."""
+    return f"train: left out {count:,} of its lines or records, which held-out text has too"
+
+
+def check_size(split: str, tokens: int) -> None:
+    """Refuses a held-out split that is too short for its figures to mean anything."""
+    if tokens < LEAST_TOKENS:
+        raise UserError(
+            f"The {split} split of data.source has {tokens} tokens, and needs {LEAST_TOKENS} to "
+            f"judge a model by. Add text. {_UNGUARDED}"
+        )

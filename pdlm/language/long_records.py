@@ -1,0 +1,72 @@
+"""Fitting a transformer's window to its records, so that each answer sees its prompt."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pdlm.config import Config
+from pdlm.data import Corpus, Mask, SubwordText
+from pdlm.errors import UserError
+from pdlm.language.sources import open_source
+
+# A longer record without a prompt is a document, and not worth the memory of reading it whole.
+_LONGEST_WITHOUT_PROMPT = 1024
+
+
+class Fit(NamedTuple):
+    """How the training records are read."""
+
+    window: int
+    is_long: Mask  # for each record, whether it is longer than that; empty for plain text
+
+
+def fit_records(config: Config, corpus: Corpus) -> Fit:
+    """Returns the window that a run trains with. Refuses to cut an answer from its prompt."""
+    if not (isinstance(corpus, SubwordText) and corpus.has_records):
+        return Fit(config.window, np.zeros(0, bool))
+    lengths = corpus.examples("train").lengths
+    most = _widest_window(config)
+    window = int(lengths[lengths <= most].max(initial=config.window))
+    is_long = lengths > window
+    has_prompts = config.data.prompt_field is not None
+    if has_prompts and is_long.any() and config.data.long_records == "auto":
+        limit = f"the model's {most:,} positions" if config.fit_window else f"window={window}"
+        wider = "" if config.fit_window else f"Set window={lengths.max()}, if the model allows it. "
+        raise UserError(
+            f"{is_long.sum():,} of {len(lengths):,} training records are longer than {limit}, and "
+            f"the longest has {lengths.max():,} tokens. An answer would be trained without its "
+            f"prompt. {wider}To leave them out, set data.long_records=drop."
+        )
+    if is_long.all() and config.data.long_records == "drop":
+        raise UserError(
+            f"data.long_records=drop leaves no record, since all are longer than {window:,} "
+            "tokens. Raise window, or give shorter records."
+        )
+    return Fit(window, is_long)
+
+
+def _widest_window(config: Config) -> int:
+    if not config.fit_window:
+        return config.window
+    limits = [config.transformer.positions or config.window]
+    if config.data.prompt_field is None:
+        limits.append(_LONGEST_WITHOUT_PROMPT)
+    if config.distill.teacher is not None:
+        teacher = open_source(config.distill.teacher, "distill.teacher").config
+        limits.append(teacher.transformer.positions or teacher.window)
+    return max(min(limits), config.window)
+
+
+def describe_fit(config: Config, corpus: Corpus) -> list[str]:
+    """Returns lines on a window that has grown, and on the records that it does not hold."""
+    window, is_long = fit_records(config, corpus)
+    lines = []
+    if window != config.window:
+        lines.append(f"The window is {window:,} tokens, to hold the records whole (fit_window).")
+    if is_long.any():
+        fate = "left out" if config.data.long_records == "drop" else "read in parts"
+        lines.append(
+            f"{is_long.sum():,} of {len(is_long):,} training records are longer than the window "
+            f"of {window:,} tokens, and are {fate}."
+        )
+    return lines
