@@ -21,13 +21,12 @@ from benchmarks.experiment import print_row, with_deviation, with_interval
 from benchmarks.sides import as_the_command
 from pdlm.language import fit
 
-_SHARED = {"optimizer.moment_floor": 0.01, "optimizer.learning_rate": 0.014}
+_SHARED = {"optimizer.learning_rate": 0.014}
 _CASES: dict[str, dict[str, object]] = {
     "underfit": {"epochs": 1, "optimizer.weight_decay": 0.03},
     "overfit": {
-        "data.word_dropout": True,
         "loss.estimator": "exact",
-        "model.unigram_bias": False,  # It would start calibrated alpha at another distribution.
+        "model.unigram_bias": False,
         "model.input_dropout": 0,
         "model.output_dropout": 0,
         "optimizer.weight_decay": 0,
@@ -35,7 +34,7 @@ _CASES: dict[str, dict[str, object]] = {
         "epochs": 20,
         "early_stopping": 2,
     },
-    "few_samples": {"data.word_dropout": True, "loss.samples": 8, "epochs": 3},
+    "few_samples": {"loss.samples": 8, "epochs": 3},
 }
 _OBJECTIVES = [("kl", 1.0), ("alpha", 0.8), ("alpha", 1.2), ("beta", 0.9), ("beta", 1.1)]
 _RATE_STEP, _SCALE_STEP = 2.0, 1.5

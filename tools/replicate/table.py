@@ -10,7 +10,7 @@ from pdlm.study.report.paper import PTB
 from pdlm.study.report.runs import Run
 from pdlm.study.statistics import Estimate, estimate
 
-OBJECTIVES = [Objective(*objective) for objective in PTB.seeds]  # in the paper's order
+OBJECTIVES = list(PTB.seeds)  # in the paper's order
 
 
 class Row(NamedTuple):
@@ -29,14 +29,9 @@ def read(folder: StudyFolder) -> list[Run]:
     return [
         run
         for run in stored.read(folder.path).runs
-        if objective_of(run) in OBJECTIVES
+        if Objective.of(run) in OBJECTIVES
         and set(points.differences(base, run.config)) <= {*points.OBJECTIVE, "seed"}
     ]
-
-
-def objective_of(run: Run) -> Objective:
-    loss = run.config.loss
-    return Objective(loss.estimator, loss.divergence, loss.power)
 
 
 def saved_step(run: Run) -> int:
@@ -54,7 +49,7 @@ def by_seed(runs: Sequence[Run], objective: Objective) -> dict[int, Run]:
     return {
         run.config.seed: run
         for run in runs
-        if objective_of(run) == objective and run.rows and not run.error
+        if Objective.of(run) == objective and run.rows and not run.error
     }
 
 

@@ -113,7 +113,7 @@ def _perplexities(runs: Sequence[Run]) -> str:
 def _each_run(runs: Sequence[Run]) -> str:
     rows = [["run", "status", "steps", "epochs", "best valid"]]
     for run in runs:
-        name = f"{_name(table.objective_of(run))}, seed {run.config.seed}"
+        name = f"{_name(Objective.of(run))}, seed {run.config.seed}"
         best = cells.plain(min(table.curve(run), default=None), 1)
         rows.append([name, run.status, f"{saved_step(run):,}", str(len(run.rows)), best])
     return _markdown(rows)

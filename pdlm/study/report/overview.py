@@ -61,13 +61,10 @@ def other_text_warning(contents: Contents) -> str | None:
     names = [run.name for run in contents.runs if run.status == OTHER_TEXT]
     if not names:
         return None
-    warning = (
+    return (
         f"Warning: {len(names)} of {len(contents.runs)} runs, first {names[0]}, had other text "
         f"than the {contents.kind} began with. They are left out of the comparisons."
     )
-    if contents.kind == "search":
-        warning += " The search's own trials and verdict mix the texts, so do not trust them."
-    return warning
 
 
 def description(setting: Setting, with_noise: bool = True) -> str:

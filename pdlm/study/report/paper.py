@@ -21,7 +21,7 @@ class Paper(NamedTuple):
     kl: dict[str, float]  # validation perplexity, by estimator
     grid: dict[str, _Rows]  # likewise
     counterparts: _Rows  # Table 4
-    seeds: dict[tuple[str, str, float], tuple[float, float]]  # Table 5: valid and test
+    seeds: dict[Objective, tuple[float, float]]  # Table 5: valid and test
 
     def perplexity(self, objective: Objective) -> float | None:
         """Returns an objective's validation perplexity, if the paper gives it."""
@@ -35,10 +35,9 @@ class Paper(NamedTuple):
 
     def over_seeds(self, objective: Objective, split: str) -> float | None:
         """Returns an objective's mean perplexity over five seeds, if the paper gives it."""
-        key = (objective.estimator, objective.family, objective.power)
-        if key not in self.seeds:
+        if objective not in self.seeds:
             return None
-        valid, test = self.seeds[key]
+        valid, test = self.seeds[objective]
         return valid if split == "valid" else test
 
 
@@ -82,11 +81,11 @@ PTB = Paper(
         1.1: (99.8, 40.7, 62.5),
     },
     seeds={
-        ("exact", "kl", 1.0): (60.7, 58.6),
-        ("sampled_softmax", "kl", 1.0): (62.2, 59.8),
-        ("sampled_softmax", "alpha", 0.95): (61.2, 58.9),
-        ("blackout", "kl", 1.0): (61.5, 59.2),
-        ("blackout", "beta", 1.1): (61.2, 59.0),
+        Objective("exact", "kl", 1.0): (60.7, 58.6),
+        Objective("sampled_softmax", "kl", 1.0): (62.2, 59.8),
+        Objective("sampled_softmax", "alpha", 0.95): (61.2, 58.9),
+        Objective("blackout", "kl", 1.0): (61.5, 59.2),
+        Objective("blackout", "beta", 1.1): (61.2, 59.0),
     },
 )
 WT2 = Paper(
@@ -124,11 +123,11 @@ WT2 = Paper(
         1.1: (114.3, 45.2, 67.0),
     },
     seeds={
-        ("exact", "kl", 1.0): (65.5, 62.8),
-        ("sampled_softmax", "kl", 1.0): (65.1, 62.6),
-        ("sampled_softmax", "gamma", 1.075): (64.8, 62.1),
-        ("blackout", "kl", 1.0): (65.8, 63.4),
-        ("blackout", "alpha", 1.1): (64.7, 62.0),
+        Objective("exact", "kl", 1.0): (65.5, 62.8),
+        Objective("sampled_softmax", "kl", 1.0): (65.1, 62.6),
+        Objective("sampled_softmax", "gamma", 1.075): (64.8, 62.1),
+        Objective("blackout", "kl", 1.0): (65.8, 63.4),
+        Objective("blackout", "alpha", 1.1): (64.7, 62.0),
     },
 )
 

@@ -68,6 +68,8 @@ def _write(folder: Path, report_files: dict[str, bytes]) -> dict[str, Path]:
 def _conclusions(contents: runs.Contents, found: Sequence[Contest]) -> list[Conclusion]:
     """Returns the first lines of the report."""
     if contents.kind == "search":
+        if any(run.status == runs.OTHER_TEXT for run in contents.runs):
+            return [Conclusion(None, "The search's runs mix two texts, so it has no verdict.", [])]
         search = contents.search or {}
         return [Conclusion(None, search.get("summary") or "The search has not finished.", [])]
     if all(is_kl(run.config.loss) for run in contents.runs) or contents.kind == "run":
