@@ -117,7 +117,7 @@ class TextTokenizer:
         parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
         return dataclasses.replace(self, content=json.dumps(parts, ensure_ascii=False))
 
-    def starts_with_bos(self, ids: Sequence[int]) -> bool:
+    def starts_with_bos(self, ids: Sequence[int] | Ids) -> bool:
         """Returns whether a text brings its own start token."""
         return self.is_bos_special and list(ids[:1]) == [self.bos]
 
@@ -213,7 +213,7 @@ class TextTokenizer:
         before, first = self._start(ids, leading)
         first_target = max(leading, first)
         mask = np.arange(first, len(ids)) >= first_target
-        start = encoding.token_to_chars(first_target)[0] if mask.any() else stop
+        start = _offsets(encoding, first_target)[0] if mask.any() else stop
         size = self.count_bytes(span.whole[start:stop])
         return Example(before, np.array(ids[first:], np.int32), mask, size)
 
@@ -264,7 +264,14 @@ def _in_context(texts: Iterable[Passage]) -> Iterator[_Span]:
 def _tokens_up_to(encoding: "tokenizers.Encoding", characters: int) -> int:
     """Returns the number of tokens that lie wholly within the first characters of a text."""
     indices = range(len(encoding))
-    return bisect.bisect_right(indices, characters, key=lambda i: encoding.token_to_chars(i)[1])
+    return bisect.bisect_right(indices, characters, key=lambda i: _offsets(encoding, i)[1])
+
+
+def _offsets(encoding: "tokenizers.Encoding", index: int) -> tuple[int, int]:
+    """Returns a token's start and end. `encoding.offsets` would build a list of them all."""
+    found = encoding.token_to_chars(index)
+    assert found is not None
+    return found
 
 
 def _checked(text: str, name: str) -> str:
