@@ -70,6 +70,7 @@ def test_the_tables_of_one_tokenizer_may_differ_in_their_spare_rows(tiny, teache
         peer.tokenizer.save_pretrained(tmp_path / name)
     source = support.write_corpus(tmp_path / "text", train=LINE, valid="w1\n", test="w2\n")
     fields = {"distill.teacher": tmp_path / "teacher", "window": POSITIONS, "batch_size": 2}
+    fields["data.guard_splits"] = False
     pdlm.train(tuning(tmp_path / "student", source, fields), tmp_path / "run")
 
     inputs = [peers[0].bos, *peers[0].ids(LINE)[:-1]]

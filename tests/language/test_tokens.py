@@ -28,6 +28,7 @@ TOKENIZERS = [
     ("pieces", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
     ("pieces", {"add_bos_token": False, "add_eos_token": True}),
 ]
+TINY_SPLITS = {"data.guard_splits": False}
 PARTS = ["w1", "w", "1", "the mod", "els", " ", " ", "  ", "\n", "\n\n", "\t", "é", "😀", ":"]
 
 
@@ -95,7 +96,7 @@ def test_a_long_file_without_spaces_is_cut_nowhere(models, tmp_path, name):
     (tmp_path / "train.txt").write_text(text)
     for split in ("valid", "test"):
         (tmp_path / f"{split}.txt").write_text(f"{split}\n")
-    corpus = pdlm.read_corpus(tmp_path, tokenizer=model.config.data.tokenizer)
+    corpus = pdlm.read_corpus(tmp_path, tokenizer=model.config.data.tokenizer, guard_splits=False)
     assert corpus.ids["train"][1:].tolist() == peer.ids(text)
 
 
@@ -120,7 +121,9 @@ def test_a_step_reads_past_an_end_token(tiny, models, tmp_path):
     for split, own in {"train": text, "valid": "w5", "test": "w6"}.items():
         write(tmp_path / f"{split}.jsonl", [{"text": own}] * 2)
     rows = []
-    pdlm.train(tuning(tiny["gpt2"], tmp_path), tmp_path / "run", on_metrics=rows.append)
+    pdlm.train(
+        tuning(tiny["gpt2"], tmp_path, TINY_SPLITS), tmp_path / "run", on_metrics=rows.append
+    )
     _, peer = models["gpt2"]
     assert rows[-1]["train_loss"] == pytest.approx(-peer.log_probs(peer.ids(text)).mean(), 1e-5)
 
@@ -234,7 +237,7 @@ def test_an_export_feeds_the_ids_that_training_fed(tiny, tmp_path, name, prompt_
     record = {"prompt": prompt, "text": text} if prompt_field else {"text": prompt + text}
     for split, own in {"train": {}, "valid": {"text": " w5"}, "test": {"text": " w6"}}.items():
         write(tmp_path / f"{split}.jsonl", [record | own] * 2)
-    fields = {"data.prompt_field": prompt_field, "optimizer.learning_rate": 1e-12}
+    fields = TINY_SPLITS | {"data.prompt_field": prompt_field, "optimizer.learning_rate": 1e-12}
     rows = []
     pdlm.train(tuning(tiny[name], tmp_path, fields), tmp_path / "run", on_metrics=rows.append)
     output = pdlm.export(tmp_path / "run", tmp_path / "out")
@@ -279,7 +282,7 @@ def test_a_run_that_0_2_began_keeps_that_encoding(tiny, models, tmp_path):
     folder = copy_of(tiny["pieces"], tmp_path, tokenizer_class="LlamaTokenizer", legacy=False)
     for split in ("train", "valid", "test"):
         write(tmp_path / f"{split}.jsonl", [{"prompt": " the mod", "text": f"els</s>{split}"}])
-    fields = {"data.prompt_field": "prompt", "data.subword_encoding": "parts"}
+    fields = TINY_SPLITS | {"data.prompt_field": "prompt", "data.subword_encoding": "parts"}
     train = corpus_for(resolved(tuning(folder, tmp_path, fields))).examples("train")
     _, peer = models["pieces"]
     prompt = peer.ids(" the mod")
