@@ -53,6 +53,7 @@ def check_unchanged(plan: Plan, to_train: Iterable[Point], where: str) -> None:
 
 
 def _rename(plan: Plan, field: str, old_name: str, name: str) -> None:
-    for run in [*plan.points, *plan.pending, *plan.released]:
-        if run.fields.get(field) == old_name:
-            run.fields[field] = name
+    waiting = plan.pending + plan.released
+    for fields in [point.fields for point in plan.points] + [run.fields for run in waiting]:
+        if fields.get(field) == old_name:
+            fields[field] = name

@@ -52,6 +52,30 @@ def test_a_sweeps_report_ignores_the_file(corpus, tmp_path, pretended, monkeypat
     assert "Problems" not in pdlm.report(tmp_path).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
+def test_an_unfinished_search_of_an_earlier_release_goes_on(tmp_path, monkeypatch):
+    """It had judged three trials. The next was paused, and the rest had not been chosen."""
+    monkeypatch.chdir(tmp_path)
+    write_corpora()
+    folder = shutil.copytree(STORED / "version-1" / "search", tmp_path / "search")
+    plan = json.loads((folder / "study.json").read_text())
+    for point in plan["points"][4:]:
+        shutil.rmtree(folder / "runs" / point["name"])
+    del plan["points"][4:]
+    (folder / "study.json").write_text(json.dumps(plan))
+    stored = json.loads((folder / "search.json").read_text())
+    judged = stored["trials"][:3]
+    state = {key: stored[key] for key in ("target", "steps_per_run")} | {"trials": judged}
+    (folder / "search.json").write_text(json.dumps(state))
+
+    found = pdlm.search(None, folder)
+    for before, after in zip(judged, found["trials"], strict=False):
+        assert (after["status"], after["value"]) == (before["status"], before["value"])
+    assert {trial["status"] for trial in found["trials"][3:]} == {"finished"}
+    families = [trial["family"] for trial in found["trials"]]
+    assert families == ["kl", "alpha", "alpha", "beta", "kl", "kl", "kl"] and "verdict" in found
+
+
 def test_the_file_of_an_earlier_release_is_never_lost(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_corpora()

@@ -67,7 +67,8 @@ def conclude(contest: Contest) -> Conclusion:
         sentences.append(f"{UNTRAINED_UNK}, so those words are left out.")
     if unjudged:
         sentences.append(unjudged)
-    return Conclusion(verdict, " ".join(sentences), list(_warnings(contest, rival, kl, gap)))
+    warnings = [] if fair.doubt else list(_warnings(contest, rival, kl, gap))
+    return Conclusion(verdict, " ".join(sentences), warnings)
 
 
 def _judge(contest: Contest, rival: Entry, kl: Entry, gap: Estimate) -> tuple[Verdict, str]:
