@@ -158,7 +158,7 @@ def follow(page, cli, monkeypatch, capsys, shrink=()):
 
 @pytest.mark.slow
 def test_the_tutorial(clone, cli, monkeypatch, capsys):
-    write_corpus(Path("corpus"))
+    write_corpus(Path("corpus"), valid="w1 w2 unseen w3\n" * 20)
     shrink = ["--config.model.features=8", "--config.batch_size=4", "--config.epochs=1"]
     prepared, trained, swept, compared, scaled, _ = follow(
         TUTORIAL, cli, monkeypatch, capsys, shrink

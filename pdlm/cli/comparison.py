@@ -46,7 +46,7 @@ def _runs(found: Result) -> str:
         "tempered": ("tempered_perplexity", 2),
     }
     if found["unknown"]["tokens"]:
-        columns["tempered, known words"] = ("tempered_known_perplexity", 2)
+        columns["of known words"] = ("tempered_known_perplexity", 2)
     if not found["same_vocabulary"]:
         title = "Bits per byte"
         columns = {"temperature": ("temperature", 3), "tempered": ("tempered_bits_per_byte", 4)}

@@ -51,11 +51,11 @@ def sweep(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
     key = measure(runs)
     layout = _LAYOUTS[key] if key else _VECTORS_LAYOUT
     if key == "perplexity" and any(_valid(run).get("unknown", {}).get("tokens") for run in runs):
-        known = {"tempered, known words": "tempered_known_perplexity"}
+        known = {"of known words": "tempered_known_perplexity"}
         layout = layout._replace(columns=layout.columns | known)
 
     if any("start" in _valid(run) for run in runs):
-        layout = layout._replace(columns=layout.columns | {"tempered, before training": "before"})
+        layout = layout._replace(columns=layout.columns | {"before training": "before"})
 
     def row(run: Result) -> list[str]:
         valid = dict(_valid(run))

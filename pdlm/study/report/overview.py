@@ -98,6 +98,8 @@ def description(setting: Setting, with_noise: bool = True) -> str:
         sentences.append(f"Early stopping: {config.early_stopping} validations after the best.")
     if with_noise and any(objective.samples for objective in setting.groups):
         sentences.append(f"Noise: {config.loss.samples} {config.loss.noise} samples.")
+    if len(setting.entries) > len(setting.groups):
+        sentences.append("Each objective is shown at the tuning that is best on validation.")
     if start := (setting.example.valid or {}).get("start"):
         before = cells.plain(setting.fair.value(start), 1)
         sentences.append(f"Validation {setting.fair.name} before training: {before}.")

@@ -16,6 +16,8 @@ from pdlm.study.report.contests import Contest, Entry, best
 from pdlm.study.report.style import Plot
 from pdlm.study.statistics import estimate
 
+_LEAST_REACH = 0.003  # of the axis of differences, so that a tie does not look like a gap
+
 
 def of_contest(contest: Contest, name: str) -> Plot | None:
     """Draws the best challenger beside the best kl, and each objective's difference from kl."""
@@ -93,13 +95,15 @@ def _draw_differences(
         if not math.isfinite(found.mean):
             continue
         colour, marker = style.family_style(entry.config.loss.divergence)
-        axes.plot(differences, [row] * len(differences), ".", color=colour, alpha=0.5)
+        axes.plot(differences, [row + 0.15] * len(differences), ".", color=colour, alpha=0.5)
         margin = np.nan_to_num(found.margin)
         axes.errorbar(found.mean, row, xerr=margin, fmt=marker, color=colour, capsize=3)
     axes.axvline(0, color=style.KL_COLOUR, linewidth=0.8)
     axes.set_yticks(range(len(challengers)), [entry.objective for entry in challengers])
     axes.set_ylim(len(challengers) - 0.5, -0.5)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
+    low, high = axes.get_xlim()
+    axes.set_xlim(min(low, -_LEAST_REACH), max(high, _LEAST_REACH))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(lambda loss, _: contest.fair.figure.describe_change(loss))
     axes.set_title("difference from kl")
     axes.set_xlabel("left of the line is better")
