@@ -70,8 +70,9 @@ def _check_monitor(config: Config) -> None:
             f"monitor=raw cannot pick a checkpoint of {loss.divergence}, whose raw perplexity "
             "jumps where loss.exact_finish begins. Set monitor=calibrated."
         )
-    keeps_last = config.monitor == "last" or (config.monitor is None and lacks_calibration(config))
-    if keeps_last and config.early_stopping:
+    if config.early_stopping is None:
+        return
+    if config.monitor == "last" or (config.monitor is None and lacks_calibration(config)):
         raise UserError(
             f"early_stopping={config.early_stopping} needs a figure to follow, and this run keeps "
             "its last step (monitor=last). Drop early_stopping, or set monitor=calibrated."
