@@ -79,6 +79,8 @@ def _from_file(path: Path) -> Config:
                 raise UserError("it is no run folder's config.json. Write a .py config instead.")
             require_registered(by_dotted_name(stored).items(), "it")
             config = from_dict(stored)
+            for name in stored.get("decided", ()):  # Another text or family may need another value.
+                find(config, name).assign(None)
             config.origin = Origin(given=frozenset(by_dotted_name(stored)))
             return config
         config = defined().get("get_config", lambda: None)()

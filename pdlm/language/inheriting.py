@@ -46,8 +46,8 @@ def inherited(config: Config, stand_in: Path | None = None) -> Config:
         if overruled:
             tell(f"Note: init_from decides the model and its tokenizer: {', '.join(overruled)}.")
         _check_estimator(source.config, config)
-        if config.loss.calibrated is None and stand_in is None:
-            config.loss.calibrated = _has_settled(source.config, config)
+        if config.loss.calibrated is None and _has_settled(source.config, config):
+            config.loss.calibrated = True
         needed = source.size() * _COPIES[config.optimizer.name]
     if config.distill.teacher is not None:
         teacher = open_source(config.distill.teacher, "distill.teacher")

@@ -1,7 +1,16 @@
 """The run folder: its format, lock, checkpoints and metrics."""
 
 from pdlm.runs.checkpoints import Checkpoint, MetricsRow, Progress, require_shapes
-from pdlm.runs.folder import HELD_OUT, STUDY_FILE, VECTORS_FILE, Failure, Record, RunFolder, reading
+from pdlm.runs.folder import (
+    HELD_OUT,
+    STUDY_FILE,
+    VECTORS_FILE,
+    Failure,
+    FirstLaunch,
+    Record,
+    RunFolder,
+    reading,
+)
 from pdlm.runs.migrations import STUDY_FORMAT, earlier_values, load_in_parts, older_studies
 from pdlm.runs.tracking import wandb_logger
 
@@ -12,6 +21,7 @@ __all__ = [
     "VECTORS_FILE",
     "Checkpoint",
     "Failure",
+    "FirstLaunch",
     "MetricsRow",
     "Progress",
     "Record",

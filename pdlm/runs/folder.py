@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -46,14 +46,23 @@ _OUTDATED_NOTE = b"The run has gone on since results.json was written, and has n
 
 
 @dataclasses.dataclass(frozen=True)
+class FirstLaunch:
+    """What a run keeps of its first launch."""
+
+    begun_with: str = __version__  # the release
+    # The checksums of the weights of `init_from` and of a teacher, by field.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    decided: list[str] = dataclasses.field(default_factory=list)  # the fields that were left open
+
+
+@dataclasses.dataclass(frozen=True)
 class Record:
     """What `config.json` says."""
 
     config: Config
     corpus_checksum: str
     corpus: JsonObject  # the checksum, the sizes and a tagger's tags
-    begun_with: str  # the release of the first launch
-    sources: dict[str, str]  # the checksums of the weights of `init_from` and of a teacher
+    first_launch: FirstLaunch
 
 
 class Failure(NamedTuple):
@@ -160,10 +169,8 @@ class RunFolder:
                 raise UserError(
                     f"In {self.path / 'config.json'}: {error} If a newer pdlm wrote it, upgrade."
                 ) from error
-            corpus = stored["corpus"]
-            return Record(
-                config, corpus["checksum"], corpus, stored["begun_with"], stored["sources"]
-            )
+            first_launch = FirstLaunch(stored["begun_with"], stored["sources"], stored["decided"])
+            return Record(config, stored["corpus"]["checksum"], stored["corpus"], first_launch)
 
     def record(self) -> Record:
         """Returns the stored config of a run that must exist."""
@@ -244,7 +251,7 @@ class RunFolder:
         config: Config,
         corpus: JsonObject,
         vocabulary: Vocabulary,
-        sources: Mapping[str, str] | None = None,
+        first_launch: FirstLaunch | None = None,
     ) -> None:
         """Records a new or continued run.
 
@@ -252,13 +259,11 @@ class RunFolder:
         """
         versions = {"pdlm": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        begun_with = self.record().begun_with if self.holds_work() else __version__
         record = {
             "format_version": RUN_FORMAT.version,
             **dataclasses.asdict(config),
             "corpus": corpus,
-            "sources": dict(sources or {}),
-            "begun_with": begun_with,
+            **dataclasses.asdict(first_launch or FirstLaunch()),
             "versions": versions,
         }
         with self.writing():

@@ -44,7 +44,7 @@ def check_inputs(folder: StudyFolder, plan: Plan, among: Iterable[Point]) -> Non
                 f"{_inputs(plan.config(point))} gives the other runs, so they cannot "
                 f"be compared. {_MOVE_IT}"
             )
-        for field, checksum in record.sources.items() if record else ():
+        for field, checksum in record.first_launch.sources.items() if record else ():
             if checksum != point.sources.get(field, checksum):
                 raise UserError(
                     f"The run in {run.path} had other weights for {field} than the other runs, so "

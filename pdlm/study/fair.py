@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pdlm.config import Config
-from pdlm.data import UNK
 from pdlm.objective import lacks_calibration
-from pdlm.runs import HELD_OUT, RunFolder
+from pdlm.runs import RunFolder
 from pdlm.study import scores
 from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate
-from pdlm.training import Figure, Kind
+from pdlm.training import Figure, Kind, resuming
 
 SHARE_LEFT = 1 / 3  # A gain is explained if less than this share of it remains.
 NEGLIGIBLE = 1e-4  # of a loss; two fits of a temperature can differ by a part of that
@@ -24,7 +23,6 @@ TUNING = (
 )
 UNTRAINED_UNK = "The held-out text has unknown words, and <unk> was not trained"
 
-_TIMES_AS_OFTEN = 10  # as in the rule by which a launch turns word dropout on
 _TEMPERED_KNOWN = "tempered_known_perplexity"
 
 
@@ -36,15 +34,8 @@ def has_untrained_unk(run: RunFolder) -> bool:
     record = run.find_record()
     if record is None or record.config.data.word_dropout or not _has_loss(record.config):
         return False
-    unknown = sum(record.corpus.get("unknown", {}).get(split, 0) for split in HELD_OUT)
-    if not unknown:
-        return False
-    share = unknown / sum(record.corpus["tokens"].get(split, 0) for split in HELD_OUT)
-    vocabulary = run.vocabulary()
-    if UNK not in vocabulary.words:
-        return False
-    counts = vocabulary.counts
-    return bool(share > _TIMES_AS_OFTEN * counts[vocabulary.unk] / counts.sum())
+    has_unknown = any(record.corpus.get("unknown", {}).values())  # This spares reading the words.
+    return has_unknown and resuming.lacks_unk(record.corpus, run.vocabulary())
 
 
 def needs_temperature(config: Config) -> bool:

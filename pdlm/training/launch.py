@@ -1,15 +1,16 @@
 """Opening a run folder for training, for any task: the lock, resuming, and the loop."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import jax
 
-from pdlm.config import Config, checked, load_config
+from pdlm.config import Config, checked, load_config, settings
 from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
 from pdlm.objective import describe_objective
-from pdlm.runs import Record, RunFolder
+from pdlm.runs import FirstLaunch, Record, RunFolder
 from pdlm.system import parallel
 from pdlm.training import hosts, notes, pretrained, refusals, resuming, source_models
 from pdlm.training.kind import Kind
@@ -30,7 +31,7 @@ class Launch:
         record = folder.record() if folder.holds_work() else None
         self.config = resuming.settle(config, record.config if record else None, corpus)
         self._resumed = folder.checkpoints.latest()
-        self._sources = self._checked_sources(record)
+        self._first_launch = self._continued(record) if record else _first_launch(config)
         if record:
             resuming.check_continues(self.config, corpus.checksum, record, folder.path)
         # Hosts may have settled `dtype` differently, or have read different checkpoints.
@@ -51,16 +52,14 @@ class Launch:
             rows = self._resumed.progress.rows if self._resumed else []
             folder.restore_missing(corpus.vocabulary, rows)
 
-    def _checked_sources(self, record: Record | None) -> dict[str, str]:
-        """Returns the checksums of the models that the run began with, and refuses others."""
-        if record is None:
-            return source_models.source_checksums(self.config)
-        checksums = dict(record.sources)
+    def _continued(self, record: Record) -> FirstLaunch:
+        """Returns what a stored run began with, and refuses other models than those."""
+        checksums = dict(record.first_launch.sources)
         if self._resumed and "teacher_checksum" in self._resumed.arrays:
             checksums[source_models.TEACHER] = str(self._resumed.arrays["teacher_checksum"])
         holder = f"the run in {self.folder.path}"
         source_models.check_sources(self.config, record.config, checksums, holder)
-        return checksums
+        return dataclasses.replace(record.first_launch, sources=checksums)
 
     def begin(self) -> None:
         """Records the launch in the folder."""
@@ -69,7 +68,9 @@ class Launch:
         starts_over = not progress and Kind.of(self.config).task and folder.holds_work()
 
         def write() -> None:
-            folder.start(self.config, self.corpus.summary(), self.corpus.vocabulary, self._sources)
+            folder.start(
+                self.config, self.corpus.summary(), self.corpus.vocabulary, self._first_launch
+            )
             with folder.writing():
                 self.corpus.attach_to(folder.path)
                 folder.checkpoints.set_aside_after(progress.step if progress else 0)
@@ -133,6 +134,11 @@ class Launch:
         return ledger.validated
 
 
+def _first_launch(config: Config) -> FirstLaunch:
+    left_open = [x.name for x in settings(config) if x.facts.is_set_at_launch and x.value is None]
+    return FirstLaunch(sources=source_models.source_checksums(config), decided=left_open)
+
+
 def _require_same_teacher(config: Config, stored: object, fresh: State) -> None:
     """Refuses a teacher that has changed on the hub, where it is not checked before it is read."""
     if stored != fresh.teacher_checksum:
@@ -186,7 +192,7 @@ def resolved(config: Config | str, folder: RunFolder | None = None) -> Config:
     record = folder.find_record() if folder else None
     has_begun = record is not None and folder is not None and folder.holds_work()
     if record and has_begun:
-        config = resuming.as_begun(config, record.config, record.begun_with)
+        config = resuming.as_begun(config, record.config, record.first_launch.begun_with)
     pretrained.locate_sources(config, record.config if record else None)
     config = Kind.of(config).completed(config, folder)
     if not has_begun:

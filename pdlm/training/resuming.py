@@ -5,11 +5,11 @@ import math
 from pathlib import Path
 
 from pdlm.config import Config, Setting, find, load_config, settings
-from pdlm.data import Corpus
+from pdlm.data import UNK, Corpus, SubwordVocabulary, Summary, Vocabulary
 from pdlm.errors import UserError
 from pdlm.losses import Estimator
 from pdlm.objective import calibrates, lacks_calibration
-from pdlm.runs import Record, earlier_values
+from pdlm.runs import HELD_OUT, Record, earlier_values
 from pdlm.system import parallel
 from pdlm.training.kind import Kind
 
@@ -32,11 +32,14 @@ def settle(config: Config, stored: Config | None, corpus: Corpus | None = None) 
         return config
 
     kind = Kind.of(config)
-    lacks_unk = corpus is not None and kind.reads("data.word_dropout") and _lacks_unk(corpus)
+    needs_dropout = False
+    if corpus is not None and kind.reads("data.word_dropout"):
+        is_of_words = not isinstance(corpus.vocabulary, SubwordVocabulary)
+        needs_dropout = is_of_words and lacks_unk(corpus.summary(), corpus.vocabulary)
     if config.optimizer.horizon is None:
         config.optimizer.horizon = config.epochs
     if config.data.word_dropout is None:
-        config.data.word_dropout = lacks_unk
+        config.data.word_dropout = needs_dropout
     if config.model.unigram_bias is None:
         # From scores that are far from normalised, such an estimator starts slowly.
         needs_it = Estimator.named(config.loss.estimator).takes_scores_as_normalized
@@ -44,19 +47,18 @@ def settle(config: Config, stored: Config | None, corpus: Corpus | None = None) 
     if kind.reads("loss.calibrated"):
         config.loss.calibrated = calibrates(config)
     if config.monitor is None and kind.reads("monitor"):
-        config.monitor = _fair_monitor(config, lacks_unk and not config.data.word_dropout)
+        config.monitor = _fair_monitor(config, needs_dropout and not config.data.word_dropout)
     return config
 
 
-def _lacks_unk(corpus: Corpus) -> bool:
-    """Returns whether held-out text has unknown words that the training text cannot teach."""
-    held_out = [split for split in corpus.splits if split != "train"]
-    unknown = sum(corpus.unknown[split] for split in held_out)
-    if not unknown:
+def lacks_unk(summary: Summary, vocabulary: Vocabulary) -> bool:
+    """Returns whether a corpus's held-out text has unknown words that training cannot teach."""
+    unknown = sum(summary.get("unknown", {}).get(split, 0) for split in HELD_OUT)
+    if not unknown or UNK not in vocabulary.words:
         return False
-    share = unknown / sum(len(corpus.splits[split]) for split in held_out)
-    counts = corpus.vocabulary.counts
-    return bool(share > _TIMES_AS_OFTEN * counts[corpus.vocabulary.unk] / counts.sum())
+    share = unknown / sum(summary["tokens"].get(split, 0) for split in HELD_OUT)
+    counts = vocabulary.counts
+    return bool(share > _TIMES_AS_OFTEN * counts[vocabulary.unk] / counts.sum())
 
 
 def _fair_monitor(config: Config, is_unk_untrained: bool) -> str:

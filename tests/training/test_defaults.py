@@ -138,6 +138,15 @@ def test_a_power_may_come_later_or_be_one_but_is_not_inherited(corpus, trained):
         resolved(pdlm.load_config(trained / "config.json", {"loss.divergence": "beta"}))
 
 
+def test_a_stored_config_is_decided_afresh_for_another_text_or_family(
+    trained, open_corpus, tmp_path
+):
+    fields = {"data.source": open_corpus, "loss.divergence": "gce", "loss.power": 0, "max_steps": 1}
+    pdlm.train(pdlm.load_config(trained / "config.json", fields), tmp_path)
+    config = RunFolder(tmp_path).record().config
+    assert config.data.word_dropout and config.monitor == "last"
+
+
 def test_epochs_past_the_schedule_are_refused_and_change_nothing(corpus, tmp_path):
     pdlm.train(small_config(corpus, LINEAR | {"epochs": 1}), tmp_path)
     before = contents(tmp_path)
@@ -235,7 +244,12 @@ def test_a_run_goes_on_under_its_command_though_the_preset_has_changed(corpus, t
         pdlm.train(pdlm.load_config("quick", own), tmp_path)
 
     record = json.loads((tmp_path / "config.json").read_bytes())
-    del record["begun_with"], record["sources"], record["optimizer"]["warmup_share"]
+    del (
+        record["begun_with"],
+        record["sources"],
+        record["decided"],
+        record["optimizer"]["warmup_share"],
+    )
     (tmp_path / "config.json").write_text(json.dumps(record | {"format_version": 1}))
     for epochs in (2, 3):  # The first of these writes the record anew.
         pdlm.train(pdlm.load_config("quick", own | {"epochs": epochs}), tmp_path)

@@ -57,7 +57,8 @@ def _to_version_2(stored: Stored) -> Stored:
     is_on_words = stored["data"].get("tokenizer", "words") == "words"
     calibrated = stored.get("init_from") is None or is_on_words
     loss = {"calibrated": calibrated} | stored.get("loss", {})
-    return stored | {"loss": loss, "begun_with": _RELEASE_OF_VERSION_1, "sources": {}}
+    first_launch = {"begun_with": _RELEASE_OF_VERSION_1, "sources": {}, "decided": []}
+    return stored | first_launch | {"loss": loss}
 
 
 RUN_FORMAT = Format(migrations=(_to_version_2,))
