@@ -2,8 +2,8 @@
 
     pdlm train --workdir=runs/quick
 
-About eight minutes on 2 cores, for a calibrated perplexity of 92 on validation and 87
-on test. `docs/performance.md` gives the method, and the comparison with kl.
+About eight minutes on 2 cores, for a perplexity of 92 on validation and 87 on test.
+`docs/performance.md` gives the method.
 """
 
 from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig

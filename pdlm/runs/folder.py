@@ -92,6 +92,11 @@ class RunFolder:
         self._lock: Lock | None = None
         self._has_started = False
 
+    @property
+    def is_in_study(self) -> bool:
+        """Whether it is a run of a sweep or a search, whose plan has decided what it does."""
+        return (self.path.parent.parent / STUDY_FILE).exists()
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Turns a failure to write into a `UserError`, and refuses to write with a lost lock."""

@@ -15,7 +15,7 @@ from pdlm.config import WORDS, CharactersConfig, Config, find
 from pdlm.data import Corpus, WordTable, load_corpus, sources
 from pdlm.errors import UserError
 from pdlm.models import Params
-from pdlm.runs import STUDY_FILE, RunFolder
+from pdlm.runs import RunFolder
 from pdlm.system import say
 from pdlm.training.task import InitialValues, Result, Results, Task
 
@@ -201,8 +201,7 @@ class Kind(registry.Part):
     def corpus_in(self, config: Config, folder: RunFolder) -> tuple[Config, Corpus]:
         """Returns the config and the corpus that start or continue the run in a folder."""
         record = folder.find_record()
-        is_in_study = (folder.path.parent.parent / STUDY_FILE).exists()  # Its runs all read alike.
-        if config.data.read_as and not record and not is_in_study:
+        if config.data.read_as and not record and not folder.is_in_study:
             say(f"Note: a new run reads its files as this pdlm does, not as {config.data.read_as}.")
             config = _with_reading(config, None)
         stand_in = self._stand_in(config, folder)

@@ -37,7 +37,8 @@ class Launch:
         # Hosts may have settled `dtype` differently, or have read different checkpoints.
         step = self._resumed.progress.step if self._resumed else 0
         hosts.require_same_run(self.config, corpus.checksum, step)
-        if record and self.config.epochs > record.config.epochs and Kind.of(config).task:
+        has_more_epochs = record is not None and self.config.epochs > record.config.epochs
+        if has_more_epochs and Kind.of(config).task and not folder.is_in_study:
             refusals.check_within_schedule(self.config)
         if self._resumed:
             # A raised limit is recorded even if another one ends the run: a sweep waits for that.
@@ -195,7 +196,7 @@ def resolved(config: Config | str, folder: RunFolder | None = None) -> Config:
         config = resuming.as_begun(config, record.config, record.first_launch.begun_with)
     pretrained.locate_sources(config, record.config if record else None)
     config = Kind.of(config).completed(config, folder)
-    if not has_begun:
+    if not has_begun and not (folder and folder.is_in_study):  # A plan checks its own points.
         refusals.check_new_run(config)
     return config
 

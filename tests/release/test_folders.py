@@ -1,6 +1,7 @@
 """The folders that a release wrote open with its figures, and go on to its figures."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,18 @@ def test_a_search_reaches_its_verdict_again_without_training(name, figures):
     Path(name, "search.json").unlink()
     assert_holds(pdlm.search(None, name), outcome, OPENED)
     assert steps_taken(name) == before
+
+
+def test_a_stored_sweep_goes_on_with_what_is_now_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpora()
+    unpack(STORED / "version-1" / "population")
+    shutil.rmtree("population/runs")  # None of its points has begun.
+    plan = read_json("population/study.json")
+    plan["base"]["loss"] |= {"estimator": "sampled_softmax", "mask_hits": True}
+    plan["points"] = plan["points"][:1]
+    Path("population/study.json").write_text(json.dumps(plan))
+    assert [one["status"] for one in pdlm.sweep(None, "population")] == ["finished"]
 
 
 def test_the_stored_folders_are_small():
