@@ -77,6 +77,7 @@ CASES = [
     ("WORD_CHARACTERS", field("characters.length")),
     ("AFFIX_CHARACTERS", field("characters.affixes")),
     ("SUBWORDS", field("bert.pieces", "bert", "encoder train")),
+    ("POSITIONS", field("transformer.positions", "transformer")),
     ("STREAMS", field("eval.streams")),
     ("BUCKETS", field("eval.buckets")),
     ("WARMUP_STEPS", field("optimizer.warmup_steps")),

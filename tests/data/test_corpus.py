@@ -17,7 +17,8 @@ from tests.support import toy_text, write_corpus
 
 
 def load(source, **options):
-    return corpora.load_corpus(DataConfig(source=str(source), **options))
+    """Reads a text as it is, however short. `test_overlap.py` tests the guard on splits."""
+    return corpora.load_corpus(DataConfig(source=str(source), guard_splits=False, **options))
 
 
 def words(corpus, split):

@@ -13,7 +13,9 @@ from tests.support import write_corpus
 
 
 def described(source, **options):
-    return corpora.load_corpus(DataConfig(source=str(source), **options)).describe()
+    return corpora.load_corpus(
+        DataConfig(source=str(source), guard_splits=False, **options)
+    ).describe()
 
 
 def test_the_files_and_their_reading_are_described_from_the_cache_too(tmp_path, monkeypatch):
@@ -32,7 +34,7 @@ def test_the_files_and_their_reading_are_described_from_the_cache_too(tmp_path, 
 def test_validation_is_held_out_of_a_folder_that_has_only_train_and_test(tmp_path):
     (tmp_path / "train.jsonl").write_text(as_json_lines(["a b c"] * 100))
     (tmp_path / "test.jsonl").write_text(as_json_lines(["c b"] * 10))
-    corpus = corpora.load_corpus(DataConfig(source=str(tmp_path)))
+    corpus = corpora.load_corpus(DataConfig(source=str(tmp_path), guard_splits=False))
     assert corpus.summary()["tokens"] == {"train": 380, "valid": 20, "test": 30}
     assert "valid: held out of train" in corpus.describe()
 

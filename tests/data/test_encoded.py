@@ -14,7 +14,9 @@ from tests.support import write_corpus
 
 def test_a_corpus_as_ids_vocabulary_and_counts(tmp_path):
     texts = {"train": "The cat sat\nthe dog\nthe cat\n", "valid": "the bird\n", "test": "dog\n"}
-    corpus = pdlm.read_corpus(write_corpus(tmp_path, **texts), lowercase=True, min_count=2)
+    corpus = pdlm.read_corpus(
+        write_corpus(tmp_path, **texts), lowercase=True, min_count=2, guard_splits=False
+    )
     assert corpus.vocabulary == ("<eos>", "the", "<unk>", "cat")
     assert corpus.counts.tolist() == [3, 3, 2, 2]
     assert corpus.ids["train"].tolist() == [1, 3, 2, 0, 1, 2, 0, 1, 3, 0]

@@ -109,7 +109,10 @@ def test_a_cell_keeps_its_first_space_unless_the_header_has_one_too(bpe, tmp_pat
 def test_an_end_token_lies_between_plain_files(bpe, tmp_path):
     for name in ("train-0", "train-1", "valid", "test"):
         (tmp_path / f"{name}.txt").write_text(f"{name}\n")
-    assert bpe.decode(corpus_of(tmp_path, bpe).splits["train"]) == "train-0\n<|endoftext|>train-1\n"
+    assert (
+        bpe.decode(corpus_of(tmp_path, bpe, guard_splits=False).splits["train"])
+        == "train-0\n<|endoftext|>train-1\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,9 @@ def test_a_builder_that_the_user_defined_is_built_in_silence(capfd):
 
 
 def test_missing_splits_are_cut_from_train():
-    tokens = load_corpus(DataConfig(source="tfds:toy_unsplit")).summary()["tokens"]
+    tokens = load_corpus(DataConfig(source="tfds:toy_unsplit", guard_splits=False)).summary()[
+        "tokens"
+    ]
     assert tokens == {"train": 540, "valid": 30, "test": 30}
 
 
@@ -134,7 +136,7 @@ def test_a_built_data_set_opens_by_name_and_by_folder(data_dir, monkeypatch, sou
     folder = write_tfrecords(data_dir / place, place.split("/")[0])
     monkeypatch.chdir(data_dir.parent)
     for given_as in (source, folder, folder.parent, f"tfds/{place}"):
-        corpus = load_corpus(DataConfig(source=f"tfds:{given_as}"))
+        corpus = load_corpus(DataConfig(source=f"tfds:{given_as}", guard_splits=False))
         words = " ".join(corpus.vocabulary.words[i] for i in corpus.splits["train"])
         assert words == "a b c <eos> un café <eos> b c <eos> d <eos>"
     assert reader.located(f"tfds/{place}") == str(folder) and reader.located(source) == source

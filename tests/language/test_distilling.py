@@ -47,7 +47,7 @@ def test_the_loss_is_its_definition(tiny, teacher, tmp_path, family, power, seco
     source = support.write_corpus(tmp_path / "text", train=LINE, valid=LINE, test=LINE)
     fields = {"loss.divergence": family, "loss.power": power, "loss.second_power": second}
     fields |= {"distill.teacher": teacher, "distill.temperature": 2, "distill.weight": 0.7}
-    fields |= {"window": POSITIONS, "batch_size": 2}
+    fields |= {"window": POSITIONS, "batch_size": 2, "data.guard_splits": False}
     result = pdlm.train(tuning(tiny["gpt2"], source, fields), tmp_path / "run")["valid"]
 
     peers = [Peer(teacher), Peer(tiny["gpt2"])]

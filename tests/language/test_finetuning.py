@@ -15,7 +15,7 @@ from pdlm.training import corpus_for, resolved, task_for
 from tests import support
 from tests.language.tiny_models import AWKWARD, POSITIONS, Peer, tuning, write_records
 
-PROMPTS = {"data.prompt_field": "prompt"}
+PROMPTS = {"data.prompt_field": "prompt", "window": POSITIONS}
 NOISY = PROMPTS | {"model.input_dropout": 0.1, "model.hidden_dropout": 0.1, "epochs": 2}
 SCRATCH = {"model.features": 16, "model.hidden": 24, "model.layers": 1, "transformer.heads": 2}
 SCRATCH |= {"window": 16, "batch_size": 4, "epochs": 1, "dtype": "float32"}
@@ -85,13 +85,13 @@ def test_it_learns_and_exports(tiny, records, tuned, tmp_path):
         pdlm.export(tuned, tmp_path / "out")
 
 
-def test_a_run_says_where_it_started_and_warns_if_it_is_worse(tuned, records, tmp_path, capsys):
+def test_a_run_says_where_it_started(tuned, records, tmp_path, capsys):
     fields = PROMPTS | {"optimizer.learning_rate": 3, "max_steps": 2}
     pdlm.train(tuning(tuned, records, fields), tmp_path / "run")
     start, said = support.results(tuned)["valid"]["perplexity"], capsys.readouterr().err
-    assert (
-        f"Before training: valid perplexity {start:.2f}" in said and "made the model worse" in said
-    )
+    assert f"Before training: valid perplexity {start:.2f}" in said
+    valid = support.results(tmp_path / "run")["valid"]
+    assert valid["perplexity"] > valid["start"]["perplexity"] == pytest.approx(start)
 
 
 @pytest.mark.device
@@ -133,14 +133,20 @@ def test_two_devices_train_as_one_and_so_does_recomputing_in_parts(records, tune
     ],
 )
 def test_calibration_scale_and_temperature_are_folded_in(tiny, records, tmp_path, fields):
-    pdlm.train(tuning(tiny["llama"], records, fields | {"loss.samples": 50}), tmp_path / "run")
+    pdlm.train(
+        tuning(tiny["llama"], records, fields | {"loss.samples": 50, "loss.calibrated": True}),
+        tmp_path / "run",
+    )
     assert_exports(tmp_path / "run", tmp_path / "out", temperature=1.2)
 
 
 @pytest.mark.slow
 def test_a_calibration_that_needs_a_bias_is_not_exported_silently(tiny, records, tmp_path):
     fields = {"loss.divergence": "gamma", "loss.power": 1.4, "loss.estimator": "sampled_softmax"}
-    pdlm.train(tuning(tiny["gpt2"], records, fields | {"loss.samples": 50}), tmp_path / "run")
+    pdlm.train(
+        tuning(tiny["gpt2"], records, fields | {"loss.samples": 50, "loss.calibrated": True}),
+        tmp_path / "run",
+    )
     with pytest.raises(pdlm.UserError, match=r"no output bias.*--raw"):
         pdlm.export(tmp_path / "run", tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -162,14 +168,14 @@ def test_the_preset_trains_from_scratch_adapts_and_exports(tmp_path, tokenizer):
     unchanged["cache"] = {"size": 10, "sharpness": 1, "weight": 0}
     unchanged["dynamic"] = {"step_size": 1e-12, "decay": 0, "floor": 1}
     (tmp_path / "run" / "adaptation.json").write_text(json.dumps({"both": unchanged}))
-    adapted = pdlm.evaluate(tmp_path / "run", adapt="both")
+    adapted = pdlm.evaluate(tmp_path / "run", split="valid", adapt="both")
     assert adapted["perplexity"] == pytest.approx(result["tempered_perplexity"], rel=1e-4)
 
     if tokenizer == "bpe":
         assert_exports(tmp_path / "run", tmp_path / "out")
     else:
         peer = Peer(pdlm.export(tmp_path / "run", tmp_path / "out"))
-        (row,) = pdlm.load(tmp_path / "run").score("w1  café unseen")
+        (row,) = pdlm.load(tmp_path / "run").score("w1  café unseen", unknown_penalty=0)
         assert row["log_prob"] == pytest.approx(peer.log_probs(peer.ids("w1  café unseen\n")).sum())
 
 

@@ -36,21 +36,11 @@ def test_a_temperature_takes_a_power_of_each_distribution(model):
     np.testing.assert_allclose(first_word(temperature=2), roots / roots.sum(), 1e-4)
 
 
-def test_unknown_words_are_counted_warned_of_and_penalised(model, capsys):
-    real, gibberish = "w7 w2 w20 w11 w27 w5 w14", "xq zzt"
-    rows = model.score([real, gibberish])
+def test_unknown_words_are_counted_and_penalised(model):
+    lines = ["w7 w2 w20 w11 w27 w5 w14", "xq zzt"]
+    rows = model.score(lines, unknown_penalty=0)
     assert [row["unknown_tokens"] for row in rows] == [0, 2]
-    # A line that is only just behind the gibberish, whatever the model has learnt.
-    longer = model.score([" ".join(real.split()[i % 7] for i in range(n)) for n in range(30)])
-    length = next(n for n, row in enumerate(longer) if row["log_prob"] < rows[1]["log_prob"])
-    close = " ".join(real.split()[i % 7] for i in range(length))
-    capsys.readouterr()
-
-    model.score([close, gibberish])
-    assert "Line 2 scores above line 1" in capsys.readouterr().err
-    model.score(["w1 w2", gibberish])
-    penalised = model.score([real, gibberish], unknown_penalty=10)
-    assert not capsys.readouterr().err
+    penalised = model.score(lines, unknown_penalty=10)
     drops = [old["log_prob"] - new["log_prob"] for old, new in zip(rows, penalised, strict=True)]
     assert drops == pytest.approx([0, 20])
 

@@ -83,6 +83,7 @@ MISREAD = {
 @pytest.mark.parametrize("case", MISREAD)
 def test_a_checksum_of_pdlm_0_2_finds_the_text_as_that_release_read_it(tmp_path, case):
     name, header, row, fields, texts = MISREAD[case]
+    fields = fields | {"data.guard_splits": False}  # as in a stored run
     (tmp_path / name).write_bytes(header + row * 60)
     (tmp_path / "as_read.jsonl").write_text(as_json_lines(texts * 60))
     as_read = small_config(tmp_path / "as_read.jsonl", fields | {"data.format": "jsonl"})
@@ -105,6 +106,6 @@ def test_a_run_of_pdlm_0_2_on_utf16_without_a_mark_goes_on(corpus, run_copy, tmp
 
 def test_a_new_run_cannot_choose_an_older_reading(tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n" + "1,a b\n" * 60)
-    config = small_config(tmp_path / "a.csv", {"data.read_as": "0.1"})
+    config = small_config(tmp_path / "a.csv", {"data.read_as": "0.1", "data.guard_splits": False})
     found, corpus = Kind.of(config).corpus_in(config, RunFolder(tmp_path / "run"))
     assert found.data.read_as is None and "a" in corpus.vocabulary.words

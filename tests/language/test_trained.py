@@ -29,7 +29,7 @@ def uniform(tmp_path_factory):
     corpus = write_corpus(
         folder / "corpus", train=ELEVEN_TOKENS * 4, valid=ELEVEN_TOKENS, test=ELEVEN_TOKENS
     )
-    pdlm.train(small_config(corpus, {"epochs": 1}), folder / "run")
+    pdlm.train(small_config(corpus, {"epochs": 1, "data.guard_splits": False}), folder / "run")
     arrays, progress = latest(folder / "run")
     arrays["params"] = jax.tree.map(np.zeros_like, arrays["params"])
     progress.step = progress.best_step = 99
@@ -86,9 +86,8 @@ def test_scores_match_a_numpy_model_across_windows(model, trained):
         for word in ["<eos>", *line, "<eos>"]
     ]
     for calibrated, logits in enumerate(numpy_logits(trained, ids[:-1])):
-        row = model.score(["w5", " ".join(line), ""], per_token=True, calibrated=bool(calibrated))[
-            1
-        ]
+        options = {"per_token": True, "calibrated": bool(calibrated), "unknown_penalty": 0}
+        _, row, _ = model.score(["w5", " ".join(line), ""], **options)
         np.testing.assert_allclose(
             row["log_probs"], log_softmax(logits, -1)[range(81), ids[1:]], atol=1e-4
         )

@@ -17,7 +17,9 @@ GOOD = MINE.format("-log_prob")
 
 
 def train_flags(corpus, tmp_path):
-    return support.train_flags(corpus, tmp_path / "run", {"loss.divergence": "mine"})
+    return support.train_flags(
+        corpus, tmp_path / "run", {"loss.divergence": "mine", "loss.power": 2}
+    )
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -90,7 +92,9 @@ def test_an_error_in_the_users_function_keeps_its_traceback(corpus, tmp_path, cl
     assert any(str(entry.path).endswith("ideas.py") for entry in caught.traceback)
 
     _, *flags = support.train_flags(corpus, tmp_path / "sweep")
-    status, _, err = cli("sweep", *flags, "--grid=loss.divergence=mine", flag)
+    status, _, err = cli(
+        "sweep", *flags, "--grid=loss.divergence=mine", "--grid=loss.power=2", flag
+    )
     assert status == 1 and "Traceback" in err and 'ideas.py", line 4' in err
 
 
@@ -112,7 +116,7 @@ def test_a_run_folder_never_causes_an_import(run_copy, cli, plugin, tmp_path, mo
 
 
 def test_a_replaced_family_is_the_one_that_trains(corpus, tmp_path):
-    fields = {"loss.divergence": "mine", "max_steps": 1}
+    fields = {"loss.divergence": "mine", "loss.power": 2, "max_steps": 1}
     for name, factor in (("once", 1), ("twice", 2)):
         family = losses.Family("mine", lambda lp, mass, power, factor=factor: -factor * lp)
         pdlm.register(family, replace=True)
@@ -125,7 +129,8 @@ def test_a_replaced_family_is_the_one_that_trains(corpus, tmp_path):
 
 def test_a_scripts_own_family_is_refused_for_several_workers(corpus, tmp_path):
     sweep = f"pdlm.sweep(pdlm.load_config('tiny', {{'data.source': {str(corpus)!r}}}), 'sweep', "
-    script = f"import pdlm\n{GOOD}{sweep}grid={{'loss.divergence': ['mine']}}, workers=2)"
+    grid = {"loss.divergence": ["mine"], "loss.power": [2]}
+    script = f"import pdlm\n{GOOD}{sweep}grid={grid}, workers=2)"
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run(
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True

@@ -38,7 +38,7 @@ def test_a_stored_run_continues(version, corpus, tmp_path):
         ("config.json", json.dumps({"format_version": RUN_FORMAT.version + 1}), "Upgrade pdlm"),
         (
             "config.json",
-            '{"format_version": 1, "loss": {"novel": 1}}',
+            '{"format_version": 1, "data": {}, "loss": {"novel": 1}}',
             "no config field loss.novel",
         ),
         ("config.json", "[", "config.json is damaged"),

@@ -145,7 +145,7 @@ def test_trouble_with_the_service_costs_no_training_and_no_row(corpus, tmp_path,
     monkeypatch.setattr(tracking._Sender, "prepare", lambda self: None)
     monkeypatch.setattr(tracking._Sender, "_open", unreachable)
     code, out, err = cli(*flags)
-    assert code == 0 and "Perplexity" in out and err.count("no route") == 1
+    assert code == 0 and "tempered perplexity" in out and err.count("no route") == 1
 
     assert "is finished" in finish(start(flags))[1]
     [launch] = launches(workdir)

@@ -71,7 +71,7 @@ def test_two_processes_train_as_two_devices_do_and_resume_after_a_kill(corpus, t
         for host in hosts:
             host.kill()
     assert "2 devices (cpu) in 2 processes" in err and "Resuming from step" in err
-    assert out.startswith("Perplexity") and "Perplexity" not in other_out
+    assert out.startswith("For comparing") and "perplexity" not in other_out
     chex.assert_trees_all_equal(
         latest(tmp_path / "hosts").arrays, latest(tmp_path / "devices").arrays
     )

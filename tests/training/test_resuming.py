@@ -160,12 +160,11 @@ def test_a_signal_is_not_lost_when_the_run_diverges(corpus, tmp_path, monkeypatc
 
 @pytest.mark.device
 def test_a_run_extended_twice_is_the_longer_run(corpus, tmp_path):
-    fields = {"epochs": 3, "optimizer.schedule": "linear", "optimizer.horizon": 1, "dtype": "auto"}
+    fields = {"epochs": 3, "optimizer.schedule": "linear", "optimizer.horizon": 3, "dtype": "auto"}
     pdlm.train(small_config(corpus, fields), tmp_path / "straight")
-    for stage in ({"epochs": 1, "max_steps": 9}, {"epochs": 1}, {}):
-        pdlm.train(
-            small_config(corpus, fields | {"optimizer.horizon": None} | stage), tmp_path / "staged"
-        )
+    as_stored = {"optimizer.horizon": None}
+    for stage in ({"epochs": 1, "max_steps": 9}, as_stored | {"epochs": 1}, as_stored):
+        pdlm.train(small_config(corpus, fields | stage), tmp_path / "staged")
     assert_same(latest(tmp_path / "staged").arrays, latest(tmp_path / "straight").arrays)
     cut_short, *rest = metrics(tmp_path / "staged")
     assert (cut_short["epoch"], cut_short["step"]) == (1, 9)

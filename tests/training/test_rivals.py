@@ -34,18 +34,15 @@ def test_gamma_has_the_gradient_of_scaled_kl_divided_by_its_power(corpus, tmp_pa
 
 
 @pytest.mark.parametrize("estimator", ["exact", "sampled_softmax"])
-def test_a_note_says_if_the_unigram_bias_gives_gamma_a_worse_start(
-    corpus, tmp_path, capsys, estimator
-):
+def test_gamma_starts_where_kl_at_its_scale_does(corpus, tmp_path, estimator):
     still = {"max_steps": 1, "optimizer.learning_rate": 1e-9, "loss.estimator": estimator}
     gamma = {"loss.divergence": "gamma", "loss.power": 2}
     starts = [
         pdlm.train(small_config(corpus, still | own), tmp_path / name)["valid"]
         for name, own in {"gamma": gamma, "kl": {"model.output_scale": 2}}.items()
     ]
-    is_worse = starts[0]["calibrated_perplexity"] > 1.01 * starts[1]["calibrated_perplexity"]
-    assert is_worse == ("Note: with model.unigram_bias" in capsys.readouterr().err)
-    assert is_worse == (estimator == "exact")
+    of_gamma, of_kl = (start["calibrated_perplexity"] for start in starts)
+    assert of_gamma == pytest.approx(of_kl, rel=1e-4)
 
 
 def test_a_scaled_model_still_starts_at_the_unigram(corpus, tmp_path):

@@ -38,6 +38,7 @@ def test_more_distinct_samples_than_words_train_as_the_exact_loss(corpus, tmp_pa
         "loss.power": 0.8,
         "optimizer.name": "sgd",
         "max_steps": 9,
+        "model.unigram_bias": False,  # The two would start with biases that differ by a constant.
     }
     every = shared | DISTINCT | {"loss.samples": 10**9}
     found = pdlm.train(small_config(corpus, every), tmp_path / "distinct")["test"]
@@ -58,14 +59,12 @@ def test_distinct_samples_for_each_token_are_refused(corpus, tmp_path, cli, fiel
     assert status == 1 and "loss.replacement=false" in err and field in err
 
 
-@pytest.mark.parametrize(
-    ("fields", "warns"),
-    [({}, True), ({"loss.replacement": False}, False), ({"loss.estimator": "importance"}, False)],
-)
-def test_masking_hits_with_replacement_gets_a_warning(corpus, tmp_path, capsys, fields, warns):
-    masked = {"loss.estimator": "sampled_softmax", "loss.mask_hits": True, "max_steps": 1}
-    pdlm.train(small_config(corpus, masked | fields), tmp_path)
-    assert ("Warning: loss.mask_hits" in capsys.readouterr().err) == warns
+def test_hits_may_be_masked_only_where_that_is_unbiased(corpus):
+    masked = {"loss.estimator": "sampled_softmax", "loss.mask_hits": True}
+    for fields in ({"loss.replacement": False}, {"loss.estimator": "importance"}):
+        assert resolved(small_config(corpus, masked | fields)).loss.mask_hits
+    with pytest.raises(pdlm.UserError, match=r"or use loss\.estimator=importance"):
+        resolved(small_config(corpus, masked | {"loss.noise": "bigram"}))
 
 
 @pytest.mark.slow
@@ -225,13 +224,7 @@ FINISHING_GAMMA = {
             "ignores loss.noise, loss.rep",
             "Warn",
         ),
-        (FINISHING_GAMMA | {"monitor": "raw"}, "monitor=calibrated", "ignores"),
         (FINISHING_GAMMA | {"loss.divergence": "gce", "loss.power": 0}, "scratch", "monitor"),
-        (
-            {"loss.estimator": "sampled_softmax", "loss.mask_hits": True, "loss.noise": "bigram"},
-            "loss.estimator=importance",
-            "loss.replacement",
-        ),
     ],
 )
 def test_notes_on_fields_that_do_not_go_together(corpus, fields, said, not_said):

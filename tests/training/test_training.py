@@ -220,13 +220,17 @@ def test_word_dropout_replaces_inputs_and_targets_and_enters_the_noise(tmp_path)
 
 def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_path):
     other = write_corpus(tmp_path / "other", valid="unseen words\n" * 9)
-    fields = GAMMA | {"epochs": 3, "max_steps": 3}
+    fields = GAMMA | {"epochs": 3, "max_steps": 3, "data.word_dropout": False}
     plain, unseen = (
         pdlm.train(small_config(c, fields), tmp_path / f"run{i}")
         for i, c in enumerate((corpus, other))
     )
     assert_same(latest(tmp_path / "run0").arrays, latest(tmp_path / "run1").arrays)
-    fitted_on_validation = {"temperature": 0, "tempered_perplexity": 0}
+    fitted_on_validation = {
+        "temperature": 0,
+        "tempered_perplexity": 0,
+        "tempered_known_perplexity": 0,
+    }
     assert_same(plain["test"] | fitted_on_validation, unseen["test"] | fitted_on_validation)
     assert unseen["valid"]["unknown"]["tokens"] == 18 and np.isfinite(
         unseen["valid"]["calibrated_perplexity"]
@@ -234,7 +238,7 @@ def test_a_word_of_held_out_text_changes_nothing_that_is_learned(corpus, tmp_pat
 
 
 def test_the_best_epoch_is_reported_not_the_last(tmp_path, capsys):
-    source = write_corpus(tmp_path / "corpus", train="a b c\n" * 60, valid="c b a\n")
+    source = write_corpus(tmp_path / "corpus", train="a b c\n" * 60, valid="c b a\n" * 4)
     results = pdlm.train(small_config(source, {"epochs": 5, "monitor": "raw"}), tmp_path / "run")
     perplexities = [row["valid_perplexity"] for row in metrics(tmp_path / "run")]
     assert results["valid"]["perplexity"] == perplexities[0] < perplexities[-1]
@@ -249,7 +253,7 @@ def test_the_best_epoch_is_reported_not_the_last(tmp_path, capsys):
 
 def test_the_run_folder_holds_the_documented_fields(trained):
     stored = json.loads((trained / "config.json").read_text())
-    assert stored["format_version"] == 1 and stored["versions"]["jax"] == jax.__version__
+    assert stored["format_version"] == 2 and stored["versions"]["jax"] == jax.__version__
     assert len(stored["corpus"]["checksum"]) == 64 and stored["optimizer"]["horizon"] == 3
     rows = [json.loads(line) for line in (trained / "metrics.jsonl").read_text().splitlines()]
     assert [row["epoch"] for row in rows] == [1, 2, 3] and all(
