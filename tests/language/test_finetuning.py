@@ -17,6 +17,7 @@ from tests.language.tiny_models import AWKWARD, POSITIONS, Peer, tuning, write_r
 
 PROMPTS = {"data.prompt_field": "prompt", "window": POSITIONS}
 NOISY = PROMPTS | {"model.input_dropout": 0.1, "model.hidden_dropout": 0.1, "epochs": 2}
+NOISY |= {"window": 16, "data.long_records": "split"}
 SCRATCH = {"model.features": 16, "model.hidden": 24, "model.layers": 1, "transformer.heads": 2}
 SCRATCH |= {"window": 16, "batch_size": 4, "epochs": 1, "dtype": "float32"}
 SCRATCH |= {"optimizer.learning_rate": 0.02, "optimizer.warmup_steps": 5}
@@ -104,7 +105,9 @@ def test_it_resumes_bit_for_bit_when_its_source_is_gone(
     shutil.rmtree(source)
     pdlm.train(tuning(source, records, NOISY), tmp_path / "run")
     support.assert_same(support.latest(tmp_path / "run").arrays, support.latest(tuned).arrays)
-    support.assert_same(pdlm.evaluate(tmp_path / "run"), support.results(tuned)["valid"])
+    support.assert_same(support.results(tmp_path / "run"), support.results(tuned))
+    stored = support.results(tuned)["valid"]
+    support.assert_same(pdlm.evaluate(tmp_path / "run") | {"start": stored["start"]}, stored)
 
 
 @pytest.mark.slow
