@@ -13,7 +13,7 @@ from pdlm.errors import os_errors
 from pdlm.system import files
 
 # Part of the key: raise it when the same text would be encoded differently.
-_ENCODER_VERSION = 4
+_ENCODER_VERSION = 5
 _Entry = TypeVar("_Entry")
 
 

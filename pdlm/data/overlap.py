@@ -4,7 +4,7 @@ A model that has trained on held-out text is judged by its memory. So pdlm takes
 `train` where it makes the split itself, and measures it where the user has.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +38,11 @@ class Sizes(NamedTuple):
 
     line: int  # if a whole line recurs
     span: int  # otherwise
+    spacing: tuple[int, ...] = ()  # ids that do not count, so that wrapping lines hides no copy
 
 
-OF_WORDS = Sizes(line=8, span=20)
-OF_BYTES = Sizes(line=40, span=100)
+OF_WORDS = Sizes(line=7, span=20, spacing=(0,))  # A draft's `<eos>` is 0.
+OF_BYTES = Sizes(line=32, span=80, spacing=tuple(b" \t\r\n"))
 
 
 class Overlap:
@@ -53,7 +54,7 @@ class Overlap:
 
     def __init__(self, held_out: Iterable[Lines], sizes: Sizes) -> None:
         self._sizes = sizes
-        self._held_out = list(held_out)
+        self._held_out = [self._without_spacing(lines) for lines in held_out]
         parts = [part for lines in self._held_out for part in self._hashes(lines)]
         self._known = np.unique(np.concatenate([np.zeros(1, np.uint64), *parts]))
         self._is_in_train = np.zeros(len(self._known), bool)
@@ -65,16 +66,27 @@ class Overlap:
 
     def read(self, train: Lines) -> Mask:
         """Returns which of these training lines the held-out text has."""
-        return self._shared(train, self._look_up)
+        return self._shared(self._without_spacing(train), self._look_up, self._sizes.line)
 
     def share(self) -> float:
-        """Returns the share of the held-out text that the training lines read so far have."""
+        """Returns the share of the held-out text that the training lines read so far have.
+
+        A record counts however short it is, since it is a whole example.
+        """
 
         def is_in_train(hashes: Hashes) -> Mask:
             return self._is_in_train[np.searchsorted(self._known, hashes)]
 
-        shared = sum(x.lengths[self._shared(x, is_in_train)].sum() for x in self._held_out)
-        return float(shared / max(sum(len(x.ids) for x in self._held_out), 1))
+        shared = 0
+        for lines in self._held_out:
+            shortest = 1 if lines.are_records else self._sizes.line
+            shared += int(lines.lengths[self._shared(lines, is_in_train, shortest)].sum())
+        return shared / max(sum(len(lines.ids) for lines in self._held_out), 1)
+
+    def _without_spacing(self, lines: Lines) -> Lines:
+        counts = ~np.isin(lines.ids, self._sizes.spacing)
+        ends = np.append(0, np.cumsum(counts))[np.cumsum(lines.lengths)]
+        return lines._replace(ids=lines.ids[counts], lengths=np.diff(ends, prepend=0))
 
     def _look_up(self, hashes: Hashes) -> Mask:
         candidates = np.flatnonzero(self._may_be_known[hashes >> self._shift])
@@ -85,9 +97,9 @@ class Overlap:
         found[candidates[is_known]] = True
         return found
 
-    def _shared(self, lines: Lines, is_in_other: Callable[[Hashes], Mask]) -> Mask:
+    def _shared(self, lines: Lines, is_in_other: Callable[[Hashes], Mask], shortest: int) -> Mask:
         of_lines, of_spans = self._hashes(lines)
-        is_whole = is_in_other(of_lines) & (lines.lengths >= self._sizes.line)
+        is_whole = is_in_other(of_lines) & (lines.lengths >= shortest)
         starts = np.flatnonzero(is_in_other(of_spans))
         if not len(starts):
             return is_whole
@@ -97,7 +109,8 @@ class Overlap:
         changes[starts + self._sizes.span] -= 1
         uncovered = np.append(0, np.cumsum(np.cumsum(changes)[:-1] == 0))
         ends = np.cumsum(lines.lengths)
-        return is_whole | (uncovered[ends] == uncovered[ends - lines.lengths])
+        is_covered = uncovered[ends] == uncovered[ends - lines.lengths]
+        return is_whole | (is_covered & (lines.lengths > 0))
 
     def _hashes(self, lines: Lines) -> tuple[Hashes, Hashes]:
         """Returns a polynomial hash of each line, and of the span from each id on."""
@@ -116,12 +129,17 @@ def _powers(base: int, count: int) -> Hashes:
     return np.cumprod(np.full(count, base, np.uint64), dtype=np.uint64)
 
 
-def measure(split: str, held_out: Iterable[Lines], train: Iterator[Lines], sizes: Sizes) -> str:
-    """Returns a line on how much of a given split `train` has too. Refuses a near copy."""
+def share_in(train: Iterable[Lines], held_out: Iterable[Lines], sizes: Sizes) -> float:
+    """Returns the share of a held-out text that `train` has too."""
     overlap = Overlap(held_out, sizes)
     for lines in train:
         overlap.read(lines)
-    share = overlap.share()
+    return overlap.share()
+
+
+def measure(split: str, held_out: Iterable[Lines], train: Iterable[Lines], sizes: Sizes) -> str:
+    """Returns a line on how much of a given split `train` has too. Refuses a near copy."""
+    share = share_in(train, held_out, sizes)
     if share > _NEAR_COPY:
         raise UserError(
             f"The {split} split of data.source is a near copy: train has {share:.0%} of its text "

@@ -131,9 +131,14 @@ def guarded(
             overlap.check_left(name, _characters(texts["train"]), min(map(_characters, cut)))
             found.append(overlap.describe_dropped(int(dropped.sum())))
     for split in ("valid", "test"):
+        own = _as_bytes(texts[split])
+        train = _as_bytes(texts["train"])
+        are_records = next(texts[split]()).is_record
         if split in given:
-            train = _as_bytes(texts["train"])
-            found.append(overlap.measure(split, _as_bytes(texts[split]), train, overlap.OF_BYTES))
+            found.append(overlap.measure(split, own, train, overlap.OF_BYTES))
+        # Short records stay in `train`, since a task may have only a few distinct ones.
+        elif are_records and (share := overlap.share_in(train, own, overlap.OF_BYTES)):
+            found.append(f"{split}: {share:.2%} of it is short records that train has too")
     return texts, found
 
 

@@ -66,6 +66,8 @@ def _with_shape_of(source: Config, config: Config) -> tuple[Config, list[str]]:
     kind = LanguageKind.of(source)
     if kind.reads("transformer.positions"):
         source.transformer.positions = source.transformer.positions or source.window
+        if config.fit_window:
+            config.window = min(config.window, source.transformer.positions)
     overruled = []
     for own in settings(config):
         if own.facts.is_inherited or own.name in kind.also_inherits:

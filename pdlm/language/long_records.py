@@ -29,20 +29,26 @@ def fit_records(config: Config, corpus: Corpus) -> Fit:
     window = int(lengths[lengths <= most].max(initial=config.window))
     is_long = lengths > window
     has_prompts = config.data.prompt_field is not None
-    if has_prompts and is_long.any() and config.data.long_records == "auto":
-        limit = f"the model's {most:,} positions" if config.fit_window else f"window={window}"
-        wider = "" if config.fit_window else f"Set window={lengths.max()}, if the model allows it. "
-        raise UserError(
-            f"{is_long.sum():,} of {len(lengths):,} training records are longer than {limit}, and "
-            f"the longest has {lengths.max():,} tokens. An answer would be trained without its "
-            f"prompt. {wider}To leave them out, set data.long_records=drop."
-        )
-    if is_long.all() and config.data.long_records == "drop":
-        raise UserError(
-            f"data.long_records=drop leaves no record, since all are longer than {window:,} "
-            "tokens. Raise window, or give shorter records."
-        )
+    cuts_an_answer = has_prompts and is_long.any() and config.data.long_records == "auto"
+    if cuts_an_answer or (is_long.all() and config.data.long_records == "drop"):
+        raise _refusal(config, lengths, most)
     return Fit(window, is_long)
+
+
+def _refusal(config: Config, lengths: np.ndarray, window: int) -> UserError:
+    count = np.sum(lengths > window)
+    positions = config.transformer.positions
+    limit = f"the model's {window:,} positions" if window == positions else f"window={window}"
+    fixes = []
+    if positions is None or lengths.max() <= positions:
+        fixes.append(f"window={lengths.max()}")
+    if count < len(lengths):
+        fixes.append("data.long_records=drop, to leave them out")
+    fixes.append("data.long_records=split, to train on parts that do not see their prompt")
+    return UserError(
+        f"{count:,} of {len(lengths):,} training records are longer than {limit}, and the longest "
+        f"has {lengths.max():,} tokens. Shorten them, or set {', or '.join(fixes)}."
+    )
 
 
 def _widest_window(config: Config) -> int:

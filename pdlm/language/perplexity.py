@@ -136,6 +136,7 @@ def _reading(
         curvature=_mean(scored.curvature, is_fitted),
         of_all=float(loss.mean(dtype=float)),
         of_known=_mean(loss, is_known),
+        is_ever_wrong=not scored.is_top[is_fitted].all(),
     )
 
 

@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     curvature: float  # the mean variance of the scores under the model
     of_all: float = 0.0  # the cross-entropy of all tokens
     of_known: float = 0.0  # and of those that the vocabulary has
+    is_ever_wrong: bool = True  # whether some target is not the likeliest word
 
 
 def fit(first: Reading, read: Callable[[float], Reading]) -> Reading | None:
@@ -27,6 +28,9 @@ def fit(first: Reading, read: Callable[[float], Reading]) -> Reading | None:
     """
     if not all(map(math.isfinite, first)):
         return None
+    if not first.is_ever_wrong:
+        # Colder is then always better, which says nothing of any other text.
+        return first if first.temperature == 1 else read(1.0)
     best = last = first
     too_cold, too_hot = 0.0, math.inf
     for _ in range(_MOST_PASSES):

@@ -1,6 +1,7 @@
 """Held-out text stays out of the training text, or is measured, and a near copy is refused."""
 
 import json
+import textwrap
 
 import numpy as np
 import pytest
@@ -71,6 +72,23 @@ def test_a_book_that_is_there_twice_is_not_trained_on(tmp_path, tokenizer, words
     assert "train: left out" in corpus.describe()
     unguarded = read(tmp_path / "*.txt", tokenizer, guard_splits=False)
     assert len(corpus.splits["train"]) > 0.85 * len(unguarded.splits["train"])
+
+
+@TOKENIZERS
+def test_wrapping_its_lines_otherwise_hides_no_copy(tmp_path, tokenizer):
+    text = "".join(book(0))
+    write_corpus(tmp_path, train=textwrap.fill(text, 70), test=textwrap.fill(text[:2000], 45))
+    with pytest.raises(pdlm.UserError, match=r"test split .* is a near copy"):
+        read(tmp_path, tokenizer)
+
+
+def test_short_records_are_counted_and_a_given_copy_of_them_is_refused(tmp_path):
+    records = [json.dumps({"prompt": f"{i % 20} + 1?", "text": " more"}) + "\n" for i in range(200)]
+    (tmp_path / "train.jsonl").write_text("".join(records))
+    assert "test: 100.00% of it is short" in read(tmp_path, "bpe", prompt_field="prompt").describe()
+    (tmp_path / "test.jsonl").write_text("".join(records[::-1]))
+    with pytest.raises(pdlm.UserError, match=r"test split .* is a near copy"):
+        read(tmp_path, "bpe", prompt_field="prompt")
 
 
 def test_records_that_repeat_are_left_out_and_those_that_share_a_template_stay(tmp_path):

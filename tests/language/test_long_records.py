@@ -33,6 +33,11 @@ def test_the_preset_fits_its_window_unless_one_is_given():
     assert not pdlm.load_config("finetune", {"window": 64}).fit_window
 
 
+def test_the_window_shrinks_to_a_model_with_few_positions(tiny):
+    config = pdlm.load_config("finetune", {"init_from": tiny["gpt2"]})
+    assert resolved(config).window == POSITIONS
+
+
 def test_the_window_grows_to_hold_each_record(tiny, tmp_path):
     pieces, records = trained_records(
         tuning(tiny["gpt2"], write(tmp_path / "a.jsonl", 25), PROMPTS)

@@ -203,6 +203,14 @@ def test_early_stopping_begins_the_exact_finish(corpus, tmp_path):
     assert checkpoint.arrays["is_exact"] and checkpoint.progress.epoch < 36
 
 
+def test_a_text_that_is_never_got_wrong_fits_no_temperature(tmp_path):
+    line = "a b c d e\n"
+    source = support.write_corpus(tmp_path / "text", train=line * 200, valid=line * 4)
+    fields = {"data.guard_splits": False, "data.word_dropout": False}
+    valid = pdlm.train(small_config(source, fields), tmp_path / "run")["valid"]
+    assert (valid["accuracy"], valid["temperature"]) == (1, 1)
+
+
 def test_gibberish_scores_below_a_real_sentence(open_run):
     model, lines = pdlm.load(open_run), ["xq zzv kkj qqp", "w3 w9 w20 w14"]
     gibberish, real = (row["log_prob"] for row in model.score(lines))

@@ -150,8 +150,9 @@ def _measure_overlap(
         split: overlap.Lines(ids, np.fromiter(map(len, forms[split]), np.int64))
         for split, ids in splits.items()
     }
+    sizes = overlap.OF_WORDS._replace(spacing=())  # These ids have no line ends.
     return [
-        overlap.measure(split, [lines[split]], iter([lines["train"]]), overlap.OF_WORDS)
+        overlap.measure(split, [lines[split]], [lines["train"]], sizes)
         for split in parts
         if split != "train"
     ]
