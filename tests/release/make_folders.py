@@ -111,7 +111,7 @@ def make_unfinished(name):
 def make_unfinished_subwords(name):
     """Records with prompts, in sub-words that were learned from them."""
     fields = SUBWORDS | {"data.source": "records.jsonl", "data.prompt_field": "prompt"}
-    fields |= {"epochs": 2, "window": 40, "batch_size": 2, "model.input_dropout": 0.1}
+    fields |= {"epochs": 2, "window": 40, "batch_size": 1, "model.input_dropout": 0.1}
     _stop_in_second_epoch(name, "transformer", fields)
 
 
@@ -155,7 +155,7 @@ def make_population(name):
 def make_search(name):
     """A bucket's search, since that one has temperatures and both verdicts."""
     config = pdlm.load_config("tiny", LSTM | {"optimizer.learning_rate": 0.05})
-    found = pdlm.search(config, name, budget=4, seeds=2, bucket=-1, cap=0.1)
+    found = pdlm.search(config, name, budget=7, seeds=2, bucket=-1, cap=0.1)
     assert found.get("confirmation"), "No trial beat kl, so the folder would lack a confirmation."
     _keep_search(name, found)
 
