@@ -27,7 +27,12 @@ from tests.test_layout import LAYERS
 README = ROOT / "README.md"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 EXTENDING = ROOT / "docs" / "extending.md"
-PAGES = [README, ROOT / "WORKSPACE.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    README,
+    ROOT / "WORKSPACE.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 FENCE = r"^```{}\n(.*?)^```"
 
 
@@ -93,7 +98,7 @@ def test_the_make_targets_and_quickstart_at_tiny_size(clone, corpus, cli):
 def test_the_readmes_commands(clone, cli, monkeypatch):
     lines = commands(readme_script("Train and use a model"))
     printed = "".join(run(cli, monkeypatch, line) for line in lines)
-    assert printed.count("Perplexity") == 2 and "\tsmall" in printed
+    assert printed.count("For comparing objectives") == 2 and "\tsmall" in printed
 
 
 def test_the_readmes_studies(clone, cli, monkeypatch):
@@ -132,7 +137,7 @@ def test_the_readmes_encoders(clone, cli, monkeypatch):
 def test_the_readmes_plugins(clone, cli, monkeypatch, own_registry):
     shutil.copytree(ROOT / "examples", "examples")
     for line in commands(readme_script("Your own loss or model")):
-        assert "Perplexity" in run(cli, monkeypatch, line)
+        assert "For comparing objectives" in run(cli, monkeypatch, line)
     assert stored_config("runs/focal").loss.divergence == "focal"
     assert stored_config("runs/gru").model.kind == "gru"
 

@@ -106,4 +106,4 @@ def test_a_stored_sweep_goes_on_with_what_is_now_refused(tmp_path, monkeypatch):
 
 
 def test_the_stored_folders_are_small():
-    assert 0 < sum(path.stat().st_size for path in STORED.rglob("*") if path.is_file()) < 5e6
+    assert 0 < sum(path.stat().st_size for path in STORED.rglob("*") if path.is_file()) < 4e6

@@ -201,7 +201,8 @@ def test_hostile_words_and_names_stay_text(tmp_path, pretended, no_figures):
     ranked = dict(zip((0, 2, 4, 7, 9), HOSTILE, strict=True))
     words = [word for rank in range(30) for word in [ranked.get(rank, f"w{rank}")] * (40 - rank)]
     corpus = support.write_corpus(tmp_path / "<b>&\\def$", train=" ".join(words))
-    (run,) = pdlm.sweep(small_config(corpus), tmp_path / "sweep", grid={"seed": [0]})
+    config = small_config(corpus, {"data.format": "text"})  # The words look like HTML.
+    (run,) = pdlm.sweep(config, tmp_path / "sweep", grid={"seed": [0]})
     name = '=cmd|"<img src=x onerror=alert(1)>";@A1'
     workdir = (tmp_path / "sweep" / "runs" / run["name"]).rename(tmp_path / name)
     folder = pdlm.report(workdir).parent
