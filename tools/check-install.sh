@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 "$1" -m venv "$scratch/venv"
 cd "$scratch"
 export PDLM_CACHE_DIR="$scratch/cache"
-seq 3000 | awk '{ print "the", $1 % 7, "and", $1 % 5 }' > text.txt
+seq 3000 | awk '{ print "the", $1 % 7, "and", $1 % 11, "of", $1 % 41 }' > text.txt
 
 git clone --quiet "$checkout" source
 venv/bin/pip wheel --quiet --no-deps ./source
