@@ -20,7 +20,7 @@ def get_config() -> Config:
             output_dropout=0.2,
             weight_dropout=0.125,
         ),
-        loss=LossConfig(estimator="sampled_softmax", samples=448),
+        loss=LossConfig(estimator="sampled_softmax", samples=384, distortion=0.75),
         optimizer=OptimizerConfig(
             name="adamw",
             learning_rate=0.008,

@@ -26,7 +26,7 @@ _QUICK_OF_0_2: Values = {
     "optimizer.clip_norm": 1.0,
 }
 _PRESETS_OF_0_2: dict[str | None, Values] = {
-    "quick": _QUICK_OF_0_2 | {"loss.samples": 512},
+    "quick": _QUICK_OF_0_2 | {"loss.samples": 512, "loss.distortion": 1.0},
     "hour": _QUICK_OF_0_2 | {"model.activation_penalty": 1.75, "model.temporal_penalty": 1.5},
 }
 
