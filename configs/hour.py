@@ -2,8 +2,8 @@
 
     pdlm train --config=hour --workdir=runs/hour
 
-51 minutes on 2 cores of an AMD Zen 3, for a calibrated perplexity of 76.0 on validation and
-72.6 on test. `docs/performance.md` gives the method.
+58 minutes of CPU time on an AMD Zen 3, for a perplexity of 76.2 on validation and
+72.8 on test. `docs/performance.md` gives the method.
 """
 
 from pdlm.config import Config, load_config

@@ -2,7 +2,7 @@
 
     pdlm train --workdir=runs/quick
 
-About eight minutes on 2 cores, for a perplexity of 92 on validation and 87 on test.
+About six minutes on 2 cores, for a perplexity of 92 on validation and 87 on test.
 `docs/performance.md` gives the method.
 """
 

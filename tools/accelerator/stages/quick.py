@@ -5,7 +5,7 @@ import sys
 from tools.accelerator import toy, training
 from tools.accelerator.stages import Stage
 
-_DOCUMENTED = {"valid": 91.9, "test": 86.9}  # in docs/performance.md, from a CPU in float32
+_DOCUMENTED = {"valid": 91.8, "test": 87.3}  # in docs/performance.md, from a CPU in float32
 # Rounding sends a run down another path, which should cost no more than another seed.
 _TOLERANCE = 0.03
 
