@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pdlm.data.examples import Mask
 from pdlm.errors import UserError
 
-Mask = NDArray[np.bool_]
 Hashes = NDArray[np.uint64]
 
 LEAST_TOKENS = 16  # in a held-out split
