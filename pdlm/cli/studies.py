@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from pdlm.config import Config
 
 
-_STUDIES = "answers, table2, table3, table5, figure1, figure4, mnih_teh, noise, corruption"
+_STUDIES = (  # Importing them would load JAX, and slow --help down.
+    "answers, losses, distillation, pairings, table2, table3, table5, figure1, figure4, mnih_teh, "
+    "noise, corruption"
+)
 METRIC = Flag("metric", str, None, "perplexity, greedy, pass@1, pass@4, pass@16 or other", "NAME")
 _TOGETHER = Flag("together", int, None, "runs to train at once (default: by the device)", "N")
 

@@ -10,6 +10,7 @@ import pytest
 
 import pdlm
 from pdlm.cli.main import COMMANDS
+from pdlm.study.named import STUDIES
 from tests.support import ROOT, latest, start, train_flags, write_corpus
 
 
@@ -64,6 +65,10 @@ def test_help_needs_no_jax_so_it_is_quick_and_an_early_ctrl_c_is_caught():
         "from pdlm.cli.main import main; main(['train', '--help'])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("\nFalse\n")
+
+
+def test_the_help_of_sweep_names_every_study(cli):
+    assert ", ".join(STUDIES) in cli("sweep", "--help")[1]
 
 
 @pytest.mark.slow
