@@ -73,12 +73,18 @@ def label(fields: Fields) -> str:
 
     >>> label({"loss.divergence": "gce", "loss.power": 0.0, "loss.anchor": 0.05, "seed": 3})
     'gce 0, anchor 0.05'
+    >>> label({"loss.estimator": "blackout"})
+    'kl, estimator blackout'
     """
     rest = {name: value for name, value in fields.items() if name not in _NOT_OF_THE_OBJECTIVE}
     family = rest.pop("loss.divergence", "kl")
-    power = f" {rest.pop('loss.power'):g}" if "loss.power" in rest else ""
-    others = [f"{name.partition('.')[2]} {value:g}" for name, value in sorted(rest.items())]
+    power = f" {_short(rest.pop('loss.power'))}" if "loss.power" in rest else ""
+    others = [f"{name.partition('.')[2]} {_short(value)}" for name, value in sorted(rest.items())]
     return ", ".join([f"{family}{power}", *others])
+
+
+def _short(value: object) -> str:
+    return str(value).removesuffix(".0")
 
 
 def best_on_validation(scores: Mapping[str, Scores]) -> str:
