@@ -1,4 +1,4 @@
-"""Experiments that are judged by answers.
+"""The experiments of `docs/results.md` that are judged by answers.
 
     python -m benchmarks.answers --question=paths --workdir=runs/paths
     python -m benchmarks.answers --question=e2e --e2e=cleaned-data --workdir=runs/e2e
@@ -16,15 +16,21 @@ from pathlib import Path
 from absl import app, flags
 
 import pdlm
-from benchmarks import e2e_records, sides
+from benchmarks import answers_figure, e2e_records, sides
 from benchmarks.experiment import print_row
-from benchmarks.fresh_seeds import Scores, best_on_validation, fresh_objectives, with_margin
+from benchmarks.fresh_seeds import (
+    Scores,
+    best_on_validation,
+    challengers,
+    fresh_objectives,
+    with_margin,
+)
 from pdlm.config import Config
 from pdlm.study import config_for
 from pdlm.system import load_plugins
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
-_RATES = (0.001, 0.003, 0.01)
+_RATES = (0.0003, 0.001, 0.003, 0.01, 0.03)
 _START_EPOCHS = {"weak": 3, "strong": 16}
 _WRONG_SHARES = (0.0, 0.1, 0.3)
 _TEACHER = {"model.features": 128, "model.hidden": 512, "epochs": 24}
@@ -38,13 +44,17 @@ _WORKERS = flags.DEFINE_integer("workers", 1, "the processes of each sweep", low
 
 def on_paths(folder: Path) -> None:
     """Runs the study `losses` for each share of wrong records, from a weak and a strong start."""
-    for share, (strength, epochs) in itertools.product(_WRONG_SHARES, _START_EPOCHS.items()):
+    conditions = {}
+    for (strength, epochs), share in itertools.product(_START_EPOCHS.items(), _WRONG_SHARES):
         own = folder / f"{strength}-{share:g}"
         start = pdlm.load_config("paths", {"corruption.share": share, "epochs": epochs})
         pdlm.train(start, own / "start")
         fields = {"corruption.share": share, "init_from": str(own / "start")}
         scores = _sweep(config_for("losses", None, fields), own / "sweep", study="losses")
-        _print_table(f"{share:.0%} wrong records, from a {strength} start", scores)
+        title = f"{strength} start, {share:.0%} wrong"
+        _print_table(title, scores)
+        conditions[title] = scores
+    answers_figure.write(conditions, folder / "answers.png")
 
 
 def on_e2e(folder: Path) -> None:
@@ -99,8 +109,7 @@ def _print_table(
         if own is kl:
             cells = [f"{getattr(kl, figure).mean():.1f}" for figure in _FIGURES]
         print_row(name, f"{own.valid_greedy.mean():.1f}", *cells)
-    challengers = {name: own for name, own in scores.items() if name not in ("kl", "start")}
-    print(f"\nOn validation, the best challenger is {best_on_validation(challengers)}.\n")
+    print(f"\nOn validation, the best challenger is {best_on_validation(challengers(scores))}.\n")
 
 
 def main(argv: Sequence[str]) -> None:

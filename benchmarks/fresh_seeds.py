@@ -1,4 +1,4 @@
-"""A sweep's test answers on the seeds that did not tune, as `benchmarks.answers` compares them."""
+"""A sweep's runs and answers on the seeds that did not tune, by objective."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -63,6 +63,8 @@ def fresh_objectives(workdir: Path, outcomes: Iterable[JsonObject]) -> dict[str,
     for name, own in grouped.items():
         if any(outcome["status"] != "finished" for outcome in own):
             raise RuntimeError(f"A fresh seed of {name} has not finished, in {workdir}.")
+        if len({outcome["fields"].get(RATE) for outcome in own}) > 1:
+            raise RuntimeError(f"{workdir} has fresh seeds of {name} at several rates.")
         runs = [workdir / "runs" / outcome["name"] for outcome in own]
         objectives[name] = Objective(own[0]["fields"].get(RATE), runs)
     return objectives
@@ -85,6 +87,10 @@ def label(fields: Fields) -> str:
 
 def _short(value: object) -> str:
     return str(value).removesuffix(".0")
+
+
+def challengers(scores: Mapping[str, Scores]) -> dict[str, Scores]:
+    return {name: own for name, own in scores.items() if name not in ("kl", "start")}
 
 
 def best_on_validation(scores: Mapping[str, Scores]) -> str:

@@ -18,7 +18,7 @@ from benchmarks import sides
 from benchmarks.experiment import print_row, with_deviation, with_interval
 from benchmarks.fresh_seeds import Objective, fresh_objectives
 
-_RATES = (0.004, 0.008, 0.016)
+_RATES = (0.008, 0.016, 0.032)
 _FIGURES = ("perplexity", "tempered_perplexity")
 _RIVALS = {"alpha 0.95": "kl", "beta 1.1, estimator blackout": "kl, estimator blackout"}
 

@@ -1,6 +1,6 @@
 """Does any loss give better answers than kl? Up to nine objectives, on six seeds.
 
-    pdlm sweep --workdir=runs/losses --study=losses --rates=0.001,0.003,0.01 \\
+    pdlm sweep --workdir=runs/losses --study=losses --rates=0.0003,0.001,0.003,0.01,0.03 \\
       --plugin=examples/published_losses.py
 
 With `--rates`, the first seed tunes and five are fresh. Three of the objectives are those that the

@@ -1,6 +1,6 @@
 """Does the paper's gain survive tuning and a temperature? Its pairings against kl, on six seeds.
 
-    pdlm sweep --workdir=runs/pairings --study=pairings --rates=0.004,0.008,0.016
+    pdlm sweep --workdir=runs/pairings --study=pairings --rates=0.008,0.016,0.032
 
 Each pairing of Table 5 meets kl with the same estimator. With `--rates`, the first seed tunes and
 five are fresh.

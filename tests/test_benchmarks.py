@@ -87,3 +87,12 @@ def test_the_seed_that_tuned_is_left_out_of_an_objective(tmp_path):
     }
     with pytest.raises(RuntimeError, match="kl has not finished"):
         fresh_seeds.fresh_objectives(tmp_path, [outcome("kl1", {"seed": 1}, "diverged")])
+
+
+def test_fresh_seeds_at_two_rates_are_not_pooled(tmp_path):
+    outcomes = [
+        outcome("low", {"seed": 1}),
+        outcome("high", {"seed": 1, "optimizer.learning_rate": 0.01}),
+    ]
+    with pytest.raises(RuntimeError, match="several rates"):
+        fresh_seeds.fresh_objectives(tmp_path, outcomes)
