@@ -1,6 +1,6 @@
 """Does any family beat an equally tuned kl? It gives one table of `docs/results.md`.
 
-    python -m benchmarks.fair_tuning --case=overfit --source=sotu32 --workdir=runs/overfit
+    python -m benchmarks.fair_tuning --case=underfit --source=ptb --workdir=runs/underfit
 
 Each objective tunes its rate and its output scale on seed 0, by validation. Three fresh seeds then
 give its difference from kl on the test split. The same command goes on after an interruption.

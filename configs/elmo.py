@@ -2,7 +2,7 @@
 
     pdlm encoder train --config=elmo --workdir=runs/elmo
 
-The lecture's has `model.layers=3`. `docs/results.md` gives its time, and what it adds to a tagger.
+The lecture's has `model.layers=3`. `docs/results.md` gives its time.
 """
 
 from pdlm.config import (

@@ -3,8 +3,8 @@
     pdlm train --config=finetune --config.init_from=distilbert/distilgpt2 \
       --config.data.source=mine.jsonl --workdir=runs/mine
 
-`init_from` decides the model and its tokenizer. The loss is exact. Its samples are those that
-`docs/results.md` found closest to it, for when `loss.estimator` asks for any.
+`init_from` decides the model and its tokenizer. The loss is exact. If `loss.estimator` asks for
+samples, their noise takes a token's id for its rank, as suits BPE.
 """
 
 from pdlm.config import Config, LossConfig, ModelConfig, NotGiven, OptimizerConfig

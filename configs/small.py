@@ -2,7 +2,7 @@
 
     pdlm sweep --workdir=runs/small --config=small --study=table5
 
-`docs/results.md` was measured with it, and gives its times and perplexities.
+`docs/results.md` gives some of its perplexities.
 """
 
 from pdlm.config import Config, LossConfig, ModelConfig, OptimizerConfig

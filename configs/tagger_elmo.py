@@ -3,7 +3,7 @@
     pdlm encoder train --config=elmo --workdir=runs/elmo
     pdlm tagger train --config=elmo --config.data.source=TREEBANK --workdir=runs/tagger
 
-`tagger.encoder` names another ELMo. `docs/results.md` gives the accuracy.
+`tagger.encoder` names another ELMo.
 """
 
 from pdlm.config import Config, load_config

@@ -6,10 +6,8 @@ from functools import partial
 
 import pytest
 
-import pdlm
-from benchmarks import experiment, fresh_seeds, profile, random_models, samples
+from benchmarks import experiment, fresh_seeds, profile, random_models
 from benchmarks.turns import Lap, Laps, Workers
-from tests.release.folders import STORED
 
 
 def test_a_ratio_is_of_totals_with_the_quartiles_of_turns():
@@ -52,21 +50,6 @@ def test_an_interval_is_students():
 def test_a_stored_figure_is_not_measured_again(tmp_path):
     experiment.Figures(tmp_path / "figures.json").get("a", lambda: 1)
     assert experiment.Figures(tmp_path / "figures.json").get("a", lambda: 2) == 1
-
-
-def test_trigrams_are_counted_across_samples():
-    assert samples.distinct_trigrams([list("abcd"), list("bcde"), ["a"]]) == 3 / 4
-
-
-@pytest.mark.slow
-def test_hotter_samples_are_more_diverse_and_less_likely(monkeypatch):
-    monkeypatch.setattr(samples, "TEMPERATURES", (0.3, 1.0))
-    model = pdlm.load(STORED / "version-2" / "transformer")
-    curve = samples.measure_curve(model, model, ["w1 w2"] * 16, tokens=8, seed=0)
-    cold, plain = curve["entropy"]
-    assert cold < plain == pytest.approx(-curve["quality"][1])
-    assert curve["quality"][0] > curve["quality"][1]
-    assert curve["trigrams"][0] < curve["trigrams"][1]
 
 
 def outcome(name, fields, status="finished"):
