@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.fresh_seeds import Scores, challengers
 from pdlm.system import drawing
 
-_READINGS = {
+_READINGS: dict[str, dict[str, Any]] = {
     "at_one": {"label": "sampled at temperature 1", "color": "#D55E00", "fillstyle": "none"},
     "greedy": {"label": "greedy", "color": "#111111"},
 }
