@@ -31,6 +31,7 @@ from pdlm.system import load_plugins
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _RATES = (0.0003, 0.001, 0.003, 0.01, 0.03)
+_STUDENT_RATES = (0.01, 0.03, 0.1)  # So small a model takes higher ones.
 _START_EPOCHS = {"weak": 3, "strong": 16}
 _WRONG_SHARES = (0.0, 0.1, 0.3)
 _TEACHER = {"model.features": 128, "model.hidden": 512, "epochs": 24}
@@ -75,7 +76,7 @@ def of_students(folder: Path) -> None:
     """Runs the study `distillation` on `paths`."""
     pdlm.train(pdlm.load_config("paths", _TEACHER), folder / "teacher")
     config = config_for("distillation", None, {"distill.teacher": str(folder / "teacher")})
-    scores = _sweep(config, folder / "sweep", study="distillation")
+    scores = _sweep(config, folder / "sweep", study="distillation", rates=_STUDENT_RATES)
     _print_table("Students", scores, {"teacher": Scores.of([folder / "teacher"] * 5)})
 
 
@@ -84,10 +85,11 @@ def _sweep(
     workdir: Path,
     study: str | None = None,
     grid: Mapping[str, Sequence[int]] | None = None,
+    rates: Sequence[float] = _RATES,
 ) -> dict[str, Scores]:
     """Returns each objective's scores, and under "start" those of the model that all began with."""
     outcomes = pdlm.sweep(
-        config, workdir, study=study, grid=grid, rates=_RATES, workers=_WORKERS.value
+        config, workdir, study=study, grid=grid, rates=rates, workers=_WORKERS.value
     )
     objectives = fresh_objectives(workdir, outcomes)
     for name, objective in objectives.items():

@@ -1,7 +1,7 @@
 """Which matters more to a student, the divergence or whose answers it is taken on? Six seeds.
 
     pdlm sweep --workdir=runs/students --study=distillation --config.distill.teacher=TEACHER \\
-      --rates=0.0003,0.001,0.003,0.01,0.03
+      --rates=0.01,0.03,0.1
 
 Kl, reverse kl, jsd and alpha-beta are each taken on the records' answers, and on the student's own.
 With `--rates`, the first seed tunes and five are fresh. Without `init_from`, kl first teaches the
