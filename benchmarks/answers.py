@@ -10,7 +10,7 @@ tables are of the other five seeds, on the test split. The same command goes on 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from absl import app, flags
@@ -78,6 +78,16 @@ def of_students(folder: Path) -> None:
     config = config_for("distillation", None, {"distill.teacher": str(folder / "teacher")})
     scores = _sweep(config, folder / "sweep", study="distillation", rates=_STUDENT_RATES)
     _print_table("Students", scores, {"teacher": Scores.of([folder / "teacher"] * 5)})
+    del scores["start"]
+    _print_effect("On-policy minus fixed text", scores, lambda name: "on_policy" in name)
+    _print_effect("The other divergences minus kl", scores, lambda name: not name.startswith("kl"))
+
+
+def _print_effect(title: str, scores: Mapping[str, Scores], is_in: Callable[[str], bool]) -> None:
+    """Prints the mean of some objectives minus the mean of the rest."""
+    inside = Scores.mean_of(own for name, own in scores.items() if is_in(name))
+    outside = Scores.mean_of(own for name, own in scores.items() if not is_in(name))
+    print_row(title, "", *(with_margin(inside.minus(outside, figure)) for figure in _FIGURES))
 
 
 def _sweep(

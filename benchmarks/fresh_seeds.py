@@ -30,6 +30,11 @@ class Scores(NamedTuple):
         by_seed = [_per_prompt(run, is_start) for run in runs]
         return cls(*(100 * np.stack(figure) for figure in zip(*by_seed, strict=True)))
 
+    @classmethod
+    def mean_of(cls, objectives: Iterable["Scores"]) -> "Scores":
+        """Averages some objectives, on each seed and prompt."""
+        return cls(*(np.mean(figure, axis=0) for figure in zip(*objectives, strict=True)))
+
     def minus(self, other: "Scores", figure: str) -> Estimate:
         return over_prompts_and_seeds(getattr(self, figure) - getattr(other, figure))
 

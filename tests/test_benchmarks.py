@@ -4,6 +4,7 @@ import math
 import time
 from functools import partial
 
+import numpy as np
 import pytest
 
 from benchmarks import experiment, fresh_seeds, profile, random_models
@@ -79,3 +80,9 @@ def test_fresh_seeds_at_two_rates_are_not_pooled(tmp_path):
     ]
     with pytest.raises(RuntimeError, match="several rates"):
         fresh_seeds.fresh_objectives(tmp_path, outcomes)
+
+
+def test_objectives_are_averaged_on_each_seed_and_prompt():
+    first = fresh_seeds.Scores(*[np.array([[0, 100], [100, 100]])] * 4)
+    second = fresh_seeds.Scores(*[np.array([[0, 0], [100, 0]])] * 4)
+    assert fresh_seeds.Scores.mean_of([first, second]).greedy.tolist() == [[0, 50], [100, 50]]
