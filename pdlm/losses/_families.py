@@ -26,6 +26,9 @@ from pdlm.losses._math import (
 
 # A log-probability that float32 cannot tell from certainty, but whose negative powers are finite.
 _ALMOST_CERTAIN = -1e-20
+# What a loss is traced on, to check its shape.
+SOME_TOKENS = jax.ShapeDtypeStruct((8,), jnp.float32)
+SOME_POWER = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +128,11 @@ class Family(registry.Part):
             is_outside = (log_prob > 0) & jnp.isnan(unguarded)
             log_prob = jnp.where(is_outside, _ALMOST_CERTAIN, short_of_certain(log_prob))
         return self._call_loss(log_prob, log_mass, power)
+
+    def check_shape(self, words: int) -> None:
+        """Traces `loss` for a vocabulary of that size, and refuses a result of the wrong shape."""
+        if self.has_hard_loss:
+            jax.eval_shape(self._call_loss, SOME_TOKENS, SOME_TOKENS, SOME_POWER)
 
     def _call_loss(self, log_prob: Array, log_mass: Array, power: Array) -> Array:
         return check_token_losses(self, self.loss(log_prob, log_mass, power), log_prob.shape)

@@ -193,7 +193,7 @@ def distillation_loss(
             "skew_reverse_kl", or a `Family` with a `soft_loss`. "gce" is alpha times its power,
             which must be above 0. The default is kl.
         power: The family's power, α of `alpha_beta_divergence`, or the share λ. A family that has
-            a power needs it, and a power needs `divergence`.
+            a power needs it, and a power needs `divergence`. A traced one is not checked.
         second_power: β, which "alpha_beta" needs. The others ignore it.
         temperature: T > 0. Like the powers, it is a scalar that may be traced.
         where: Which tokens count, `[...]`. The others have loss 0 and gradient 0, whatever

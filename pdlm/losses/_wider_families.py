@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from pdlm.errors import PluginError
 from pdlm.losses import _arguments, _mesh
 from pdlm.losses._families import (
+    SOME_POWER,
+    SOME_TOKENS,
     Family,
     as_family,
     check_power,
@@ -62,6 +64,11 @@ class LogitsFamily(_WiderFamily):
             "exact_loss or fused_loss"
         )
 
+    def check_shape(self, words: int) -> None:
+        logits = jax.ShapeDtypeStruct((*SOME_TOKENS.shape, words), jnp.float32)
+        labels = jax.ShapeDtypeStruct(SOME_TOKENS.shape, jnp.int32)
+        jax.eval_shape(self.of_logits, logits, labels, SOME_POWER)
+
     def of_logits(self, logits: Array, labels: Array, power: ArrayLike | None) -> Array:
         """Returns each token's loss, for tokens of any shape. A label that is no word gives NaN."""
         is_word = (labels >= 0) & (labels < logits.shape[-1])
@@ -93,6 +100,9 @@ class RecordFamily(_WiderFamily):
             f"divergence {self.name!r} is a loss of whole records, and not of tokens: use "
             "record_loss"
         )
+
+    def check_shape(self, words: int) -> None:
+        jax.eval_shape(self.of_records, SOME_TOKENS, SOME_TOKENS, SOME_POWER)
 
     def of_records(self, log_prob: Array, tokens: Array, power: ArrayLike | None) -> Array:
         """Returns each record's loss. A record without tokens has loss 0 and gradient 0."""

@@ -7,6 +7,7 @@ from pdlm.objective.configured import (
     calibrates,
     counterpart_family,
     describe_objective,
+    describe_teacher,
     family_label,
     finishes_exactly,
     is_kl,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from pdlm.config import Config, LossConfig
+from pdlm.config import Config, DistillConfig, LossConfig
 from pdlm.data import Corpus
 from pdlm.losses import KL, Estimator, Family
 from pdlm.noise import Noise, NoiseKind, distinct, unigram
@@ -119,4 +119,16 @@ def describe_objective(loss: LossConfig) -> str:
         parts.append(f"anchor {loss.anchor:g}")
     if finishes_exactly(loss):
         parts.append(f"exact for the last {100 * loss.exact_finish:g}%")
+    return ", ".join(parts)
+
+
+def describe_teacher(distill: DistillConfig) -> str:
+    """Returns what a teacher adds to `describe_objective`. It is empty without one."""
+    if distill.teacher is None:
+        return ""
+    parts = [f", from the teacher {distill.teacher}"]
+    for name in ("temperature", "weight", "on_policy"):
+        value = getattr(distill, name)
+        if value != getattr(DistillConfig, name):
+            parts.append(f"{name} {value:g}")
     return ", ".join(parts)

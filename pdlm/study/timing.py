@@ -43,6 +43,7 @@ _TYPICAL = {
     "seed": 0,
     "loss.divergence": "gamma",
     "loss.power": 1.1,
+    "loss.label_smoothing": 0,
     RATE: 1e-6,
     "epochs": 1,
     "max_steps": None,
@@ -105,7 +106,7 @@ class Timer:
     def _costs_of(self, config: Config) -> _Costs:
         if config.loss.anchor and config.init_from is None:  # The sweep has yet to train that.
             config = with_fields(config, {"loss.anchor": 0.0})
-        typical = with_fields(resolve_config(config), _TYPICAL)
+        typical = with_fields(resolve_config(config, is_in_study=True), _TYPICAL)
         key = repr(typical)
         if key not in self._costs:
             with parallel.explained_failures():

@@ -15,7 +15,7 @@ from pdlm.config import Config, checked_copy, load_config, raise_rate_for_lora
 from pdlm.data import Corpus, sources
 from pdlm.errors import UserError
 from pdlm.evaluation import Results, Weights
-from pdlm.objective import describe_objective
+from pdlm.objective import describe_objective, describe_teacher
 from pdlm.runs import (
     HELD_OUT,
     FirstLaunch,
@@ -35,13 +35,16 @@ from pdlm.training.tracker import OnMetrics, RunTracker, is_finished
 from pdlm.training.trainer import State, Trainer, trainer_for
 
 
-def resolve_config(config: Config | str, folder: RunFolder | None = None) -> Config:
+def resolve_config(
+    config: Config | str, folder: RunFolder | None = None, *, is_in_study: bool = False
+) -> Config:
     """Returns a checked copy of a config, with absolute paths and the shape of its `init_from`.
 
-    `folder` is where it will train, and may hold a run that it continues.
+    `folder` is where it will train, and may hold a run that it continues. `is_in_study` marks a
+    point of a plan that has no folder yet.
     """
     config = checked_copy(config) if isinstance(config, Config) else load_config(config)
-    is_in_study = folder is not None and folder.is_in_study
+    is_in_study = folder.is_in_study if folder else is_in_study
     if not is_in_study:  # A plan has settled each of its points' rates.
         raise_rate_for_lora(config)
     Kind.of(config).check_source(config.data.source)
@@ -180,6 +183,7 @@ class Launch:
             state = stored._replace(frozen=state.frozen, base=state.base)
         del initial
         self._checkpoint = None  # Each is as large as the model.
+        tracker.trainer.check_family(state)
         self.begin()  # Only now, so that a refusal leaves the folder as it was.
         self._describe(state)
         return tracker.trainer.place(state)
@@ -248,10 +252,9 @@ class Launch:
         """Tells the user what is about to be trained."""
         config = self.config
         parameters = sum(x.size for x in jax.tree.leaves(state.params))
-        teacher = f", from the teacher {config.distill.teacher}" if config.distill.teacher else ""
         tell(
             f"{parameters:,} parameters; products in {config.dtype}; objective: "
-            f"{describe_objective(config.loss)}{teacher}"
+            f"{describe_objective(config.loss)}{describe_teacher(config.distill)}"
         )
         if config.lora.rank:
             frozen = sum(x.size for x in jax.tree.leaves(state.base))

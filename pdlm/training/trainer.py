@@ -141,6 +141,13 @@ class Trainer:
         checksum = checksum_of({role: weights.params for role, weights in frozen.items()})
         return state._replace(frozen=frozen, teacher_checksum=jnp.uint32(checksum))
 
+    def check_family(self, state: State) -> None:
+        """Refuses a user's loss of the wrong shape, which the first step would find too late."""
+        family = self.task.objective.family
+        if registry.origin(family):
+            words, _ = self.task.head(state.base or state.params).table.shape
+            family.check_shape(words)
+
     def place(self, tree: _Tree) -> _Tree:
         """Puts a state, or a part of one, on the devices as `sharding` says."""
         return parallel.place(tree, self._config.sharding)

@@ -9,6 +9,7 @@ import pytest
 
 import pdlm
 from pdlm import losses
+from pdlm.study import timing
 from pdlm.system import load_plugins
 from tests import support
 from tests.language.tiny_models import Peer, save_tiny, tuning, write_records
@@ -142,6 +143,7 @@ def test_a_model_of_streams_has_no_whole_records(methods, tmp_path):
 @pytest.mark.parametrize(
     ("family", "unit"),
     [
+        ('Family("mine", lambda log_prob, log_mass, power: -log_prob.sum())', "token"),
         ('LogitsFamily("mine", lambda logits, labels, power: logits)', "token"),
         ('RecordFamily("mine", lambda log_prob, tokens, power: -log_prob.mean())', "record"),
     ],
@@ -152,3 +154,19 @@ def test_a_loss_of_the_wrong_shape_names_its_file(plugin, start, tmp_path, famil
     fields = {"loss.divergence": "mine", "loss.power": 1, "window": 32}
     with pytest.raises(pdlm.UserError, match=rf"ideas\.py, returned the shape .* each {unit}"):
         pdlm.train(tuning(start, tmp_path / "records.jsonl", fields), tmp_path / "run")
+    assert [path.name for path in (tmp_path / "run").iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"loss.label_smoothing": [0.1]},
+        {"loss.divergence": ["mine"], "loss.power": [1]},  # The plan leaves that power out.
+    ],
+)
+def test_a_dry_run_takes_what_a_sweep_takes(corpus, tmp_path, monkeypatch, grid):
+    monkeypatch.setattr(timing, "_measure", lambda config: timing._Costs(10, 1, 0, 0, 0, 0, 0))
+    pdlm.register(pdlm.losses.Family("mine", lambda log_prob, log_mass, power: -power * log_prob))
+    config = support.small_config(corpus, {"loss.estimator": "exact", "epochs": 1})
+    (run,) = pdlm.sweep(config, tmp_path, grid=grid, dry_run=True)
+    assert (run["error"], run["seconds"]) == (None, 10)
