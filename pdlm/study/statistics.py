@@ -65,12 +65,15 @@ def over_prompts_and_seeds(differences: np.ndarray) -> Estimate:
     an interval with three seeds. One seed, or one prompt, gives no interval.
 
     Args:
-        differences: One side's score minus the other's, `[seeds, prompts]`.
+        differences: One side's score minus the other's, `[seeds, prompts]`. Scores are from 0 to 1.
     """
     seeds, prompts = differences.shape
     by_seed = estimate(differences.mean(1))
     if seeds < 2 or prompts < 2:
         return by_seed._replace(margin=math.nan)
+    if not differences.any():
+        # Sides that differ on this share of all prompts agree on so many once in 20 times.
+        return by_seed._replace(margin=1 - 0.05 ** (1 / prompts))
     by_prompt = differences.mean(0)
     residuals = differences - by_prompt - differences.mean(1, keepdims=True) + by_seed.mean
     residual_variance = np.square(residuals).sum() / ((seeds - 1) * (prompts - 1))

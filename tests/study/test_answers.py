@@ -53,6 +53,11 @@ def test_the_interval_is_the_paired_t_of_whichever_varies():
     assert not over_prompts_and_seeds(np.ones((1, 50))).is_significant
 
 
+def test_sides_that_agree_on_a_few_prompts_may_differ_on_others():
+    margin = over_prompts_and_seeds(np.zeros((3, 8))).margin
+    assert scipy.stats.binom.pmf(0, 8, margin) == pytest.approx(0.05)
+
+
 @pytest.mark.parametrize(
     ("at_one", "tuned", "expected"),
     [

@@ -23,6 +23,7 @@ _OTHER_FIGURES = (
     *("cross_entropy", "calibrated_cross_entropy"),
     *("known_perplexity", "tempered_known_perplexity"),
     *("other_perplexity", "other_tempered_perplexity"),
+    *("teacher_kl", "teacher_agreement"),
 )
 _Item = TypeVar("_Item")
 

@@ -1,14 +1,14 @@
 """A contest's objectives in order of merit, and the differences between them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from pdlm.study.report import groups
 from pdlm.study.report.groups import Group, Setting, best
 from pdlm.study.scores import OTHER, Metric, metric_name
-from pdlm.study.statistics import Estimate, over_prompts_and_seeds
+from pdlm.study.statistics import Estimate, estimate, over_prompts_and_seeds
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
@@ -80,16 +80,28 @@ class Ranking:
         The interval of a figure of answers also covers the prompts. Where they cannot be paired,
         there is none.
         """
+        return self.mean_gap([(group, other)], metric)
+
+    def mean_gap(
+        self, pairs: Sequence[tuple[Group, Group]], metric: Metric | None = None
+    ) -> Estimate:
+        """Returns the mean `gap` of some pairs, on the seeds that all of them have."""
         metric = metric or self.metric
-        over_seeds = group.minus(other, metric.loss, self.split)
-        if not metric.is_of_answers or not over_seeds.count:
+        sides = [group for pair in pairs for group in pair]
+        losses = {group: group.by_seed(metric.loss, self.split) for group in sides}
+        seeds = [seed for seed in losses[sides[0]] if all(seed in own for own in losses.values())]
+
+        def differences(of: Mapping[Group, Mapping[int, float | np.ndarray]]) -> np.ndarray:
+            by_pair = [[of[own][seed] - of[other][seed] for seed in seeds] for own, other in pairs]
+            return np.mean(by_pair, 0)
+
+        over_seeds = estimate(differences(losses))
+        if not metric.is_of_answers or not seeds:
             return over_seeds
-        if not self.can_pair(group, other):
+        if not self.can_pair(*sides):
             return over_seeds._replace(margin=math.nan)
-        ours = self._prompt_losses(group, metric)
-        theirs = self._prompt_losses(other, metric)
-        differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-        return over_prompts_and_seeds(np.stack(differences))
+        by_prompt = {group: self._prompt_losses(group, metric) for group in sides}
+        return over_prompts_and_seeds(differences(by_prompt))
 
     def can_pair(self, *sides: Group) -> bool:
         """Returns whether all the runs of these groups have answers, and to the same prompts."""
@@ -102,9 +114,13 @@ class Ranking:
             run.config.seed: metric.prompt_losses(run.answers, self.split) for run in group.finished
         }
 
+    def tunings(self, group: Group) -> list[Group]:
+        """Returns the groups of a group's objective, itself among them."""
+        return [other for other in self.groups if other.objective == group.objective]
+
     def tried(self, group: Group, field: str) -> set[float]:
         """Returns the values of a field that a group's objective has tried."""
-        return {other.value(field) for other in self.groups if other.objective == group.objective}
+        return {other.value(field) for other in self.tunings(group)}
 
 
 def rank(settings: Iterable[Setting]) -> list[Ranking]:

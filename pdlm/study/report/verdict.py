@@ -72,7 +72,7 @@ def conclude_on_start(ranking: Ranking) -> Conclusion | None:
     verdict: Verdict
     if min(changes) >= -NEGLIGIBLE:
         verdict, headline = "worse", "No run beats the starting model."
-    elif gap.mean < 0 and _is_clear(gap):
+    elif gap.mean < 0 and is_clear(gap):
         verdict, headline = "better", "Training beats the starting model."
     elif gap.mean < 0 and gap.count == 1:
         verdict, headline = "one_seed", "Training is ahead of the starting model, on one seed."
@@ -169,7 +169,7 @@ def _judge(ranking: Ranking, rival: Group, kl: Group, gap: Estimate) -> tuple[Ve
     if gap.count == 1:
         standing = f"but {name} is ahead" if gap.mean else "and the two are level"
         return "one_seed", f"Nothing is shown yet, {standing}."
-    if not _is_clear(gap):
+    if not is_clear(gap):
         noise = "prompts and seeds" if metric.is_of_answers else "seeds"
         return "within_noise", f"No objective beats kl by more than the noise of {noise}."
     # A rate often moves a model further than its objective does.
@@ -253,7 +253,7 @@ def _scale_explains(ranking: Ranking, rival: Group, kl: Group, gap: Estimate) ->
     if rival.config.distill.teacher or not is_scaled_kl(rival.config.loss):
         return None
     scale = rival.config.loss.power * rival.value(SCALE)
-    if math.isclose(kl.value(SCALE), scale) and (_is_gain(metric, gap) or _is_clear(gap)):
+    if math.isclose(kl.value(SCALE), scale) and (_is_gain(metric, gap) or is_clear(gap)):
         return f"Keep kl, with {SCALE}={scale:g}: it and {name} are one objective."
     if _is_gain(metric, gap):
         return (
@@ -274,7 +274,8 @@ def _unjudged(ranking: Ranking) -> str:
     return f"Nothing calibrates {' or '.join(names)}, so {ranking.metric.name} cannot judge it."
 
 
-def _is_clear(gap: Estimate) -> bool:
+def is_clear(gap: Estimate) -> bool:
+    """Returns whether a difference is beyond both the noise and a rounding error."""
     return gap.is_significant and abs(gap.mean) > NEGLIGIBLE
 
 
@@ -295,7 +296,14 @@ def _warnings(ranking: Ranking, rival: Group, kl: Group, gap: Estimate) -> Itera
         if diverged := len(group.diverged):
             seeds = diverged + len(group.finished)
             yield f"{diverged} of the {seeds} seeds of {group.objective.label} diverged."
-        yield from _edge_warnings(ranking, group, is_behind_kl=gap.mean > 0)
+        if ranking.metric.is_of_answers and _tunings_tie(ranking, group):
+            yield (
+                f"Every tuning of {group.objective.label} has the same validation "
+                f"{ranking.metric.name}, so none is best. If its runs have hardly moved, give them "
+                "more steps or higher rates."
+            )
+        else:
+            yield from _edge_warnings(ranking, group, is_behind_kl=gap.mean > 0)
     if ranking.metric.is_of_answers:
         yield from _answer_warnings(ranking, rival, kl)
     if ranking.metric == ranking.forgetting and len(ranking.groups) > 2:
@@ -322,6 +330,12 @@ def _answer_warnings(ranking: Ranking, *sides: Group) -> Iterator[str]:
             f"The {ranking.metric.name} of both is 0. Read some answers in the report, and see "
             "whether answers.checker suits them."
         )
+
+
+def _tunings_tie(ranking: Ranking, group: Group) -> bool:
+    """Returns whether an objective has several tunings, and all are level on validation."""
+    gaps = [group.minus(other, ranking.metric.loss).mean for other in ranking.tunings(group)]
+    return len(gaps) > 1 and not any(gaps)
 
 
 def _edge_warnings(ranking: Ranking, group: Group, is_behind_kl: bool) -> Iterator[str]:

@@ -21,6 +21,7 @@ from pdlm.study.report import (
     formats,
     groups,
     noise,
+    on_policy,
     overview,
     runs,
     standings,
@@ -209,9 +210,11 @@ def _conclusions(contents: runs.Contents, rankings: Sequence[Ranking]) -> list[C
         if ranking.title:
             headline = f"With {ranking.title}: {conclusion.headline}"
             conclusion = conclusion._replace(headline=headline)
-        if has_runs_left or contents.pending:
-            conclusion.warnings.append("Some runs have not finished, and may change this.")
         conclusions.append(conclusion)
+    conclusions += on_policy.conclusions(rankings)
+    if has_runs_left or contents.pending:
+        for conclusion in conclusions:
+            conclusion.warnings.append("Some runs have not finished, and may change this.")
     return conclusions
 
 

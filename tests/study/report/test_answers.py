@@ -134,6 +134,12 @@ def test_a_gain_at_one_rate_or_on_one_seed_is_no_win(plant):
     assert concluded(plant({0.5: SKILLED})).verdict == "one_rate"
 
 
+def test_a_tie_between_rates_is_at_no_edge(plant):
+    tied = " ".join(concluded(plant({0.5: SKILLED}, TWO_RATES)).warnings)
+    assert "Every tuning of kl has the same validation greedy accuracy" in tied
+    assert "edge" not in tied
+
+
 def test_one_seed_cannot_show_that_a_lead_is_only_a_temperature(plant):
     found = concluded(plant({0.2: SHARP}, seeds=1))
     assert found.verdict == "one_seed" and "level" in found.text and "temperature 1" in found.text
