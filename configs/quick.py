@@ -2,7 +2,7 @@
 
     pdlm train --workdir=runs/quick
 
-About six minutes on 2 cores, for a perplexity of 92 on validation and 87 on test.
+About six minutes on 2 cores, for a perplexity of 89 on validation and 85 on test.
 `docs/performance.md` gives the method.
 """
 
@@ -23,7 +23,7 @@ def get_config() -> Config:
         loss=LossConfig(estimator="sampled_softmax", samples=384, distortion=0.75),
         optimizer=OptimizerConfig(
             name="adamw",
-            learning_rate=0.008,
+            learning_rate=0.016,
             schedule="linear",
             warmup_steps=100,
             clip_norm=1.5,

@@ -49,7 +49,10 @@ from pdlm.training import (
 )
 
 # The fields of `model` that pdlm itself reads, whatever the network.
-_ALWAYS_READ = ("model.kind", "model.features", "model.tied", "model.vectors", "model.unigram_bias")
+_ALWAYS_READ = tuple(
+    f"model.{name}"
+    for name in ("kind", "features", "tied", "vectors", "unigram_bias", "output_scale")
+)
 _SECTIONS = ("corruption", "distill", "answers")
 _OPTIMIZER_RATES = ("optimizer.learning_rate", "optimizer.weight_decay")
 # A user's model may branch on a dropout rate, so only the built-in ones are given traced rates.

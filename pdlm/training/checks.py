@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from pdlm.config import Config, LossConfig, NotGiven, all_fields
+from pdlm.config import Config, LossConfig, NotGiven, all_fields, find
 from pdlm.errors import UserError, os_errors
 from pdlm.losses import Estimator, Family
 from pdlm.noise import NoiseKind
@@ -21,6 +21,12 @@ from pdlm.system import hosts, time_box
 from pdlm.training.kind import Kind
 
 _SECONDS_TO_APPEAR = 5  # A network file system may show a new file late.
+_TURNED_ON_BY = {
+    "distill.temperature": "distill.teacher",
+    "distill.weight": "distill.teacher",
+    "lora.alpha": "lora.rank",
+    "lora.targets": "lora.rank",
+}
 
 
 def check_new_run(config: Config) -> None:
@@ -31,6 +37,7 @@ def check_new_run(config: Config) -> None:
     _check_power(config)
     _check_hits(config.loss)
     _check_anchor(config)
+    _check_forgotten(config)
     check_within_schedule(config)
     if kind.reads("monitor"):
         _check_monitor(config)
@@ -55,6 +62,17 @@ def _check_anchor(config: Config) -> None:
             f"loss.anchor={config.loss.anchor:g} keeps a model near the one that it starts from, "
             "so it needs init_from. Set that, or drop loss.anchor."
         )
+
+
+def _check_forgotten(config: Config) -> None:
+    """Refuses a field that is set, if the one that turns it on was not given at all."""
+    for name, switch in _TURNED_ON_BY.items():
+        field = find(config, name)
+        is_idle = field.value != field.default and not field.has_effect
+        if is_idle and switch not in config.origin.given:
+            raise UserError(
+                f"{name}={field.value} has no effect without {switch}. Set that, or drop {name}."
+            )
 
 
 def _check_power(config: Config) -> None:

@@ -109,3 +109,9 @@ def _on_objective(config: Config) -> Iterator[str]:
         )
     if not family.has_power and loss.power != 1:
         yield f"Note: {loss.divergence} has no power, so loss.power={loss.power:g} is ignored."
+    own = config.loss
+    if own.second_power and not Family.named(own.divergence).has_second_power:
+        yield (
+            f"Note: {own.divergence} has no second power, so "
+            f"loss.second_power={own.second_power:g} is ignored."
+        )

@@ -10,7 +10,7 @@ import scipy.special
 
 import pdlm
 from pdlm.runs import RunFolder
-from pdlm.training import corpus_for, resolve_config
+from pdlm.training import corpus_for, notes, resolve_config
 from pdlm.training.optimizer import build_optimizer
 from pdlm.training.trainer import trainer_for
 from tests import support
@@ -117,6 +117,9 @@ def test_gamma_ties_with_kl_at_its_scale(open_corpus, tmp_path):
     [
         ({"loss.divergence": "beta"}, "beta needs its power.*loss.power=0.9"),
         ({"loss.power": 1.1}, "loss.power=1.1 needs a family"),
+        ({"distill.temperature": 2}, "temperature=2.0 has no effect without distill.teacher"),
+        ({"distill.weight": 0.5}, "weight=0.5 has no effect without distill.teacher"),
+        ({"lora.alpha": 8}, "lora.alpha=8.0 has no effect without lora.rank"),
         (SAMPLED | {"loss.mask_hits": True}, "loss.mask_hits biases"),
         (LINEAR | {"optimizer.horizon": 1, "epochs": 2}, "past the end of the linear schedule"),
         ({"monitor": "last", "early_stopping": 2}, "early_stopping=2 needs a figure"),
@@ -131,6 +134,14 @@ def test_what_would_mislead_is_refused_before_a_folder_is_made(corpus, tmp_path,
     with pytest.raises(pdlm.UserError, match=cause):
         pdlm.train(small_config(corpus, fields), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("kind", ["lstm", "lbl", "transformer"])
+def test_no_language_model_is_said_to_ignore_the_output_scale(kind):
+    config = pdlm.config.Config()
+    config.model.kind = kind
+    config.model.output_scale = 2.0
+    assert not list(notes.ignored_fields(config))
 
 
 def test_a_power_may_come_later_or_be_one_but_is_not_inherited(corpus, trained):
@@ -255,6 +266,7 @@ def test_a_run_goes_on_under_its_command_though_the_preset_has_changed(corpus, t
     del own["loss.samples"]
     as_it_was = {"loss.divergence": "gamma", "loss.power": 1.5, "model.output_scale": 1}
     as_it_was |= {"optimizer.clip_norm": 1, "optimizer.moment_floor": 0}
+    as_it_was |= {"optimizer.learning_rate": 0.008}
     as_it_was |= {"optimizer.warmup_share": None, "loss.samples": 512, "loss.distortion": 1}
     pdlm.train(pdlm.load_config("quick", own | as_it_was), tmp_path)
     with pytest.raises(pdlm.UserError, match="another config"):  # Today's run is not of the preset.

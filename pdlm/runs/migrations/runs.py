@@ -39,7 +39,8 @@ _QUICK_OF_0_2: Values = {
     "optimizer.clip_norm": 1.0,
 }
 _PRESETS_OF_0_2: dict[str | None, Values] = {
-    "quick": _QUICK_OF_0_2 | {"loss.samples": 512, "loss.distortion": 1.0},
+    "quick": _QUICK_OF_0_2
+    | {"loss.samples": 512, "loss.distortion": 1.0, "optimizer.learning_rate": 0.008},
     "hour": _QUICK_OF_0_2 | {"model.activation_penalty": 1.75, "model.temporal_penalty": 1.5},
 }
 
