@@ -64,8 +64,9 @@ def on_e2e(folder: Path) -> None:
     for inputs in ("orig_mr", "mr"):
         source = e2e_records.write_splits(Path(_E2E.value), inputs, folder / inputs / "records")
         fields = {**e2e_records.FIELDS, "data.source": str(source)}
-        pdlm.train(pdlm.load_config("paths", fields), folder / inputs / "start")
-        fields |= {"init_from": str(folder / inputs / "start"), "corruption.share": 0.0}
+        start = folder / inputs / "start"
+        pdlm.train(pdlm.load_config("paths", fields | {"epochs": 8}), start)
+        fields |= {"init_from": str(start), "corruption.share": 0.0, "epochs": 2}
         configs[inputs] = config_for("losses", None, fields)
     scores = _sweep(configs["orig_mr"], folder / "orig_mr" / "sweep", study="losses")
     ceiling = _sweep(configs["mr"], folder / "mr" / "sweep", grid={"seed": range(6)})

@@ -1,7 +1,8 @@
 """The cleaned E2E data (Dušek, Howcroft and Rieser 2019), as records that a tiny model can learn.
 
-Training and validation come from the development set, and no input is in both. Names are replaced
-by one made-up word each, as is usual on E2E, since the test set has some that training lacks.
+The development and test sets are pooled, and split anew by input. As they are published, 97% of
+the test inputs have a fact that the development set never states, such as "pub". Names are
+replaced by one made-up word each, as is usual on E2E.
 """
 
 import csv
@@ -14,15 +15,16 @@ FIELDS: dict[str, object] = {
     "data.prompt_field": "input",
     "data.text_field": "ref",
     "data.max_vocabulary": 600,
+    "data.long_records": "drop",  # two of them
     "answers.checker": "e2e",
     "answers.tokens": 64,
     "answers.samples": 4,
-    "answers.prompts": 200,
     "batch_size": 16,
     "window": 128,
 }
 _STAND_INS = {"name": "Xname", "near": "Xnear"}
-_VALID_ONE_IN = 5
+_FILES = ("devel-fixed.no-ol.csv", "test-fixed.csv")
+_SPLIT_OF_SIXTH = ("valid", "test", "train", "train", "train", "train")
 
 
 def write_splits(cleaned: Path, inputs: str, folder: Path) -> Path:
@@ -31,10 +33,10 @@ def write_splits(cleaned: Path, inputs: str, folder: Path) -> Path:
     Training reads the column `inputs`. Held-out prompts are always those that writers were given.
     """
     splits: dict[str, list[dict[str, str]]] = {"train": [], "valid": [], "test": []}
-    for record in _read(cleaned / "devel-fixed.no-ol.csv"):
-        is_held_out = zlib.crc32(record["orig_mr"].encode()) % _VALID_ONE_IN == 0
-        splits["valid" if is_held_out else "train"].append(record)
-    splits["test"] = _read(cleaned / "test-fixed.csv")
+    for name in _FILES:
+        for record in _read(cleaned / name):
+            sixth = zlib.crc32(record["orig_mr"].encode()) % len(_SPLIT_OF_SIXTH)
+            splits[_SPLIT_OF_SIXTH[sixth]].append(record)
     folder.mkdir(parents=True, exist_ok=True)
     for split, records in splits.items():
         column = inputs if split == "train" else "orig_mr"

@@ -25,7 +25,6 @@ from pdlm.system import parallel, say
 from pdlm.training.trainer import State, Trainer
 
 _SHARED = {
-    "optimizer.moment_floor": 0.01,
     "optimizer.weight_decay": 0.03,
     # A row seldom ends with an epoch, so each batch brings its own rate, as `_rates` gives it.
     "optimizer.learning_rate": 1.0,
@@ -57,7 +56,6 @@ _STEPS_IN_A_TURN = 32
 _SOURCE = flags.DEFINE_string("source", None, "the corpus, as in data.source", required=True)
 _OUTPUT = flags.DEFINE_string("output", None, "a JSON file for the figures", required=True)
 _SECONDS = flags.DEFINE_float("seconds", 20, "the training time of a run")
-_WORD_DROPOUT = flags.DEFINE_bool("word_dropout", False, "as in data.word_dropout")
 
 
 class Row:
@@ -133,7 +131,7 @@ def _print_tuned(name: str, row: Row, steps: int, figures: Figures) -> None:
 
 def main(argv: list[str]) -> None:
     sides.set_up_process()
-    shared = _SHARED | {"data.source": _SOURCE.value, "data.word_dropout": _WORD_DROPOUT.value}
+    shared = _SHARED | {"data.source": _SOURCE.value}
     rows = {name: Row({**shared, **fields}) for name, fields in _ROWS.items()}
     figures = Figures(Path(_OUTPUT.value))
     seconds = figures.get("seconds", lambda: _step_times(rows))

@@ -1,8 +1,8 @@
-"""Does any family beat an equally tuned kl? It gives one table of `docs/results.md`.
+"""Does a family beat an equally tuned kl on rare words? It gives one table of `docs/results.md`.
 
-    python -m benchmarks.fair_tuning --case=underfit --source=ptb --workdir=runs/underfit
+    python -m benchmarks.fair_tuning --source=ptb --workdir=runs/rare
 
-Each objective tunes its rate and its output scale on seed 0, by validation. Three fresh seeds then
+Each objective tunes its rate and its output scale on seed 0, by validation. Five fresh seeds then
 give its difference from kl on the test split. The same command goes on after an interruption.
 """
 
@@ -21,28 +21,14 @@ from benchmarks import sides
 from benchmarks.experiment import print_row, with_deviation, with_interval
 from pdlm.language import fit
 
-_SHARED = {"optimizer.learning_rate": 0.014}
-_CASES: dict[str, dict[str, object]] = {
-    "underfit": {"epochs": 1, "optimizer.weight_decay": 0.03},
-    "overfit": {
-        "loss.estimator": "exact",
-        "model.unigram_bias": False,
-        "model.input_dropout": 0,
-        "model.output_dropout": 0,
-        "optimizer.weight_decay": 0,
-        "optimizer.schedule": "constant",
-        "epochs": 20,
-        "early_stopping": 2,
-    },
-    "few_samples": {"loss.samples": 8, "epochs": 3},
-}
+_FIELDS = {"epochs": 1, "optimizer.weight_decay": 0.03}
+_FIRST_RATE = 0.014
 _OBJECTIVES = [("kl", 1.0), ("alpha", 0.8), ("alpha", 1.2), ("beta", 0.9), ("beta", 1.1)]
 _RATE_STEP = 2.0
 _SCALE_STEP = 1.5
-_SEEDS = (1, 2, 3)
+_SEEDS = (1, 2, 3, 4, 5)
 _HOTTER = np.array([1, 1.05, 1.1, 1.2, 1.35, 1.6])  # multiples of kl's best temperature
 
-_CASE = flags.DEFINE_enum("case", None, list(_CASES), "the model and its training", required=True)
 _SOURCE = flags.DEFINE_string("source", None, "the corpus, as in data.source", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "the folder of the runs", required=True)
 
@@ -54,7 +40,7 @@ class Tuning(NamedTuple):
     scale: int
 
     def fields(self) -> dict[str, float]:
-        rate = _SHARED["optimizer.learning_rate"] * _RATE_STEP**self.rate
+        rate = _FIRST_RATE * _RATE_STEP**self.rate
         return {"optimizer.learning_rate": rate, "model.output_scale": _SCALE_STEP**self.scale}
 
     def neighbours(self) -> Iterator["Tuning"]:
@@ -150,7 +136,7 @@ def _print(objective: Objective, readings: Sequence[Reading], rest: Iterable[str
 
 def main(argv: Sequence[str]) -> None:
     sides.set_up_process()
-    fields = _SHARED | _CASES[_CASE.value] | {"data.source": _SOURCE.value}
+    fields = _FIELDS | {"data.source": _SOURCE.value}
     kl, *challengers = (Objective(fields, *one, Path(_WORKDIR.value)) for one in _OBJECTIVES)
     start = kl.tune(Tuning(0, 0))
     # A walk can end in a local optimum, so kl also tries where each challenger ended.

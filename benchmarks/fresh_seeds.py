@@ -36,7 +36,8 @@ class Scores(NamedTuple):
         return cls(*(np.mean(figure, axis=0) for figure in zip(*objectives, strict=True)))
 
     def minus(self, other: "Scores", figure: str) -> Estimate:
-        return over_prompts_and_seeds(getattr(self, figure) - getattr(other, figure))
+        found = over_prompts_and_seeds((getattr(self, figure) - getattr(other, figure)) / 100)
+        return Estimate(100 * found.mean, 100 * found.spread, 100 * found.margin, found.count)
 
 
 class Objective(NamedTuple):

@@ -1,5 +1,6 @@
 """The arithmetic behind the benchmarks' figures. No test times anything."""
 
+import json
 import math
 import time
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import experiment, fresh_seeds, profile, random_models
+from benchmarks import e2e_records, experiment, fresh_seeds, profile, random_models
 from benchmarks.turns import Lap, Laps, Workers
 
 
@@ -86,3 +87,18 @@ def test_objectives_are_averaged_on_each_seed_and_prompt():
     first = fresh_seeds.Scores(*[np.array([[0, 100], [100, 100]])] * 4)
     second = fresh_seeds.Scores(*[np.array([[0, 0], [100, 0]])] * 4)
     assert fresh_seeds.Scores.mean_of([first, second]).greedy.tolist() == [[0, 50], [100, 50]]
+
+
+def test_e2e_holds_out_whole_inputs_and_corrects_only_those_of_training(tmp_path):
+    for name in ("devel-fixed.no-ol.csv", "test-fixed.csv"):
+        rows = [f'"name[{name[:4]}], n[{n}]",fixed,Try {name[:4]}.' for n in range(60)]
+        (tmp_path / name).write_text("\n".join(["orig_mr,mr,ref", *rows]))
+    folder = e2e_records.write_splits(tmp_path, "mr", tmp_path / "records")
+    train, valid, test = (
+        [json.loads(line) for line in (folder / f"{split}.jsonl").read_text().splitlines()]
+        for split in ("train", "valid", "test")
+    )
+    inputs = [{record["orig_mr"] for record in split} for split in (train, valid, test)]
+    assert all(inputs) and sum(map(len, inputs)) == 60  # The two files differ only in a name.
+    assert {record["input"] for record in train} == {"fixed"}
+    assert all(record["input"] == record["orig_mr"] for record in valid + test)
