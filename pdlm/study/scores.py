@@ -42,14 +42,10 @@ _ANSWERS = Figure(
 
 SHARE_LEFT = 1 / 3  # A gain is explained if less than this share of it remains.
 NEGLIGIBLE = 1e-4  # of a loss; two fits of a temperature can differ by a part of that
+# The weights of the terms that any objective may add to its loss.
+TERMS = ("loss.label_smoothing", "loss.anchor")
 # What a user would tune for any objective. A baseline should get as much of it as its rivals.
-TUNING = (
-    "optimizer.learning_rate",
-    "model.output_scale",
-    "optimizer.moment_floor",
-    "loss.label_smoothing",
-    "loss.anchor",
-)
+TUNING = ("optimizer.learning_rate", "model.output_scale", "optimizer.moment_floor", *TERMS)
 UNTRAINED_UNK = "The held-out text has unknown words, and <unk> was not trained"
 
 

@@ -16,7 +16,7 @@ from pdlm.config import Config, all_fields, find
 from pdlm.losses import KL, Estimator, Family
 from pdlm.study import points, scores
 from pdlm.study.report.runs import Run
-from pdlm.study.scores import PERPLEXITY, TUNING, Metric, Result, metric_name
+from pdlm.study.scores import PERPLEXITY, TERMS, TUNING, Metric, Result, metric_name
 from pdlm.study.statistics import Estimate, estimate
 
 Measure = Callable[[Result], float]  # picks a figure from a result
@@ -103,9 +103,15 @@ class Group:
     def value(self, field: str) -> points.Value:
         return find(self.config, field).value
 
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The fields of the terms that it adds to its objective."""
+        return tuple(name for name in TERMS if self.value(name))
+
     def label(self, fields: Sequence[str] = ()) -> str:
-        """Returns its objective, and its values of these fields."""
-        tuning = ", ".join(f"{name.partition('.')[2]}={self.value(name):g}" for name in fields)
+        """Returns its objective, its values of these fields, and any terms that it adds."""
+        names = [*(name for name in fields if name not in TERMS), *self.terms]
+        tuning = ", ".join(f"{name.partition('.')[2]}={self.value(name):g}" for name in names)
         return f"{self.objective.label} ({tuning})" if tuning else self.objective.label
 
     def by_seed(self, measure: Measure, split: str = "valid") -> dict[int, float]:
@@ -312,6 +318,15 @@ def variants(groups: Iterable[Group]) -> list[Variant]:
 def by_objective(groups: Iterable[Group]) -> list[list[Group]]:
     """Returns each objective's groups: one for each tuning that it tried."""
     return split_by(groups, lambda group: group.objective)
+
+
+def by_terms(groups: Iterable[Group]) -> list[list[Group]]:
+    """Returns each objective's groups, with those that add smoothing or an anchor set apart."""
+    return [
+        tunings
+        for own in by_objective(groups)
+        for tunings in split_by(own, lambda group: group.terms)
+    ]
 
 
 def split_by(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:

@@ -59,8 +59,9 @@ class Ranking:
 
     @property
     def shown(self) -> list[Group]:
-        """The chosen groups, and then the starting model."""
-        return [*self.chosen, self.start] if self.start else self.chosen
+        """Each objective at its best tuning, with and without added terms. Then the start."""
+        found = [best(tunings, self.metric) for tunings in groups.by_terms(self.groups)]
+        return [group for group in [*found, self.start] if group]
 
     @property
     def split_name(self) -> str:

@@ -35,7 +35,7 @@ def fair_table(ranking: Ranking, name: str) -> Table:
     splits = {"valid": "valid", ranking.split: ranking.split}
     if metric == ranking.forgetting:
         splits = {ranking.split: "other text"}
-    references = {"kl": ranking.kl} | ({"the start": ranking.start} if ranking.start else {})
+    references = [_kl_label(ranking), *(["the start"] if ranking.start else [])]
 
     def cells(group: Group) -> list[str]:
         figures = [_mean(group, metric, split) for split in splits]
@@ -43,14 +43,14 @@ def fair_table(ranking: Ranking, name: str) -> Table:
         return figures + gaps[: len(references)]
 
     rows = []
-    for tunings in groups.by_objective(ranking.groups):
+    for tunings in groups.by_terms(ranking.groups):
         if group := best(tunings, metric):
             counts = [str(len(tunings)), str(len(group.finished))]
             rows.append([group.label(ranking.tuned), *counts, *cells(group)])
             continue
         cause = "diverged" if metric.can_judge(tunings[0].config) else "not judged"
         blanks = [NONE] * (len(splits) + len(references))
-        rows.append([tunings[0].objective.label, str(len(tunings)), cause, *blanks])
+        rows.append([tunings[0].label(), str(len(tunings)), cause, *blanks])
     if ranking.start:
         rows.append([ranking.start.label(), NONE, NONE, *cells(ranking.start)])
     against = [f"{splits[ranking.split]} against {other}" for other in references]
@@ -73,13 +73,18 @@ def forgetting_table(ranking: Ranking, name: str) -> Table:
         figures = [_mean(group, metric, ranking.split) for metric in (as_read, tempered)]
         gaps = [_gap(ranking, group, other, tempered) for other in (group.start, ranking.kl)]
         rows.append([group.label(ranking.tuned), *figures, *gaps])
-    columns = headings("objective", "as read", "tempered", "against the start", "against kl")
+    against = ("against the start", f"against {_kl_label(ranking)}")
+    columns = headings("objective", "as read", "tempered", *against)
     caption = (
         f"Perplexity of the other text, {config.eval.other}. Lower is better. Tempered is at that "
         "text's own best temperature, so a model that is only sharper has not forgotten. "
         "Differences are of the tempered figure, paired by seed."
     )
     return Table(name, ranking.titled("Forgetting"), caption, columns, rows, labels=1)
+
+
+def _kl_label(ranking: Ranking) -> str:
+    return ranking.kl.label() if ranking.kl else "kl"
 
 
 def _mean(group: Group, metric: Metric, split: str) -> str:
@@ -194,7 +199,7 @@ def _draw_differences(axes: Axes, ranking: Ranking, looks: dict[Group, Look], kl
     axes.xaxis.set_major_formatter(
         lambda loss, _: metric.figure.describe_change(loss).removesuffix(" points")
     )
-    axes.set_title("difference from kl")
+    axes.set_title(f"difference from {kl.label()}")
     axes.set_xlabel("left of the line is better")
     if metric.is_of_answers:
         axes.invert_xaxis()  # So a gain in points lies on the right, as on any axis.

@@ -85,7 +85,7 @@ def conclude_on_start(ranking: Ranking) -> Conclusion | None:
     if other := ranking.forgetting:
         sides = [group for group in (ranking.kl, ranking.rival) if group]
         amounts = [
-            f"{other.amount(ranking.gap(group, group.start, other))} with {group.objective.label}"
+            f"{other.amount(ranking.gap(group, group.start, other))} with {group.label()}"
             for group in sides
             if group.start
         ]
@@ -165,7 +165,7 @@ def _judge(ranking: Ranking, rival: Group, kl: Group, gap: Estimate) -> tuple[Ve
         return "only_temperature", headline
     leader = rival if gap.mean < 0 else kl
     loser = kl if leader is rival else rival
-    name = leader.objective.label
+    name = leader.label()
     if gap.count == 1:
         standing = f"but {name} is ahead" if gap.mean else "and the two are level"
         return "one_seed", f"Nothing is shown yet, {standing}."
@@ -188,7 +188,7 @@ def _temperature_explains(ranking: Ranking, kl: Group, gap: Estimate) -> str | N
     seeming = best(ranking.challengers, untempered)
     if not seeming:
         return None
-    name = seeming.objective.label
+    name = seeming.label()
     at_one = ranking.gap(seeming, kl, untempered)
     if not untempered.is_of_answers:
         if not _is_explained(ranking.metric, at_one, gap):
@@ -215,17 +215,17 @@ def _at_temperature_one(
     seeming = best(ranking.challengers, untempered) or rival
     if seeming is not rival and ranking.gap(seeming, kl).count:
         yield (
-            f"There, {seeming.label(ranking.tuned)} differs from kl by "
+            f"There, {seeming.label(ranking.tuned)} differs from {kl.label()} by "
             f"{untempered.amount(ranking.gap(seeming, kl, untempered))}, and in {metric.name} by "
             f"{metric.amount(ranking.gap(seeming, kl))}."
         )
     explained = dict.fromkeys(
-        group.objective.label
-        for group in [*ranking.chosen, seeming]
-        if _leads_by_temperature(ranking, group, kl)
+        group.label()
+        for group in [*ranking.shown, seeming]
+        if group in ranking.challengers and _leads_by_temperature(ranking, group, kl)
     )
     if verdict == "only_temperature":
-        del explained[seeming.objective.label]  # The headline has said so.
+        del explained[seeming.label()]  # The headline has said so.
     if explained:
         yield f"The lead of {' and of '.join(explained)} is only a temperature."
 
@@ -241,7 +241,7 @@ def _negated(gap: Estimate) -> Estimate:
 def _scale_explains(ranking: Ranking, rival: Group, kl: Group, gap: Estimate) -> str | None:
     """Returns the sentence that says so, if a factor on the logits explains the difference."""
     metric = ranking.metric
-    name = rival.objective.label
+    name = rival.label()
     same_scale = [group for group in ranking.baselines if group.value(SCALE) == rival.value(SCALE)]
     if unscaled_kl := best(same_scale, metric):
         unscaled = ranking.gap(rival, unscaled_kl)

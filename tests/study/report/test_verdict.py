@@ -58,6 +58,20 @@ def test_a_real_gain():
     assert "-4.88% (95% interval -5.29% to -4.47%)" in found.text
 
 
+def test_an_anchor_and_smoothing_are_named_and_have_rows_of_their_own():
+    (ranking,) = ranked(
+        at_two_rates(KL, 0),
+        planted({"loss.label_smoothing": 0.1}, -0.01),
+        planted({"loss.label_smoothing": 0.3}, 0.2),
+        planted(BETA, 0.1),
+        planted(BETA | {"loss.anchor": 0.05}, -0.1),
+    )
+    assert conclude(ranking).headline == "The winner is beta 1.2 (anchor=0.05)."
+    labels = ["kl", "kl (label_smoothing=0.1)", "beta 1.2", "beta 1.2 (anchor=0.05)"]
+    assert [group.label() for group in ranking.shown] == labels
+    assert [row[1] for row in fair_table(ranking, "fair").rows] == ["2", "2", "1", "1"]
+
+
 def test_a_gain_that_is_only_a_scale():
     found = concluded(planted(KL, 0), planted({SCALE: 1.5}, -0.029), planted(BETA, -0.03))
     assert found.verdict == "only_scale" and f"Keep kl, with {SCALE}=1.5" in found.text
