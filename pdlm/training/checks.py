@@ -22,6 +22,7 @@ from pdlm.training.kind import Kind
 
 _SECONDS_TO_APPEAR = 5  # A network file system may show a new file late.
 _TURNED_ON_BY = {
+    "loss.second_power": "loss.divergence",
     "distill.temperature": "distill.teacher",
     "distill.weight": "distill.teacher",
     "lora.alpha": "lora.rank",

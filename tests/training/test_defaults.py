@@ -119,6 +119,7 @@ def test_gamma_ties_with_kl_at_its_scale(open_corpus, tmp_path):
         ({"loss.power": 1.1}, "loss.power=1.1 needs a family"),
         ({"distill.temperature": 2}, "temperature=2.0 has no effect without distill.teacher"),
         ({"distill.weight": 0.5}, "weight=0.5 has no effect without distill.teacher"),
+        ({"loss.second_power": 1}, "second_power=1.0 has no effect without loss.divergence"),
         ({"lora.alpha": 8}, "lora.alpha=8.0 has no effect without lora.rank"),
         (SAMPLED | {"loss.mask_hits": True}, "loss.mask_hits biases"),
         (LINEAR | {"optimizer.horizon": 1, "epochs": 2}, "past the end of the linear schedule"),
