@@ -292,6 +292,8 @@ class Metric(NamedTuple):
         if not math.isfinite(difference.margin):
             return describe(mean)
         ends = [mean - difference.margin, mean + difference.margin]
+        if self.is_of_answers:  # Two shares differ by 1 at most.
+            ends = np.clip(ends, -1, 1).tolist()
         more_is_better = self.figure.to_loss(1) < self.figure.to_loss(0.5)
         if more_is_better:
             ends.reverse()

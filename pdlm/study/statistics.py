@@ -62,7 +62,8 @@ def over_prompts_and_seeds(differences: np.ndarray) -> Estimate:
     Seeds and prompts are crossed random effects. The spread of the seeds' means has all the noise
     but that which every seed shares on a prompt, so that part is added. Each of the two gets the
     t of its own degrees of freedom (Banerjee 1961), since Satterthwaite's single t gives too narrow
-    an interval with three seeds. One seed, or one prompt, gives no interval.
+    an interval with three seeds. A few seeds' means can tie by luck, so the interval is at least
+    that of the prompts alone. One seed, or one prompt, gives no interval.
 
     Args:
         differences: One side's score minus the other's, `[seeds, prompts]`. Scores are from 0 to 1.
@@ -71,15 +72,16 @@ def over_prompts_and_seeds(differences: np.ndarray) -> Estimate:
     by_seed = estimate(differences.mean(1))
     if seeds < 2 or prompts < 2:
         return by_seed._replace(margin=math.nan)
-    if not differences.any():
-        # Sides that differ on this share of all prompts agree on so many once in 20 times.
+    if not np.ptp(differences):
+        # If this share of all prompts is unlike the rest, a sample has none once in 20 times.
         return by_seed._replace(margin=1 - 0.05 ** (1 / prompts))
     by_prompt = differences.mean(0)
     residuals = differences - by_prompt - differences.mean(1, keepdims=True) + by_seed.mean
     residual_variance = np.square(residuals).sum() / ((seeds - 1) * (prompts - 1))
     shared_variance = max(by_prompt.var(ddof=1) - residual_variance / seeds, 0.0)
     prompts_margin = stdtrit(prompts - 1, 0.975) * math.sqrt(shared_variance / prompts)
-    return by_seed._replace(margin=math.hypot(by_seed.margin, prompts_margin))
+    margin = math.hypot(by_seed.margin, prompts_margin)
+    return by_seed._replace(margin=max(margin, estimate(by_prompt).margin))
 
 
 def over_seeds(values: Iterable[float | None], digits: int = 3) -> str:

@@ -25,7 +25,7 @@ SEEDS = {"seed": [0, 1]}
     ("seeds", "prompts", "of_seed", "of_prompt", "most"),
     [
         (3, 100, 0.3, 0.0, 0.97),
-        (3, 100, 0.1, 0.0, 0.97),
+        (3, 100, 0.1, 0.0, 0.98),
         (3, 100, 0.1, 1.0, 1.0),
         (3, 100, 0.0, 3.0, 0.99),
         (2, 30, 0.2, 0.5, 1.0),
@@ -51,6 +51,24 @@ def test_the_interval_is_the_paired_t_of_whichever_varies():
         found = over_prompts_and_seeds(differences)
         assert [found.mean - found.margin, found.mean + found.margin] == pytest.approx(expected)
     assert not over_prompts_and_seeds(np.ones((1, 50))).is_significant
+
+
+def test_seeds_whose_means_tie_by_luck_show_no_lead():
+    differences = np.zeros((2, 60))
+    differences[0, :11] = [1] * 7 + [-1] * 4
+    differences[1, 20:27] = [1] * 5 + [-1] * 2
+    found = over_prompts_and_seeds(differences)
+    expected = scipy.stats.ttest_1samp(differences.mean(0), 0).confidence_interval()
+    assert [found.mean - found.margin, found.mean + found.margin] == pytest.approx(expected)
+    assert not found.is_significant
+
+
+@pytest.mark.parametrize(("seeds", "prompts", "share"), [(2, 60, 0.03), (3, 300, 0.005)])
+def test_sides_that_seldom_differ_seldom_seem_to(seeds, prompts, share):
+    slips = np.random.default_rng(0).random((2000, 2, seeds, prompts)) < share
+    found = [over_prompts_and_seeds(1.0 * first - second) for first, second in slips]
+    assert np.mean([one.is_significant for one in found]) <= 0.05
+    assert min(one.margin for one in found) > 0
 
 
 def test_sides_that_agree_on_a_few_prompts_may_differ_on_others():
