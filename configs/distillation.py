@@ -20,7 +20,7 @@ PRESET_FIELDS = {"model.features": 16, "model.hidden": 64}  # A larger student m
 
 _DIVERGENCES: list[dict[str, object]] = [
     {"loss.divergence": "kl"},
-    {"loss.divergence": "alpha_beta", "loss.power": 0.0, "loss.second_power": 1.0},
+    {"loss.divergence": "reverse_kl"},
     {"loss.divergence": "jsd", "loss.power": 0.5},
     {"loss.divergence": "alpha_beta", "loss.power": 0.2, "loss.second_power": 0.7},
 ]

@@ -348,7 +348,8 @@ GCE = Family(
     guarded=False,
 )
 ALPHA_BETA = _TwoPowers("alpha_beta", _no_hard_loss, power_range=(-math.inf, math.inf))
+REVERSE_KL = _SoftOnly("reverse_kl", _no_hard_loss, has_power=False, soft_loss=_measures.reverse_kl)
 JSD = _with_share("jsd", _measures.jsd)
 SKEW_KL = _with_share("skew_kl", _measures.skew_kl)
 SKEW_REVERSE_KL = _with_share("skew_reverse_kl", _measures.skew_reverse_kl)
-FAMILIES = (KL, ALPHA, BETA, GAMMA, GCE, ALPHA_BETA, JSD, SKEW_KL, SKEW_REVERSE_KL)
+FAMILIES = (KL, ALPHA, BETA, GAMMA, GCE, ALPHA_BETA, REVERSE_KL, JSD, SKEW_KL, SKEW_REVERSE_KL)

@@ -40,6 +40,11 @@ def kl(log_a: Array, log_b: Array, power: Array) -> Array:
     return relative_entropy(log_a, log_b) + jnp.sum(jnp.exp(log_b) - jnp.exp(log_a), -1)
 
 
+def reverse_kl(log_a: Array, log_b: Array, power: Array) -> Array:
+    del power
+    return relative_entropy(log_b, log_a)
+
+
 def _mixture(log_a: Array, log_b: Array, share: Array) -> Array:
     """Returns the log of `share` times a, plus the rest times b."""
     return jnp.logaddexp(jnp.log(share) + log_a, jnp.log1p(-share) + log_b)

@@ -189,9 +189,9 @@ def distillation_loss(
     Args:
         logits: The student's scores, `[..., vocabulary]`.
         teacher_logits: The teacher's, in the same shape. In both, -inf rules a word out.
-        divergence: "kl", "alpha", "beta", "gamma", "alpha_beta", "jsd", "skew_kl",
-            "skew_reverse_kl", or a `Family` with a `soft_loss`. "gce" is alpha times its power,
-            which must be above 0. The default is kl.
+        divergence: "kl", "alpha", "beta", "gamma", "alpha_beta", "reverse_kl", "jsd",
+            "skew_kl", "skew_reverse_kl", or a `Family` with a `soft_loss`. "gce" is alpha times
+            its power, which must be above 0. The default is kl.
         power: The family's power, α of `alpha_beta_divergence`, or the share λ. A family that has
             a power needs it, and a power needs `divergence`. A traced one is not checked.
         second_power: β, which "alpha_beta" needs. The others ignore it.

@@ -46,6 +46,7 @@ DEFINITIONS = [
     ("skew_reverse_kl", 0.1, 0, lambda a, b: kl(b, 0.9 * a + 0.1 * b)),
     ("alpha", 0.6, 0, lambda a, b: alpha_beta(a, b, 0.6, 0.4)),
     ("alpha_beta", 0, 1, lambda a, b: (b * np.log(b / a)).sum(-1)),
+    ("reverse_kl", 1, 0, lambda a, b: kl(b, a)),
     ("gce", 0.6, 0, lambda a, b: 0.6 * alpha_beta(a, b, 0.6, 0.4)),
     ("beta", 1.3, 0, lambda a, b: alpha_beta(a, b, 1, 0.3)),
     ("gamma", 1.3, 0, lambda a, b: gamma(a, b, 1.3)),

@@ -17,7 +17,7 @@ from tests import support
 from tests.language.tiny_models import Peer, save_tiny, tuning, write_records
 
 JSD = {"loss.divergence": "jsd", "loss.power": 0.3}
-REVERSE_KL = {"loss.divergence": "alpha_beta", "loss.power": 0, "loss.second_power": 1}
+REVERSE_KL = {"loss.divergence": "reverse_kl"}
 
 
 @pytest.fixture(scope="module")

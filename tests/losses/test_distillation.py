@@ -23,6 +23,7 @@ SHARES = [(share, 0.0) for share in (1e-3, 0.1, 0.5, 0.9, 0.99)]
 WITH_SHARE = ["jsd", "skew_kl", "skew_reverse_kl"]
 POWERS = dict.fromkeys(calls.SOFT, ONE_POWER) | {
     **dict.fromkeys(WITH_SHARE, SHARES),
+    "reverse_kl": [(1.0, 0.0)],
     "alpha_beta": [(0.2, 0.7), (1.0, 0.0), (0.0, 1.0), (1e-7, 1.0), (0.5, -0.5), (0.0, 0.0)],
 }
 every_divergence = pytest.mark.parametrize(
@@ -30,6 +31,7 @@ every_divergence = pytest.mark.parametrize(
     [
         "kl",
         "alpha_beta",
+        "reverse_kl",
         "jsd",
         *(pytest.param(x, marks=pytest.mark.slow) for x in ("alpha", "beta", "gamma")),
         *(pytest.param(x, marks=pytest.mark.slow) for x in WITH_SHARE[1:]),
@@ -41,6 +43,8 @@ precisions = pytest.mark.parametrize(("wide", "tolerance"), [(False, 1e-4), (Tru
 def defined(divergence, a, b, power, second_power):
     if divergence == "alpha_beta":
         return definitions.alpha_beta(a, b, power, second_power)
+    if divergence == "reverse_kl":
+        return definitions.divergence("kl", b, a, power)
     if divergence in WITH_SHARE:
         return definitions.with_share(divergence, a, b, power)
     return definitions.divergence(divergence, a, b, power)

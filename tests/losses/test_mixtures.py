@@ -89,7 +89,7 @@ def test_a_share_is_needed_and_so_is_a_teacher(family):
         *((beta, {"divergence": "jsd", "power": beta}) for beta in (0.1, 0.5, 0.9)),
         # The formula is 0 at both ends. There TRL takes kl, and reverse kl.
         (0, {"divergence": "kl"}),
-        (1, {"divergence": "alpha_beta", "power": 0, "second_power": 1}),
+        (1, {"divergence": "reverse_kl"}),
     ],
 )
 def test_jsd_has_the_value_and_the_gradient_of_trl(beta, options, temperature):
