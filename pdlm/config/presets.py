@@ -13,7 +13,7 @@ from typing import Any
 from pdlm import registry
 from pdlm.config.checks import checked_copy
 from pdlm.config.fields import NotGiven, find
-from pdlm.config.sections import Config, LossConfig, Origin
+from pdlm.config.sections import Config, Origin
 from pdlm.errors import UserError, did_you_mean
 
 PRESETS = (
@@ -49,9 +49,10 @@ def load_config(
     overrides = overrides or {}
     for dotted_name, value in overrides.items():
         field = find(config, dotted_name)
-        is_new_family = dotted_name == "loss.divergence" and value != field.value
-        if is_new_family and "loss.power" not in overrides:
-            config.loss.power = LossConfig.power  # One family's power says nothing of another's.
+        if dotted_name == "loss.divergence" and value != field.value:
+            for power in ("loss.power", "loss.second_power"):
+                if power not in overrides:  # One family's powers say nothing of another's.
+                    find(config, power).assign(find(config, power).default)
         field.assign(value)
     if "window" in overrides and "fit_window" not in overrides:
         config.fit_window = False

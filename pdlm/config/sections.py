@@ -75,7 +75,7 @@ class LossConfig(Section):
         has_effect=_has_power,
     )
     second_power: float = field(
-        0.0, "alpha_beta: its β, where power is its α", FINITE, has_effect=_has_second_power
+        NotGiven(0), "alpha_beta: its β, where power is its α", FINITE, has_effect=_has_second_power
     )
     estimator: str = field("exact", "how the loss is computed")
     samples: int = field(

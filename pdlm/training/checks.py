@@ -84,6 +84,11 @@ def _check_power(config: Config) -> None:
         raise UserError(
             f"loss.divergence={family.name} needs its power. Set one, such as loss.power={example}."
         )
+    if family.has_second_power and isinstance(loss.second_power, NotGiven):
+        raise UserError(
+            f"loss.divergence={family.name} needs its second power too. Set one, such as "
+            "loss.second_power=0.7."
+        )
     given = config.origin.given
     forgot_family = "loss.power" in given and "loss.divergence" not in given
     if forgot_family and not family.has_power and loss.power != 1:

@@ -153,6 +153,16 @@ def test_a_power_may_come_later_or_be_one_but_is_not_inherited(corpus, trained):
         resolve_config(pdlm.load_config(trained / "config.json", {"loss.divergence": "beta"}))
 
 
+def test_a_second_power_is_neither_assumed_nor_inherited(corpus, trained):
+    fields = {"distill.teacher": str(trained), "loss.estimator": "exact"}
+    fields |= {"loss.divergence": "alpha_beta", "loss.power": 0}
+    for config in (small_config(corpus, fields), pdlm.load_config(trained / "config.json", fields)):
+        with pytest.raises(pdlm.UserError, match=r"needs its second power.*loss\.second_power"):
+            resolve_config(config)
+        config.loss.second_power = 0
+        assert resolve_config(config).loss.second_power == 0
+
+
 @pytest.mark.slow
 def test_a_stored_config_is_decided_afresh_for_another_text_or_family(
     trained, open_corpus, tmp_path
