@@ -12,6 +12,7 @@ from pdlm._presets.answers import PRESET, PRESET_FIELDS, get_start, require_chec
 
 from pdlm import registry
 from pdlm.config import Config
+from pdlm.errors import UserError
 
 __all__ = ["PRESET", "PRESET_FIELDS", "get_points", "get_start"]
 
@@ -30,6 +31,11 @@ _OBJECTIVES: list[dict[str, object]] = [
 
 def get_points(config: Config) -> list[dict[str, object]]:
     require_checker(config, "losses")
+    if config.distill.teacher:
+        raise UserError(
+            "--study=losses learns from the records' own answers. Drop distill.teacher, or use "
+            "--study=distillation."
+        )
     families = registry.names("loss.divergence")
     return [
         {**objective, "seed": seed}

@@ -130,7 +130,9 @@ def sweep_table(runs: Sequence[Result], is_time_boxed: bool = False) -> str:
         columns = columns | {"of known words": loss("tempered_known_perplexity", 2)}
     if any("start" in _valid(run) for run in runs):
         tempered = loss("tempered_perplexity", 2)
-        columns = columns | {"before training": lambda valid: tempered(valid.get("start", {}))}
+        columns = columns | {
+            "tempered, at the start": lambda valid: tempered(valid.get("start", {}))
+        }
     if any("other_perplexity" in _valid(run) for run in runs):
         columns = columns | {"other text": loss("other_tempered_perplexity", 2)}
 

@@ -41,8 +41,8 @@ def check_on_policy(config: Config, corpus: Corpus) -> None:
     name = f"distill.on_policy={config.distill.on_policy:g}"
     if not (isinstance(corpus, SubwordText) and corpus.has_prompts):
         raise UserError(
-            f"{name} draws answers to prompts, and data.source={config.data.source} has none. "
-            "Give chats, or records with data.prompt_field, or drop it."
+            f"{name} draws answers to prompts, and data.source={config.data.source} is read "
+            "without any. Name its prompts with data.prompt_field, or give chats, or drop it."
         )
     if not LanguageKind.of(config).is_transformer:
         raise UserError(

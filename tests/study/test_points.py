@@ -128,6 +128,12 @@ def test_a_study_names_the_field_that_it_lacks(name, preset, missing):
         named.load_study(name).points(pdlm.load_config(preset))
 
 
+def test_the_study_of_losses_takes_no_teacher():
+    config = named.config_for("losses", None, {"distill.teacher": "runs/teacher"})
+    with pytest.raises(pdlm.UserError, match=r"Drop distill\.teacher"):
+        named.load_study("losses").points(config)
+
+
 def test_a_preset_takes_the_studys_corpus_unless_one_is_given():
     assert named.config_for("table3", "tiny", {}).data.source == "wikitext2"
     assert named.config_for("table3", "tiny", {"data.source": "ptb"}).data.source == "ptb"

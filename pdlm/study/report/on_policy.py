@@ -20,7 +20,7 @@ def conclusions(rankings: Sequence[Ranking]) -> Iterator[Conclusion]:
         fixed = by_share.pop(0, None)
         for share, ranking in by_share.items():
             if fixed and (conclusion := _conclude(ranking, fixed)):
-                where = ", ".join(filter(None, [title, f"{_SHARE}={share:g}"]))
+                where = ", ".join(filter(None, [title, f"{_SHARE}={share:g} against 0"]))
                 yield conclusion._replace(headline=f"With {where}: {conclusion.headline}")
 
 
@@ -39,7 +39,9 @@ def _conclude(on_policy: Ranking, fixed: Ranking) -> Conclusion | None:
     if not gap.count:
         return None
     loser = fixed if gap.mean < 0 else on_policy
-    verdict, headline = _judge(gap, all(len(loser.tried(own, RATE)) > 1 for own, _ in pairs))
+    is_loser_tuned = all(len(loser.tried(own, RATE)) > 1 for own, _ in pairs)
+    subject = "On average over the objectives, the" if len(pairs) > 1 else "The"
+    verdict, headline = _judge(f"{subject} student's own answers", gap, is_loser_tuned)
     each = [
         f"{metric.amount(on_policy.gap(own, twin))} for {own.objective.label}"
         for own, twin in pairs
@@ -50,8 +52,7 @@ def _conclude(on_policy: Ranking, fixed: Ranking) -> Conclusion | None:
     return Conclusion(verdict, headline, [text], [])
 
 
-def _judge(gap: Estimate, is_loser_tuned: bool) -> tuple[Verdict, str]:
-    subject = "The student's own answers"
+def _judge(subject: str, gap: Estimate, is_loser_tuned: bool) -> tuple[Verdict, str]:
     if not is_clear(gap):
         return "within_noise", f"{subject} are not shown to differ from fixed text."
     verdict: Verdict = "better" if gap.mean < 0 else "worse"

@@ -18,7 +18,8 @@ def test_each_objective_meets_its_twin_at_their_best_rates():
             planted(OWN | JSD, -0.18, luck=(0.004, -0.002, -0.002)),
         )
     )
-    assert found.verdict == "better" and found.text.startswith("With distill.on_policy=1: ")
+    assert found.verdict == "better"
+    assert found.text.startswith("With distill.on_policy=1 against 0: On average")
     assert "-1.98% (95% interval -1.98% to -1.98%) for kl" in found.text
     # By hand: the means are -0.048, -0.051 and -0.051, and t(2) times their error is 0.0043.
     assert "Their mean is -4.88% (95% interval -5.29% to -4.47%)" in found.text
