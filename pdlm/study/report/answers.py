@@ -18,7 +18,7 @@ from pdlm.study.scores import Result
 from pdlm.study.statistics import Estimate, estimate
 
 _SIZE = (5.4, 3.9)  # Two stand side by side on a desktop, and one can be read on a phone.
-_LEGEND_COLUMNS = 3
+_LEGEND_COLUMNS = 2  # A third would cut long names off.
 _RINGED = {GREEDY: ("s", "greedy"), 1.0: ("o", "T = 1")}  # a marker and its label, by temperature
 
 Curve = dict[float, Estimate]  # a pass@k in percent, by rising temperature

@@ -1,6 +1,6 @@
 """The panels, colours, labels and scales of a report's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import matplotlib
@@ -72,15 +72,22 @@ def family_style(family: str, variant: int = 0) -> Look:
 def looks(groups: Sequence[Group]) -> dict[Group, Look]:
     """Returns each group's family's look. While others are free, no two groups share one."""
     found = {group: family_style(group.objective.family) for group in groups}
-    free = [look for look in _FAMILY_STYLES if look not in found.values()]
+    free = (look for look in _every_look() if look not in found.values())
     taken = set()
     for group, look in found.items():
         if isinstance(group, StartingModel):
             found[group] = _START_LOOK
-        elif look in taken and len(groups) <= len(_FAMILY_STYLES):
-            found[group] = free.pop(0)
+        elif look in taken:
+            found[group] = next(free, look)
         taken.add(look)
     return found
+
+
+def _every_look() -> Iterator[Look]:
+    """Yields the families' looks, and then their colours with each other marker."""
+    colours, markers = zip(*_FAMILY_STYLES[1:], strict=True)  # Black is for kl.
+    for shift in range(len(markers)):
+        yield from zip(colours, markers[shift:] + markers[:shift], strict=True)
 
 
 def power_colours(powers: Sequence[float]) -> dict[float, ColorType]:

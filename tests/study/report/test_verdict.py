@@ -9,6 +9,7 @@ from pdlm.study.report.groups import settings
 from pdlm.study.report.ranking import rank
 from pdlm.study.report.runs import Run
 from pdlm.study.report.standings import fair_table
+from pdlm.study.report.style import looks
 from pdlm.study.report.verdict import conclude
 from tests import support
 
@@ -70,6 +71,11 @@ def test_an_anchor_and_smoothing_are_named_and_have_rows_of_their_own():
     labels = ["kl", "kl (label_smoothing=0.1)", "beta 1.2", "beta 1.2 (anchor=0.05)"]
     assert [group.label() for group in ranking.shown] == labels
     assert [row[1] for row in fair_table(ranking, "fair").rows] == ["2", "2", "1", "1"]
+
+
+def test_a_dozen_objectives_of_one_family_look_unlike():
+    (ranking,) = ranked(*(planted(BETA | {"loss.power": 2 + i}, 0, seeds=1) for i in range(12)))
+    assert len(set(looks(ranking.shown).values())) == 12
 
 
 def test_a_gain_that_is_only_a_scale():
