@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.turns import stopwatch
 from tests.support import ON_CPU, ROOT
-from tools.accelerator import speed, workspace
+from tools.accelerator import speed, training, workspace
 from tools.accelerator.__main__ import run_stage
 from tools.accelerator.report import Report, Stage
 
@@ -111,3 +111,10 @@ def test_a_wheel_shadows_only_a_package_that_must_be_recent(tmp_path):
     workspace.unpack_missing(tmp_path, tmp_path)
     unpacked = {path.stem for path in (tmp_path / "packages").iterdir()}
     assert unpacked == {"not_installed", "filelock"}
+
+
+def test_the_check_expects_the_raw_perplexities_that_the_docs_give():
+    lines = (ROOT / "docs/performance.md").read_text().splitlines()
+    cells = next(line for line in lines if line.startswith("| `quick` |")).split("|")
+    documented = {"valid": float(cells[4]), "test": float(cells[6])}
+    assert documented == training._DOCUMENTED

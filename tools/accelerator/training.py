@@ -16,7 +16,7 @@ _TOY_TOLERANCE = 0.15  # So short a run ends about 5% above that.
 
 _QUICK = Path("runs/quick")  # the run of the stage `quick`, which `resume` compares its own with
 
-_DOCUMENTED = {"valid": 91.8, "test": 87.3}  # in docs/performance.md, from a CPU in float32
+_DOCUMENTED = {"valid": 89.1, "test": 84.7}  # in docs/performance.md, from a CPU in float32
 # Rounding sends a run down another path, which should cost no more than another seed.
 _TOLERANCE = 0.03
 
