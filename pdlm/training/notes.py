@@ -77,6 +77,7 @@ def before_training(config: Config, corpus: Corpus) -> Iterator[str]:
     yield from ignored_fields(config)
     yield from Kind.of(config).notes(config, corpus)
     yield from _on_objective(config)
+    yield from _ignored_powers(config.loss)
     wrong = config.corruption
     if wrong.share and Kind.of(config).reads("corruption.share"):
         what = "records" if named.generated(config.data.source) else "targets"
@@ -107,11 +108,15 @@ def _on_objective(config: Config) -> Iterator[str]:
             f"Note: at loss.power={loss.power:g}, {family.name} learns only from tokens that the "
             "model already finds likely. From scratch, use a power nearer 1."
         )
+
+
+def _ignored_powers(loss: LossConfig) -> Iterator[str]:
+    """Yields a note on each power that is set, but that the family does not have."""
+    family = Family.named(loss.divergence)
     if not family.has_power and loss.power != 1:
-        yield f"Note: {loss.divergence} has no power, so loss.power={loss.power:g} is ignored."
-    own = config.loss
-    if own.second_power and not Family.named(own.divergence).has_second_power:
+        yield f"Note: {family.name} has no power, so loss.power={loss.power:g} is ignored."
+    if not family.has_second_power and loss.second_power:
         yield (
-            f"Note: {own.divergence} has no second power, so "
-            f"loss.second_power={own.second_power:g} is ignored."
+            f"Note: {family.name} has no second power, so "
+            f"loss.second_power={loss.second_power:g} is ignored."
         )

@@ -145,6 +145,14 @@ def test_no_language_model_is_said_to_ignore_the_output_scale(kind):
     assert not list(notes.ignored_fields(config))
 
 
+def test_a_student_is_told_of_the_powers_that_its_family_lacks(corpus, trained):
+    fields = {"distill.teacher": str(trained), "loss.estimator": "exact"}
+    fields |= {"loss.divergence": "reverse_kl", "loss.power": 0.5, "loss.second_power": 2}
+    config = resolve_config(small_config(corpus, fields))
+    told = " ".join(notes.before_training(config, corpus_for(config)))
+    assert "loss.power=0.5 is ignored" in told and "loss.second_power=2 is ignored" in told
+
+
 def test_a_power_may_come_later_or_be_one_but_is_not_inherited(corpus, trained):
     config = small_config(corpus, {"loss.divergence": "beta"})
     config.loss.power = 1
