@@ -16,6 +16,7 @@ from pdlm.objective.configured import (
     needs_calibration,
     noise_for,
     noise_label,
+    objective_label,
     reads_two_words,
 )
 from pdlm.objective.objective import Objective

@@ -103,6 +103,12 @@ def family_label(divergence: str, power: float, separator: str = " ") -> str:
     return f"{divergence}{separator}{power:g}" if Family.named(divergence).has_power else divergence
 
 
+def objective_label(divergence: str, power: float, second_power: float) -> str:
+    """Returns a family with all its powers: "kl", "gamma 1.5" or "alpha_beta 0.2 and 0.7"."""
+    label = family_label(divergence, power)
+    return f"{label} and {second_power:g}" if Family.named(divergence).has_second_power else label
+
+
 def noise_label(loss: LossConfig) -> str:
     """Returns the noise and how it is drawn: "unigram" or "distinct unigram"."""
     return loss.noise if loss.replacement else f"distinct {loss.noise}"
@@ -110,9 +116,7 @@ def noise_label(loss: LossConfig) -> str:
 
 def describe_objective(loss: LossConfig) -> str:
     """Returns the objective in a few words, such as "gamma 1.5, nce, 512 unigram samples"."""
-    parts = [family_label(loss.divergence, loss.power), loss.estimator]
-    if Family.named(loss.divergence).has_second_power:
-        parts[0] += f" and {loss.second_power:g}"
+    parts = [objective_label(loss.divergence, loss.power, loss.second_power), loss.estimator]
     if Estimator.named(loss.estimator).samples:
         parts.append(f"{loss.samples} {noise_label(loss)} samples")
     if loss.anchor:

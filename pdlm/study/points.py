@@ -242,9 +242,3 @@ def name_for(config: Config, shown: Collection[str], taken: set[str]) -> str:
         digest = hashlib.sha256(ascii(config).encode()).hexdigest()
         name = f"{name[:_LONGEST_NAME]}-{digest[:8]}"
     return name
-
-
-def objective_label(family: str, power: float, second_power: float) -> str:
-    """Returns a family with all its powers: "kl", "gamma 1.5" or "alpha_beta 0.2 and 0.7"."""
-    label = family_label(family, power)
-    return f"{label} and {second_power:g}" if Family.named(family).has_second_power else label

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from pdlm import losses, registry
 from pdlm.config import Config, all_fields, find
 from pdlm.losses import KL, Estimator, Family
+from pdlm.objective import objective_label
 from pdlm.study import points, scores
 from pdlm.study.report.runs import Run
 from pdlm.study.scores import PERPLEXITY, TERMS, TUNING, Metric, Result, metric_name
@@ -58,7 +59,7 @@ class Objective(NamedTuple):
     @property
     def label(self) -> str:
         """The family and its powers, such as "gamma 1.5"."""
-        return points.objective_label(self.family, self.power, self.second_power)
+        return objective_label(self.family, self.power, self.second_power)
 
     @property
     def variant(self) -> Variant:

@@ -72,13 +72,13 @@ def family_style(family: str, variant: int = 0) -> Look:
 def looks(groups: Sequence[Group]) -> dict[Group, Look]:
     """Returns each group's family's look. While others are free, no two groups share one."""
     found = {group: family_style(group.objective.family) for group in groups}
-    free = (look for look in _every_look() if look not in found.values())
+    free = [look for look in _every_look() if look not in found.values()]
     taken = set()
     for group, look in found.items():
         if isinstance(group, StartingModel):
             found[group] = _START_LOOK
-        elif look in taken:
-            found[group] = next(free, look)
+        elif look in taken and free:
+            found[group] = free.pop(0)
         taken.add(look)
     return found
 
